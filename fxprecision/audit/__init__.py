@@ -1,0 +1,1 @@
+"""Measuring what precision does to a model: the work behind the command line."""

@@ -1,0 +1,1 @@
+"""Kernels and their torch references. Nothing here knows of FX or of policies."""

@@ -1,0 +1,60 @@
+"""Compiling `gemm.cpp` for this processor, once, into the cache folder.
+
+The source includes no torch or Python header, so one build serves every version of both.
+"""
+
+import ctypes
+import functools
+import hashlib
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+from fxprecision.kernels import cache
+
+_HERE = Path(__file__).parent
+_FLAGS = ("-O2", "-std=c++17", "-shared", "-fPIC", "-fopenmp", "-ffp-contract=fast")
+_NATIVE = "-mcpu=native" if platform.machine() in ("arm64", "aarch64") else "-march=native"
+
+
+@functools.cache
+def load(weight_format: int, target: str = _NATIVE) -> Callable[[bytes], int]:
+    """Return the kernel's entry point. Raises `OSError` with the cause if it cannot be built."""
+    found = (name for name in ("g++", "clang++", "c++") if shutil.which(name))
+    compiler = os.environ.get("CXX") or next(found, None)
+    if compiler is None:
+        raise OSError("no C++ compiler was found; install g++ or set CXX")
+    command = [*shlex.split(compiler), *_FLAGS, "-fno-strict-aliasing", target]
+    command.append(f"-DWEIGHT_FORMAT={weight_format}")
+    # The predefined macros name the compiler and this processor's features: a cache folder that
+    # unlike machines share must not hand one of them another's instructions.
+    macros = _run([*command, "-dM", "-E", "-x", "c++", os.devnull])
+    sources = [path.read_text() for path in sorted([*_HERE.glob("*.h"), _HERE / "gemm.cpp"])]
+    key = hashlib.sha256("\0".join([*command, *sorted(macros.splitlines()), *sources]).encode())
+    library = cache.directory() / f"gemm-{key.hexdigest()[:24]}.so"
+    if not _intact(library):
+        with tempfile.TemporaryDirectory() as scratch:
+            _run([*command, str(_HERE / "gemm.cpp"), "-o", f"{scratch}/gemm.so"])
+            built = Path(scratch, "gemm.so").read_bytes()
+        cache.write(library, built + hashlib.sha256(built).digest())
+    entry = ctypes.CDLL(str(library)).fxprecision_run
+    entry.argtypes = [ctypes.c_char_p]
+    return entry
+
+
+def _intact(library: Path) -> bool:
+    """A library ends in its own checksum, because loading a damaged one can crash the process."""
+    data = library.read_bytes() if library.exists() else b""
+    return hashlib.sha256(data[:-32]).digest() == data[-32:]
+
+
+def _run(command: list[str]) -> str:
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    if done.returncode:
+        raise OSError(f"{command[0]} failed: {done.stderr.strip()[-500:]}")
+    return done.stdout

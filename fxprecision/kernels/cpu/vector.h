@@ -1,0 +1,140 @@
+// Portable SIMD: loading the stored formats, rounding, and the functions that epilogues need.
+#include <cstdint>
+#include <cstring>
+#include <initializer_list>
+#if defined(__AVX__)
+#include <immintrin.h>
+#endif
+
+#define INLINE static inline __attribute__((always_inline))
+#define UNROLL _Pragma("GCC unroll 32")
+
+#if defined(__AVX512F__)
+constexpr int VL = 16;
+#define ZIP_LOW 0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23
+#define ZIP_HIGH 8, 24, 9, 25, 10, 26, 11, 27, 12, 28, 13, 29, 14, 30, 15, 31
+#elif defined(__AVX__)
+constexpr int VL = 8;
+#define ZIP_LOW 0, 8, 1, 9, 2, 10, 3, 11
+#define ZIP_HIGH 4, 12, 5, 13, 6, 14, 7, 15
+#else
+constexpr int VL = 4;
+#define ZIP_LOW 0, 4, 1, 5
+#define ZIP_HIGH 2, 6, 3, 7
+#endif
+#if defined(__AVX512F__) || defined(__aarch64__)
+constexpr bool MANY_REGISTERS = true;
+#else
+constexpr bool MANY_REGISTERS = false;
+#endif
+#if defined(__clang__)
+#define SHUFFLE(a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
+#else
+#define SHUFFLE(a, b, ...) __builtin_shuffle(a, b, Ints{__VA_ARGS__})
+#endif
+
+typedef float Floats __attribute__((vector_size(4 * VL)));
+typedef int32_t Ints __attribute__((vector_size(4 * VL)));
+typedef uint32_t Words __attribute__((vector_size(4 * VL)));
+typedef uint16_t Halves __attribute__((vector_size(2 * VL)));
+
+enum Format { FLOAT32, BFLOAT16, FLOAT16 };
+constexpr int size_of(int format) { return format == FLOAT32 ? 4 : 2; }
+
+template <class V> INLINE V load(const void* from) {
+  V value;
+  memcpy(&value, from, sizeof value);
+  return value;
+}
+template <class V> INLINE void store(void* to, V value) { memcpy(to, &value, sizeof value); }
+INLINE Floats splat(float value) { return value - Floats{}; }
+
+INLINE Floats from_bfloat16(Halves h) { return (Floats)(__builtin_convertvector(h, Words) << 16); }
+
+INLINE Halves to_bfloat16(Floats v) {
+  Words bits = (Words)v, nearest = (bits + 0x7fff + ((bits >> 16) & 1)) >> 16;
+  return __builtin_convertvector(v == v ? nearest : Words{} + 0x7fc0, Halves);
+}
+
+INLINE Floats from_float16(Halves h) {
+#if defined(__AVX512F__)
+  return (Floats)_mm512_cvtph_ps((__m256i)h);
+#elif defined(__F16C__)
+  return (Floats)_mm256_cvtph_ps((__m128i)h);
+#else
+  Words bits = __builtin_convertvector(h, Words), rest = bits & 0x7fff;
+  Words tiny = (Words)(__builtin_convertvector((Ints)rest, Floats) * 0x1p-24f);
+  Words normal = (rest << 13) + (rest >= 0x7c00 ? Words{} + (224u << 23) : Words{} + (112u << 23));
+  return (Floats)((rest < 0x400 ? tiny : normal) | ((bits & 0x8000) << 16));
+#endif
+}
+
+INLINE Halves to_float16(Floats v) {
+#if defined(__AVX512F__)
+  return (Halves)_mm512_cvtps_ph((__m512)v, _MM_FROUND_TO_NEAREST_INT);
+#elif defined(__F16C__)
+  return (Halves)_mm256_cvtps_ph((__m256)v, _MM_FROUND_TO_NEAREST_INT);
+#else
+  Words rest = (Words)v & 0x7fffffff;
+  Words tiny = (Words)((Floats)rest + 0.5f) - 0x3f000000;  // the sum's last place is 2^-24
+  Words normal = (rest - (112u << 23) + 0xfff + ((rest >> 13) & 1)) >> 13;
+  Words huge = rest > 0x7f800000 ? Words{} + 0x7e00 : Words{} + 0x7c00;
+  Words h = rest < (113u << 23) ? tiny : rest < (143u << 23) ? normal : huge;
+  return __builtin_convertvector(h | (((Words)v >> 16) & 0x8000), Halves);
+#endif
+}
+
+INLINE Floats widen(int format, const char* from) {
+  if (format == FLOAT32) return load<Floats>(from);
+  Halves h = load<Halves>(from);
+  return format == BFLOAT16 ? from_bfloat16(h) : from_float16(h);
+}
+
+INLINE void narrow(int format, char* to, Floats v) {
+  if (format == FLOAT32) return store(to, v);
+  store(to, format == BFLOAT16 ? to_bfloat16(v) : to_float16(v));
+}
+
+// Row i becomes column i.
+INLINE void transpose(Floats (&rows)[VL]) {
+  UNROLL for (int round = 1; round < VL; round *= 2) {
+    Floats zipped[VL];
+    UNROLL for (int i = 0; i < VL / 2; ++i) {
+      zipped[2 * i] = SHUFFLE(rows[i], rows[i + VL / 2], ZIP_LOW);
+      zipped[2 * i + 1] = SHUFFLE(rows[i], rows[i + VL / 2], ZIP_HIGH);
+    }
+    UNROLL for (int i = 0; i < VL; ++i) rows[i] = zipped[i];
+  }
+}
+
+// Lane i of the result is the sum of rows[i]; the order of additions is the same for every i.
+template <int N> INLINE Floats sum_each(Floats (&rows)[N]) {
+  UNROLL for (int count = N; count > 1; count /= 2) {
+    UNROLL for (int i = 0; i < count / 2; ++i) {
+      Floats a = rows[i], b = rows[i + count / 2];
+      rows[i] = SHUFFLE(a, b, ZIP_LOW) + SHUFFLE(a, b, ZIP_HIGH);
+    }
+  }
+  return rows[0];
+}
+
+// Within 2 units in the last place; results below the normal range become 0.
+INLINE Floats exp_of(Floats x) {
+  const float shift = 0x1.8p23f;
+  Floats held = x < -88.0f ? splat(-88.0f) : x > 89.0f ? splat(89.0f) : x;
+  Floats biased = held * 1.44269504f + shift, n = biased - shift;
+  Floats r = (held - n * 0.693359375f) + n * 2.12194440e-4f;
+  Floats series = splat(1.0f / 5040);
+  for (float term : {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f})
+    series = series * r + term;
+  return series * (Floats)(((Words)biased + 127) << 23);
+}
+
+// A series near 0, where the exponential form cancels.
+INLINE Floats tanh_of(Floats x) {
+  Floats size = x < 0 ? -x : x, square = x * x, series = splat(21844.0f / 6081075);
+  for (float term : {-1382.0f / 155925, 62.0f / 2835, -17.0f / 315, 2.0f / 15, -1.0f / 3})
+    series = series * square + term;
+  Floats far = 1.0f - 2.0f / (exp_of(2.0f * size) + 1.0f);
+  return size < 0.4f ? x + x * square * series : x < 0 ? -far : far;
+}

@@ -1,0 +1,1 @@
+"""Generated Triton kernels. Triton is imported only when one is built."""

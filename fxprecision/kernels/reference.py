@@ -1,0 +1,88 @@
+"""Every kernel in plain torch ops: the `"kernel": "torch"` path, and the check on the others."""
+
+import torch
+from torch import Tensor
+
+from fxprecision import dtypes
+from fxprecision.kernels import steps
+from fxprecision.kernels.spec import Routing, Spec
+
+_BLOCK_ELEMENTS = 1 << 21  # of the weight, widened at one time
+
+
+def rounded(tensor: Tensor, chain: list[torch.dtype]) -> Tensor:
+    for dtype in chain:
+        tensor = tensor.to(dtype)
+    return tensor
+
+
+def exact_dtype(device: torch.device) -> torch.dtype:
+    """Return fp32, or fp64 where a global flag would let `mm` round fp32 operands."""
+    backend = torch.backends.cuda if device.type == "cuda" else torch.backends.mkldnn
+    exact = backend.matmul.fp32_precision in ("none", "ieee")  # type: ignore[attr-defined]
+    return torch.float32 if exact else torch.float64
+
+
+def product(x: Tensor, weight: Tensor, spec: Spec) -> Tensor:
+    """Return `x @ weight.T` before any step, widening one block of the weight at a time."""
+    accumulate = dtypes.BY_NAME[spec.accumulate]
+    work = torch.promote_types(accumulate, exact_dtype(x.device))
+    (m, k), n = x.shape, weight.shape[0]
+    depth = max(1, min(k, 8192))  # a long reduction is cut too, which keeps its error low
+    rows = max(1, _BLOCK_ELEMENTS // depth)
+    out = x.new_zeros((m, n), dtype=work)
+    for k0 in range(0, k, depth):
+        left = rounded(x[:, k0 : k0 + depth], spec.x_roundings(x.dtype)).to(work)
+        for n0 in range(0, n, rows):
+            block = weight[n0 : n0 + rows, k0 : k0 + depth]
+            block = rounded(block, spec.w_roundings(weight.dtype)).to(work)
+            out[:, n0 : n0 + rows].addmm_(left, block.T)  # autocast leaves in-place ops alone
+    return out.to(accumulate)
+
+
+def linear(spec: Spec, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    if spec.batch_invariant and len(x) > 1:  # torch promises nothing across shapes
+        return torch.cat([linear(spec, row.clone(), weight, bias) for row in x.split(1)])
+    return steps.run(spec.steps, product(x, weight, spec), bias).to(dtypes.BY_NAME[spec.out_dtype])
+
+
+def _best(scores: Tensor, count: int) -> Tensor:
+    return scores.sort(dim=-1, descending=True, stable=True).indices[..., :count].contiguous()
+
+
+def ranking(routing: Routing, logits: Tensor, selection_bias: Tensor | None) -> Tensor:
+    """Return the numbers by which experts are ranked."""
+    choice = steps.run(routing.choice, steps.widened(logits), selection_bias)
+    if routing.groups == 1:
+        return choice
+    grouped = choice.unflatten(-1, (routing.groups, choice.shape[-1] // routing.groups))
+    group_scores = grouped.topk(routing.group_top).values.sum(-1)
+    dropped = torch.ones_like(group_scores, dtype=torch.bool)
+    dropped = dropped.scatter(-1, _best(group_scores, routing.top_groups), False)
+    return grouped.masked_fill(dropped.unsqueeze(-1), routing.fill).flatten(-2)
+
+
+def chosen_values(
+    routing: Routing, logits: Tensor, selection_bias: Tensor | None, ids: Tensor
+) -> Tensor:
+    """Return the input of `routing.final` for the experts `ids`."""
+    if routing.values is None:
+        return ranking(routing, logits, selection_bias).gather(-1, ids)
+    return steps.run(routing.values, steps.widened(logits), selection_bias).gather(-1, ids)
+
+
+def route(
+    spec: Spec, x: Tensor, weight: Tensor, bias: Tensor | None, selection_bias: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Return mixing weights, ids and logits; the logits have no columns unless they are kept."""
+    routing = spec.routing
+    assert routing is not None
+    if spec.batch_invariant and len(x) > 1:
+        rows = [route(spec, row.clone(), weight, bias, selection_bias) for row in x.split(1)]
+        weights, ids, logits = (torch.cat(part) for part in zip(*rows, strict=True))
+        return weights, ids, logits
+    logits = linear(spec, x, weight, bias)
+    ids = _best(ranking(routing, logits, selection_bias), routing.top_k)
+    weights = steps.run(routing.final, chosen_values(routing, logits, selection_bias, ids))
+    kept = logits if routing.keep_logits else logits.new_empty((len(x), 0))
+    return weights.to(dtypes.BY_NAME[routing.out_dtype]), ids, kept

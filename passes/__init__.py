@@ -1,0 +1,1 @@
+"""Graph passes, one a file. `runner.PASSES` gives their order."""
