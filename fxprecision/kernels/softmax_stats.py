@@ -107,7 +107,7 @@ def tile_grad(
     factors: Tensor,
 ) -> Tensor:
     """Return the gradient at the logits of one tile, pulled back through `spec.steps`."""
-    top, log_sum, g_picked, g_share, g_shifted = factors[:, :, None]
+    top, log_sum, g_picked, g_share, g_shifted = factors.split(1, dim=1)
     raw = None
     if steps.is_affine(spec.steps):
         logits = steps.widened(linear(spec, x, weight, bias))
@@ -139,7 +139,7 @@ def backward_by_tiles(
     x, weight, bias, labels = operands
     top, log_sum, _, mean = stats
     _, g_log_sum, g_picked, g_mean = grad
-    factors = torch.stack([top, log_sum, g_picked, g_log_sum + g_mean * (1 - mean), g_mean])
+    factors = torch.stack([top, log_sum, g_picked, g_log_sum + g_mean * (1 - mean), g_mean], 1)
     height = max(1, len(x)) if x.is_cuda else _ROWS
     width = max(256, (1 << 26) // height // 256 * 256) if x.is_cuda else _COLUMNS
     g_x = x.new_zeros(x.shape if wanted[0] else 0, dtype=stats.dtype)
@@ -153,7 +153,7 @@ def backward_by_tiles(
         g_block = None
         for first in range(0, len(x), height):
             rows = slice(first, first + height)
-            g = tile(spec, x[rows], block, block_bias, labels[rows] - start, factors[:, rows])
+            g = tile(spec, x[rows], block, block_bias, labels[rows] - start, factors[rows])
             if wanted[0]:
                 g_x[rows] += linear(for_x, g, block.T, None)
             if wanted[1]:

@@ -1,0 +1,25 @@
+"""A cast that a compiler cannot drop. Inductor removes fp32 -> bf16 -> fp32 and its like."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fxprecision.ops.library import define
+
+
+def _compute(x: Tensor, dtype: torch.dtype) -> Tensor:
+    return x.to(dtype, copy=True, memory_format=torch.contiguous_format)
+
+
+def _save(ctx: Any, inputs: tuple[Tensor, torch.dtype], output: Tensor) -> None:
+    ctx.dtype = inputs[0].dtype
+
+
+cast = define(
+    "cast(Tensor x, ScalarType dtype) -> Tensor",
+    _compute,
+    lambda x, dtype: x.new_empty(x.shape, dtype=dtype),
+    _save,
+    lambda ctx, grad: (grad.to(ctx.dtype), None),
+)

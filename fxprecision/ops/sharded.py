@@ -1,0 +1,112 @@
+"""The ops on DTensors: each rank runs the kernel on its shard, and placements are kept."""
+
+import sys
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fxprecision.kernels import softmax_stats
+from fxprecision.ops import gemm
+from fxprecision.ops.token_stats import token_stats
+
+
+def is_sharded(tensor: object) -> bool:
+    if type(tensor) is Tensor or "torch.distributed.tensor" not in sys.modules:
+        return False
+    return isinstance(tensor, torch.distributed.tensor.DTensor)  # type: ignore[attr-defined]
+
+
+def objection(x: Any, weight: Any, bias: Any) -> str | None:
+    """Return why these placements are not supported, if they are not."""
+    operands = [t for t in (x, weight, bias) if t is not None]
+    if not any(is_sharded(t) for t in operands):
+        return None
+    if not all(is_sharded(t) and t.device_mesh == weight.device_mesh for t in operands):
+        return "its operands are not all DTensors on one mesh"
+    if bias is not None and bias.placements != weight.placements:
+        return f"its bias is placed {bias.placements} but its weight {weight.placements}"
+    for of_x, of_weight in zip(x.placements, weight.placements, strict=True):
+        by_token = _plain_shard(of_x) and of_x.dim < x.dim() - 1
+        by_column = _plain_shard(of_weight) and of_weight.dim == 0
+        if not (of_x.is_replicate() or by_token) or not (of_weight.is_replicate() or by_column):
+            return (
+                f"the placement {x.placements} x {weight.placements} is not supported: x may be "
+                "sharded by token and the weight by row, but neither along the hidden size"
+            )
+    return None
+
+
+def _plain_shard(placement: Any) -> bool:
+    return type(placement) is torch.distributed.tensor.Shard  # type: ignore[attr-defined]
+
+
+def _locals(x: Any, weight: Any, bias: Any) -> tuple[Any, Tensor, Tensor, Tensor | None]:
+    """Return x, gathered where the weight is split, and the local shard of each operand.
+
+    An operand that meets only part of the other gets only part of its gradient.
+    """
+    from torch.distributed.tensor import Partial, Replicate
+
+    pairs = zip(x.placements, weight.placements, strict=True)
+    x = x.redistribute(placements=[Replicate() if w.is_shard() else p for p, w in pairs])
+    both = list(zip(x.placements, weight.placements, strict=True))
+    for_x = [Partial() if w.is_shard() else p for p, w in both]
+    for_weight = [Partial() if p.is_shard() else w for p, w in both]
+    return (
+        x,
+        x.to_local(grad_placements=for_x),
+        weight.to_local(grad_placements=for_weight),
+        None if bias is None else bias.to_local(grad_placements=for_weight),
+    )
+
+
+def _from_local(local: Tensor, mesh: Any, placements: list[Any], shape: tuple[int, ...]) -> Any:
+    from torch.distributed.tensor import DTensor
+
+    strides = [1]
+    for size in reversed(shape[1:]):
+        strides.insert(0, strides[0] * size)
+    return DTensor.from_local(
+        local, mesh, placements, run_check=False, shape=torch.Size(shape), stride=tuple(strides)
+    )
+
+
+def linear(x: Any, weight: Any, bias: Any, spec: str) -> Tensor:
+    """`fxprecision::linear` for plain tensors and DTensors alike."""
+    if not is_sharded(weight):
+        return gemm.linear(x, weight, bias, spec)
+    from torch.distributed.tensor import Shard
+
+    x, *shards = _locals(x, weight, bias)
+    pairs = zip(x.placements, weight.placements, strict=True)
+    placements = [Shard(x.dim() - 1) if w.is_shard() else p for p, w in pairs]
+    shape = (*x.shape[:-1], weight.shape[0])
+    return _from_local(gemm.linear(*shards, spec), weight.device_mesh, placements, shape)
+
+
+def stats(x: Any, weight: Any, bias: Any, labels: Tensor, spec: str) -> Tensor:
+    """`fxprecision::token_stats` over the whole vocabulary, as a plain tensor [4, tokens].
+
+    Ranks exchange four numbers for each token. Every rank holds all of x and of the labels.
+    """
+    if not is_sharded(weight):
+        return token_stats(gemm.as_rows(x), weight, bias, labels, spec)
+    from torch.distributed.tensor import DTensor, Replicate
+
+    mesh = weight.device_mesh
+    whole = [Replicate()] * mesh.ndim
+    if not is_sharded(x):
+        x = DTensor.from_local(x, mesh, whole, run_check=False)
+    if (reason := objection(x := x.redistribute(placements=whole), weight, bias)) is not None:
+        raise ValueError(f"cannot compute log-probs of this head: {reason}")
+    _, rows, shard, shard_bias = _locals(x, weight, bias)
+    first, size, parts = 0, weight.shape[0], 1
+    for axis, placement in enumerate(weight.placements):
+        if placement.is_shard():
+            chunk = -(-size // mesh.size(axis))
+            start = min(size, chunk * mesh.get_local_rank(axis))
+            first, size, parts = first + start, min(chunk, size - start), parts * mesh.size(axis)
+    local = token_stats(gemm.as_rows(rows), shard, shard_bias, labels - first, spec)
+    placed = _from_local(local[None], mesh, list(weight.placements), (parts, *local.shape))
+    return softmax_stats.merge(placed.full_tensor())

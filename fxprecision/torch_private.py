@@ -1,0 +1,216 @@
+"""Every use of a private or unstable torch API. `tests/test_torch_private.py` tests each."""
+
+import contextlib
+import copy
+import inspect
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import torch
+import torch._dynamo
+from torch import Tensor, nn
+from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch._dynamo.utils import _disable_side_effect_safety_checks_for_current_subtracer
+from torch._inductor.custom_graph_pass import CustomGraphPass
+from torch._subclasses.fake_tensor import FakeTensor, unset_fake_temporarily
+from torch.fx import Graph, GraphModule, Node
+from torch.fx.experimental.symbolic_shapes import guard_scalar, statically_known_true
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._pytree import tree_leaves, tree_map
+
+__all__ = [
+    "CustomGraphPass",
+    "TorchDispatchMode",
+    "statically_known_true",
+    "tree_leaves",
+    "tree_map",
+]
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def constant(function: F) -> F:
+    """Make Dynamo call `function` while tracing, and keep the result."""
+    return torch.compiler.assume_constant_result(function)
+
+
+def specialised(number: Any) -> Any:
+    """Return the present value of a number that may be symbolic; a change then recompiles."""
+    symbolic = isinstance(number, torch.SymInt | torch.SymFloat)
+    traced = torch.compiler.is_dynamo_compiling() and isinstance(number, int | float)
+    return guard_scalar(number) if symbolic or traced else number
+
+
+def assert_on_device(condition: Tensor, message: str) -> None:
+    torch._assert_async(condition, message)
+
+
+def op_name(target: Any) -> str | None:
+    """Return `namespace::name` if `target` is a registered op."""
+    if isinstance(target, torch._ops.OpOverload):
+        return target.name().split(".")[0]
+    if isinstance(target, torch._ops.OpOverloadPacket):
+        return target._qualified_op_name
+    if isinstance(target, torch._library.custom_ops.CustomOpDef):
+        return target._qualname
+    return None
+
+
+def op_arguments(name: str) -> list[str] | None:
+    """Return the argument names of the op `namespace::name`, or None if there is no such op."""
+    namespace, _, short = name.partition("::")
+    packet = getattr(getattr(torch.ops, namespace), short, None)
+    if packet is None:
+        return None
+    return [argument.name for argument in getattr(packet, packet.overloads()[0])._schema.arguments]
+
+
+def current_function_mode() -> Any:
+    return torch.overrides._get_current_function_mode()
+
+
+def change_mode_stack(change: Callable[..., Any], *arguments: Any) -> None:
+    """Push or pop a torch function mode, which Dynamo otherwise refuses inside `checkpoint`.
+
+    It is safe there because every change is undone before the checkpointed function returns.
+    """
+    _disable_side_effect_safety_checks_for_current_subtracer(change, *arguments)
+
+
+def local_shard(tensor: Tensor) -> Tensor:
+    """Return a DTensor's own shard, and any other tensor as it is."""
+    return getattr(tensor, "_local_tensor", tensor)
+
+
+def is_fake(tensor: Tensor) -> bool:
+    return isinstance(tensor, FakeTensor)
+
+
+@contextlib.contextmanager
+def real_tensors() -> Iterator[None]:
+    """Compute on real tensors in the middle of a compilation."""
+    with unset_fake_temporarily(), _disable_current_modes(), torch.no_grad():
+        yield
+
+
+def compile_with_inductor(graph: GraphModule, inputs: Any, patches: dict[str, Any]) -> Any:
+    from torch._inductor.compile_fx import compile_fx
+
+    return compile_fx(graph, inputs, config_patches=patches)
+
+
+def inductor_options() -> dict[str, Any]:
+    """Return every Inductor option with its present value."""
+    import torch._inductor.config as config
+
+    return config.get_config_copy()  # type: ignore[attr-defined]
+
+
+def inductor_patches(mode: str | None, options: dict[str, Any]) -> dict[str, Any]:
+    """Check `mode` and `options` as the stock backend does, and return them as one dict."""
+    return torch._TorchCompileInductorWrapper(mode, options, None).config
+
+
+def reset_cuda_graphs() -> None:
+    if module := sys.modules.get("torch._inductor.cudagraph_trees"):
+        module.reset_cudagraph_trees()
+
+
+def uncompiled(model: nn.Module) -> nn.Module:
+    """Return the module inside `torch.compile`'s and DDP's wrappers."""
+    while True:
+        if isinstance(model, torch._dynamo.eval_frame.OptimizedModule):
+            model = model._orig_mod
+        elif isinstance(model, nn.parallel.DistributedDataParallel):
+            model = model.module
+        else:
+            return model
+
+
+def _translator() -> Any:
+    try:
+        return InstructionTranslator.current_tx()
+    except AttributeError:
+        return None
+
+
+def graph_being_compiled() -> Graph | None:
+    translator = _translator()
+    return translator and translator.output.graph
+
+
+def ends_in_graph_break() -> bool:
+    """Whether the frame being compiled goes on after its graph."""
+    translator = _translator()
+    reason = getattr(translator and translator.output, "compile_subgraph_reason", None)
+    return bool(reason and reason.graph_break)
+
+
+def compile_id() -> str:
+    """Dynamo's name for this compilation, as in its logs: frame and attempt."""
+    found = torch._guards.CompileContext.current_compile_id()
+    return f"{found.frame_id}_{found.frame_compile_id}" if found else "0_0"
+
+
+def real_input(placeholder: Node) -> Any:
+    """Return the value that Dynamo saw for one of its graph's inputs."""
+    argument = placeholder.meta.get("grapharg")
+    return None if argument is None else argument.example
+
+
+def modules_around(placeholders: list[Node]) -> list[nn.Module]:
+    """Return the modules that the frame being compiled runs in or reads, outermost first."""
+    found: list[Any] = []
+    frame = inspect.currentframe()
+    while frame is not None:
+        if frame.f_code.co_varnames[:1] == ("self",):
+            found.insert(0, frame.f_locals.get("self"))
+        frame = frame.f_back
+    if translator := _translator():
+        scope = {"L": translator.f_locals, "G": translator.f_globals}
+        seen: set[str] = set()
+        for node in placeholders:
+            chain = []
+            source = getattr(node.meta.get("grapharg"), "source", None)
+            while source is not None and source.name not in seen:
+                seen.add(source.name)
+                chain.append(source.name)
+                source = getattr(source, "base", None)
+            for name in reversed(chain):
+                with contextlib.suppress(Exception):  # some sources name Dynamo's own helpers
+                    if isinstance(value := eval(name, scope), nn.Module):
+                        found.append(value)
+                        break
+    modules = [uncompiled(m) for m in found if isinstance(m, nn.Module)]
+    return list({id(m): m for m in modules if not isinstance(m, GraphModule)}.values())
+
+
+@contextlib.contextmanager
+def borrowed_dynamo(backend: Callable[..., Any]) -> Iterator[Callable[[Any], Any]]:
+    """Yield a `torch.compile` that uses `backend` throughout and leaves no trace behind.
+
+    Dynamo keeps compiled code on the code objects, where ours would use up the recompile limit,
+    and remembers sizes, where ours would make the user's next compilation dynamic.
+    """
+    from torch._dynamo import convert_frame, eval_frame, pgo
+
+    isolate = "isolate_recompiles" in inspect.signature(torch.compile).parameters
+    known = {code() for code in convert_frame.input_codes.seen}
+    kept = {code for code in known if code and eval_frame._debug_get_cache_entry_list(code)}
+    sizes = copy.deepcopy(pgo._CODE_STATE)
+    touched = set()
+
+    def noting(graph: GraphModule, inputs: Any) -> Any:
+        touched.add(_translator().f_code)
+        return backend(graph, inputs)
+
+    extra = {"isolate_recompiles": True} if isolate else {}
+    try:
+        with torch.compiler.set_stance("default", force_backend=noting):
+            yield lambda function: torch.compile(function, backend=noting, **extra)  # type: ignore
+    finally:
+        pgo._CODE_STATE = sizes
+        seen = {code() for code in convert_frame.input_codes.seen} - {None}
+        for code in (seen - kept) | (set() if isolate else touched):
+            eval_frame.reset_code(code)  # type: ignore[arg-type]
