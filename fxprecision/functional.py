@@ -8,10 +8,9 @@ from torch import Tensor
 
 from fxprecision import dtypes
 from fxprecision.errors import suggest
-from fxprecision.kernels import softmax_stats
 from fxprecision.kernels.spec import BIAS, KERNELS, Routing, Spec, Step, Steps, softcap_steps
 from fxprecision.ops import routing, sharded
-from fxprecision.ops.token_stats import checked_labels
+from fxprecision.ops.label_ops import token_log_probs
 from fxprecision.torch_private import constant, specialised
 
 _SCORING: dict[str, Steps] = {
@@ -110,29 +109,6 @@ def log_probs(
     spec = _head_spec(*common, torch.float32, *factors, entropy)
     results = token_log_probs(x, weight, bias, labels, ignore_index, _checked(spec), entropy)
     return results if entropy else results[0]
-
-
-def token_log_probs(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    labels: Any,
-    ignore_index: int | None,
-    spec: str,
-    entropy: bool = False,
-) -> tuple[Tensor, ...]:
-    """Return the labels' log-probs under `spec`, and the entropies if asked."""
-    if sharded.is_sharded(labels):
-        labels = labels.full_tensor()
-    labels = checked_labels(labels, specialised(weight.shape[0]), ignore_index)
-    stats = sharded.stats(x, weight, bias, labels.reshape(-1), spec)
-    results = [softmax_stats.log_prob(stats)]
-    if entropy:
-        results.append(softmax_stats.entropy(stats))
-    results = [result.view(labels.shape) for result in results]
-    if ignore_index is None:
-        return tuple(results)
-    return tuple(result.where(labels != ignore_index, 0.0) for result in results)
 
 
 def _check_tensors(**tensors: object) -> None:

@@ -214,3 +214,8 @@ def borrowed_dynamo(backend: Callable[..., Any]) -> Iterator[Callable[[Any], Any
         seen = {code() for code in convert_frame.input_codes.seen} - {None}
         for code in (seen - kept) | (set() if isolate else touched):
             eval_frame.reset_code(code)  # type: ignore[arg-type]
+
+
+def is_restart(error: Exception) -> bool:
+    """Whether `error` is Dynamo's way of starting a frame again, and no failure."""
+    return isinstance(error, torch._dynamo.exc.RestartAnalysis)

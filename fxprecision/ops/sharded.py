@@ -17,6 +17,20 @@ def is_sharded(tensor: object) -> bool:
     return isinstance(tensor, torch.distributed.tensor.DTensor)  # type: ignore[attr-defined]
 
 
+def whole(tensor: Any) -> Tensor:
+    return tensor.full_tensor() if is_sharded(tensor) else tensor
+
+
+def replicated(tensor: Any, like: Any) -> Any:
+    """Return `tensor` whole on every rank of the mesh of `like`."""
+    from torch.distributed.tensor import DTensor, Replicate
+
+    everywhere = [Replicate()] * like.device_mesh.ndim
+    if is_sharded(tensor):
+        return tensor.redistribute(placements=everywhere)
+    return DTensor.from_local(tensor, like.device_mesh, everywhere, run_check=False)
+
+
 def objection(x: Any, weight: Any, bias: Any) -> str | None:
     """Return why these placements are not supported, if they are not."""
     operands = [t for t in (x, weight, bias) if t is not None]
@@ -92,13 +106,8 @@ def stats(x: Any, weight: Any, bias: Any, labels: Tensor, spec: str) -> Tensor:
     """
     if not is_sharded(weight):
         return token_stats(gemm.as_rows(x), weight, bias, labels, spec)
-    from torch.distributed.tensor import DTensor, Replicate
-
-    mesh = weight.device_mesh
-    whole = [Replicate()] * mesh.ndim
-    if not is_sharded(x):
-        x = DTensor.from_local(x, mesh, whole, run_check=False)
-    if (reason := objection(x := x.redistribute(placements=whole), weight, bias)) is not None:
+    mesh, x = weight.device_mesh, replicated(x, weight)
+    if (reason := objection(x, weight, bias)) is not None:
         raise ValueError(f"cannot compute log-probs of this head: {reason}")
     _, rows, shard, shard_bias = _locals(x, weight, bias)
     first, size, parts = 0, weight.shape[0], 1

@@ -1,0 +1,96 @@
+"""`apply`, and the handle that undoes it."""
+
+import functools
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+from torch import nn
+
+from fxprecision import torch_private, trace
+from fxprecision.binding import placement, scope, storage
+from fxprecision.binding.scope import Binding
+from fxprecision.coverage import unmatched_rules
+from fxprecision.errors import PolicyError, PrecisionWarning
+from fxprecision.passes import runner
+from fxprecision.policy import PolicySource, resolve
+from fxprecision.report import Report
+
+
+class Handle:
+    """A bound policy. `remove()` undoes it, as does leaving a `with` block."""
+
+    def __init__(
+        self, bindings: list[Binding], conversions: list[storage.Conversion], report: Report
+    ) -> None:
+        self.report = report
+        self._bindings, self._conversions = bindings, conversions
+
+    def remove(self) -> None:
+        for binding in self._bindings:
+            _uninstall(binding)
+        storage.restore(self._conversions)
+        self._bindings, self._conversions = [], []
+
+    def __enter__(self) -> "Handle":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.remove()
+
+
+def apply(
+    model: nn.Module,
+    args: Any = (),
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    policy: "PolicySource | None" = None,
+    convert_weights: bool = False,
+) -> Handle:
+    """Bind a policy to the model, so that it holds in eager code and under any compile backend.
+
+    The model is run once on the example inputs to find its sites. An earlier binding is replaced.
+    `convert_weights` stores each weight in its rule's `weight_dtype`. On an error nothing changes.
+    """
+    loaded = resolve(policy)
+    inputs = trace.example_inputs(model, args, kwargs)
+    inner = torch_private.uncompiled(model)
+    context = trace.survey(inner, inputs, loaded)
+    for found in context.found:
+        if not context.names.homes(found.leaf):
+            raise PolicyError(
+                f"cannot bind the {found.site.role} at {'/'.join(found.gemm.meta['modules'][-1:])!r}: "
+                "its weight is no parameter or buffer of the model"
+            )
+    bindings = placement.plan(inner, context)
+    runner.run(context, runner.REWRITES)  # on the record only: it checks contracts, and reports
+    runner.warn(context)
+    for finding in unmatched_rules(context) or ([] if bindings else ["no router or head was found"]):
+        warnings.warn(f"fxprecision: {finding}", PrecisionWarning, stacklevel=2)
+    conversions = storage.convert(context) if convert_weights else []
+    for earlier in scope.bindings_in(inner):
+        _uninstall(earlier)
+    for binding in bindings:
+        _install(binding)
+    return Handle(bindings, conversions, context.report())
+
+
+def _install(binding: Binding) -> None:
+    module = binding.module
+    binding.inner = vars(module).get("forward")
+    wrapper = functools.partial(scope.bound_forward, binding)
+    # `generate` reads the signature of `forward`.
+    functools.update_wrapper(wrapper, module.forward, assigned=("__name__", "__doc__"), updated=())
+    vars(module).update(forward=wrapper, _fxprecision_binding=binding)
+
+
+def _uninstall(binding: Binding) -> None:
+    """If something has wrapped our wrapper since, ours stays in place and does nothing."""
+    binding.active = False
+    attributes = vars(binding.module)
+    if attributes.get("_fxprecision_binding") is binding:
+        del attributes["_fxprecision_binding"]
+    if getattr(attributes.get("forward"), "args", None) == (binding,):
+        del attributes["forward"]
+        if binding.inner is not None:
+            attributes["forward"] = binding.inner

@@ -1,0 +1,217 @@
+"""The many spellings of a torch call, reduced to one. Graph nodes and eager calls share it.
+
+Dynamo traces this module when it compiles a bound model, so it keeps to plain Python.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+
+def _words(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+QUERIES = _words("""size dim shape dtype device ndim numel nelement stride is_floating_point len
+    is_cuda is_cpu is_meta is_contiguous requires_grad layout sym_size data_ptr element_size
+    is_nested is_sparse is_leaf grad_fn placements device_mesh get_device hash""")
+CASTS = _words("to type type_as float double half bfloat16 _to_copy convert_element_type")
+RESHAPES = _words("view reshape flatten unflatten squeeze unsqueeze view_as reshape_as")
+TRANSPOSES = _words("t T mT transpose permute swapaxes movedim")
+COPIES = _words("clone contiguous")
+SPREADS = _words("expand expand_as repeat repeat_interleave broadcast_to tile")
+PLACEMENTS = _words("to_local redistribute full_tensor from_local")
+VIEWS = (RESHAPES | TRANSPOSES | COPIES | SPREADS | PLACEMENTS) | _words(
+    "getitem detach data narrow select index_select split chunk unbind move cpu cuda"
+)
+STEPS = _words("""add sub rsub mul div neg tanh clamp clamp_min clamp_max hardtanh masked_fill
+    where nan_to_num""")
+SCORINGS = _words("""sigmoid softmax log_softmax logsigmoid softplus gumbel_softmax sqrt rsqrt exp
+    log log1p abs pow square relu silu gelu reciprocal maximum minimum normalize dropout""")
+REDUCTIONS = _words("sum mean amax amin norm vector_norm logsumexp")
+SELECTIONS = _words("topk max sort argmax argsort multinomial")
+GATHERS = _words("gather take_along_dim")
+SCATTERS = _words("""scatter scatter_add scatter_reduce index_add index_copy index_put setitem
+    copy masked_scatter""")
+LIKES = _words("zeros_like ones_like full_like empty_like rand_like randn_like")
+NEWS = _words("new_zeros new_ones new_full new_empty new_tensor")
+RANDOMS = _words("rand randn rand_like randn_like normal uniform exponential")
+GEMMS = _words("""linear matmul mm addmm bmm baddbmm mv einsum tensordot conv1d grouped_mm
+    _grouped_mm _scaled_mm scaled_dot_product_attention embedding_bag""")
+LOSSES = _words("cross_entropy cross_entropy_loss nll_loss kl_div mse_loss")
+
+_SYNONYMS = {
+    "truediv": "div",
+    "true_divide": "div",
+    "divide": "div",
+    "multiply": "mul",
+    "subtract": "sub",
+    "clip": "clamp",
+    "numpy_T": "T",
+    "_softmax": "softmax",
+    "_log_softmax": "log_softmax",
+    "log_sigmoid": "logsigmoid",
+    "special_expit": "sigmoid",
+    "linalg_vector_norm": "vector_norm",
+    "linalg_norm": "norm",
+    "linalg_matmul": "matmul",
+    "invert": "logical_not",
+    "bitwise_not": "logical_not",
+    "prim_to_local": "to_local",
+    "prim_from_local": "from_local",
+    "prim_redistribute": "redistribute",
+}
+_IN_PLACE = {"iadd": "add", "isub": "sub", "imul": "mul", "itruediv": "div", "idiv": "div"}
+_METHOD_DTYPES = {
+    "float": torch.float32,
+    "double": torch.float64,
+    "half": torch.float16,
+    "bfloat16": torch.bfloat16,
+}
+_TYPE_NAMES = {"Float": "float", "Double": "double", "Half": "half", "BFloat16": "bfloat16"}
+
+TensorOf = Callable[[Any], Tensor | None]  # a value's tensor, or a stand-in with its metadata
+
+
+class Call(NamedTuple):
+    """A call under its one name. A registered op outside ATen is named `namespace::op`."""
+
+    name: str
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    in_place: bool = False
+
+
+class Gemm(NamedTuple):
+    """`x @ weight.T + bias`, or `x @ weight + bias` if `transposed`."""
+
+    x: Any
+    weight: Any
+    bias: Any
+    transposed: bool
+
+
+def parse(target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
+    """Name a call. `target` is a function, an op or the name of a method."""
+    name = target if isinstance(target, str) else getattr(target, "__name__", "")
+    if name == "__get__":
+        name = target.__self__.__name__
+    elif name == "getattr":
+        name, args = args[1], args[:1]
+    name = name.split(".")[0]
+    home = "" if isinstance(target, str) else getattr(target, "__module__", None) or ""
+    if home.startswith("torch._ops.") and home not in ("torch._ops.aten", "torch._ops.prims"):
+        return Call(f"{home[len('torch._ops.') :]}::{name}", args, kwargs)
+    if name.startswith("__"):
+        name = name[2:-2]
+    in_place = name in _IN_PLACE or name in ("setitem", "set") or kwargs.get("inplace") is True
+    if name.endswith("_") and name not in ("and_", "or_", "not_", "requires_grad_"):
+        name, in_place = name[:-1], True
+    name = _IN_PLACE.get(name, name)
+    name = _SYNONYMS.get(name, name)
+    if name == "view" and len(args) == 2 and isinstance(args[1], torch.dtype):
+        name = "bitcast"
+    elif name == "type" and len(args) == 1 and not kwargs:
+        name = "dtype"
+    elif name in ("max", "min") and len(args) == 2 and not isinstance(args[1], int):
+        name = f"{name}imum"
+    elif name == "to":
+        given = [v for v in (*args[1:], *kwargs.values()) if v is not None]
+        if all(isinstance(v, (torch.device, str, int, torch.memory_format)) for v in given):
+            name = "move"
+    return Call(name, args, kwargs, in_place)
+
+
+def argument(call: Call, position: int, name: str, default: Any = None) -> Any:
+    return call.args[position] if position < len(call.args) else call.kwargs.get(name, default)
+
+
+def operands(call: Call) -> list[Any]:
+    """Return the arguments, with lists opened."""
+    values: list[Any] = []
+    for value in (*call.args, *call.kwargs.values()):
+        values.extend(value if isinstance(value, (list, tuple)) else [value])
+    return values
+
+
+def with_operands(call: Call, change: Callable[[Any], Any]) -> Call:
+    """Return `call` with `change` applied to each of its `operands`."""
+
+    def each(value: Any) -> Any:
+        if isinstance(value, list):
+            return [change(item) for item in value]
+        return tuple([change(item) for item in value]) if type(value) is tuple else change(value)
+
+    args = tuple([each(value) for value in call.args])
+    return Call(call.name, args, {k: each(v) for k, v in call.kwargs.items()}, call.in_place)
+
+
+def cast_target(call: Call, tensor_of: TensorOf) -> tuple[torch.dtype | None, Any]:
+    """Return the dtype and the device that a cast asks for; either may be None."""
+    dtype, device = _METHOD_DTYPES.get(call.name), None
+    for value in (*call.args[1:], *call.kwargs.values()):
+        like = tensor_of(value)
+        if like is not None:
+            dtype, device = like.dtype, like.device
+        elif isinstance(value, torch.dtype):
+            dtype = value
+        elif call.name == "type" and isinstance(value, (str, type)):
+            kind = (value if isinstance(value, str) else value.__name__).split(".")[-1]
+            dtype = _METHOD_DTYPES.get(_TYPE_NAMES.get(kind[: -len("Tensor")], ""))
+        elif isinstance(value, (torch.device, str)):
+            device = torch.device(value)
+    return dtype, device
+
+
+def along_last(call: Call, rank: int) -> bool:
+    """Whether a scoring, reduction, selection or gather runs along the last of `rank` axes."""
+    position = {"topk": 2, "norm": 2, "vector_norm": 2, "normalize": 2, "take_along_dim": 2}
+    default = {"topk": -1, "sort": -1, "argsort": -1, "normalize": 1}.get(call.name)
+    dim = argument(call, position.get(call.name, 1), "dim", call.kwargs.get("axis", default))
+    if call.name == "multinomial" or (dim is None and rank == 1):
+        return True
+    if dim is None and call.name in ("softmax", "log_softmax"):
+        return rank == 2  # torch's implicit choice
+    if isinstance(dim, (list, tuple)) and len(dim) == 1:
+        dim = dim[0]
+    return isinstance(dim, int) and dim in (-1, rank - 1)
+
+
+def gemm(call: Call, tensor_of: TensorOf) -> Gemm | None:
+    """Return the parts of a product whose right operand is a matrix."""
+    if call.name not in GEMMS or call.in_place or call.kwargs.get("out") is not None:
+        return None
+    found = None
+    if call.name == "linear":
+        x, weight = argument(call, 0, "input"), argument(call, 1, "weight")
+        found = Gemm(x, weight, argument(call, 2, "bias"), False)
+    elif call.name in ("matmul", "mm"):
+        right = argument(call, 1, "mat2" if call.name == "mm" else "other")
+        found = Gemm(argument(call, 0, "input"), right, None, True)
+    elif call.name == "addmm" and call.kwargs.get("beta", 1) == 1 == call.kwargs.get("alpha", 1):
+        x, weight = argument(call, 1, "mat1"), argument(call, 2, "mat2")
+        found = Gemm(x, weight, argument(call, 0, "input"), True)
+    elif call.name == "einsum":
+        found = _einsum(operands(call))
+    if found is None or tensor_of(found.x) is None:
+        return None
+    matrix, bias = tensor_of(found.weight), tensor_of(found.bias)
+    if matrix is None or matrix.dim() != 2:
+        return None
+    width = matrix.shape[1 if found.transposed else 0]
+    return found if bias is None or (bias.dim() == 1 and bias.shape[0] == width) else None
+
+
+def _einsum(values: list[Any]) -> Gemm | None:
+    if len(values) != 3 or not isinstance(values[0], str) or "->" not in values[0]:
+        return None
+    inputs, result = values[0].replace(" ", "").split("->")
+    labels = inputs.split(",")
+    for i in (0, 1):
+        left, right = labels[i], labels[1 - i]
+        k, n = left[-1:], result[-1:]
+        if left[:-1] == result[:-1] and k not in result and right in (n + k, k + n):
+            return Gemm(values[1 + i], values[2 - i], None, right == k + n)
+    return None

@@ -1,0 +1,40 @@
+"""What is known of one router or head: the record that reports show."""
+
+from dataclasses import dataclass, field
+
+import sympy
+
+NO_RULE = "no rule matches"
+NO_GRAPH = "it reaches no compiled graph; fxprecision.apply covers it"
+SPLIT = "its selection lies outside its graph; fxprecision.apply covers it"
+TOKENS = sympy.Symbol("M", positive=True, integer=True)
+
+
+@dataclass
+class Site:
+    """One router or head. `before` and `after` give the dtypes of input, weight and logits."""
+
+    role: str
+    weight: str
+    module: str
+    evidence: list[str]
+    shape: tuple[int, int]  # outputs, hidden size
+    before: dict[str, str]
+    rule: str | None = None
+    status: str = "skipped"
+    reason: str | None = NO_RULE
+    after: dict[str, str] = field(default_factory=dict)
+    selection_bias: str | None = None
+    casts_removed: list[str] = field(default_factory=list)  # exact: no value changes
+    roundings_removed: list[str] = field(default_factory=list)
+    roundings_added: list[str] = field(default_factory=list)
+    fused: list[str] = field(default_factory=list)
+    op: str | None = None
+    kernel: str | None = None
+    flops: sympy.Expr | None = None  # for each call, in the token count M
+    bytes: sympy.Expr | None = None
+    notes: list[str] = field(default_factory=list)
+    source: str | None = None  # the user's line
+
+    def skip(self, reason: str) -> None:
+        self.status, self.reason = "skipped", reason

@@ -1,0 +1,35 @@
+"""Give a downstream op the dtypes that its contract states.
+
+Before:                                  After:
+    mylib.fused_moe(logits, bias)            mylib.fused_moe(logits, cast(bias, bfloat16))
+"""
+
+from fxprecision import contracts, dtypes
+from fxprecision.errors import PolicyError
+from fxprecision.ops.cast import cast
+from fxprecision.passes import nodes
+from fxprecision.passes.context import Context
+
+
+def apply_contracts(context: Context) -> None:
+    terms = contracts.terms_of(context.policy)
+    for node in [node for graph in context.graphs for node in graph.nodes] if terms else ():
+        call = nodes.call_of(node)
+        if call.name not in terms:
+            continue
+        try:
+            mismatches = contracts.mismatches(terms[call.name], call, nodes.tensor_of)
+        except PolicyError as error:
+            line = nodes.source_line(node)
+            raise PolicyError(f"{error} (called at {line})" if line else str(error)) from None
+        for argument, value, held, wanted in mismatches:
+            exact = dtypes.holds(wanted, nodes.operand(value, node).holder())
+            stand_in = nodes.retyped(nodes.tensor_of(value), wanted)
+            converted = nodes.insert(node, "to" if exact else cast, (value, wanted), stand_in)
+            call = contracts.replaced(terms[call.name], call, argument, converted)
+            change = f"{argument!r} from {dtypes.name(held)} to {dtypes.name(wanted)}"
+            note = f"the contract of {call.name} casts {change}" + ", which loses bits" * (not exact)
+            if note not in context.notes:
+                context.notes.append(note)
+                context.warnings += [] if exact else [note]
+        node.args, node.kwargs = call.args, call.kwargs

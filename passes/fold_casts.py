@@ -1,0 +1,46 @@
+"""Move the casts on a site's operands into its op, and drop those that change no value.
+
+Before:                                  After:
+    a = x.to(bfloat16).float()               op(x, w, spec with x_casts=[bfloat16])
+    b = w.float()
+    op(a, b, spec)
+
+A widening costs the kernel nothing. A rounding stays, inside the op, where no compiler skips it.
+"""
+
+from fxprecision import dtypes
+from fxprecision.passes import nodes
+from fxprecision.passes.context import Context, Found
+from fxprecision.passes.nodes import tensor_of
+
+
+def fold_casts(context: Context) -> None:
+    for found in context.lowered():
+        spec = nodes.spec_of(found.gemm)
+        x_casts = _fold_operand(found, 0, "input", spec.x_casts)
+        w_casts = _fold_operand(found, 1, "weight", spec.w_casts)
+        nodes.set_spec(found.gemm, spec.replace(x_casts=x_casts, w_casts=w_casts))
+        bias = found.gemm.args[2]
+        if bias is not None:
+            source = nodes.operand(bias, found.gemm)  # type: ignore[arg-type]
+            if source.holder() == tensor_of(source.base).dtype:
+                _fold_operand(found, 2, "bias", ())
+
+
+def _fold_operand(found: Found, index: int, part: str, policy: tuple[str, ...]) -> tuple[str, ...]:
+    """Hand the op the stored operand, and return the roundings that are left to it."""
+    op = found.gemm
+    old = op.args[index]
+    source = nodes.operand(old, op)  # type: ignore[arg-type]
+    stored = tensor_of(source.base).dtype
+    held = stored
+    for dtype in source.casts():
+        if dtypes.holds(dtype, held):
+            found.site.casts_removed.append(f"{part} to {dtypes.name(dtype)}")
+        else:
+            held = dtype
+    kept = dtypes.roundings(stored, [*source.casts(), *(dtypes.BY_NAME[name] for name in policy)])
+    op.update_arg(index, nodes.without_casts(source, op))
+    nodes.prune([old])  # type: ignore[list-item]
+    found.site.after[part] = dtypes.name([stored, *kept][-1])
+    return tuple(map(dtypes.name, kept))
