@@ -3,11 +3,14 @@
 Dynamo traces this module when it compiles a bound model, so it keeps to plain Python.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+
+from fxprecision import torch_private
 
 
 def _words(text: str) -> frozenset[str]:
@@ -93,24 +96,32 @@ class Gemm(NamedTuple):
     transposed: bool
 
 
-def parse(target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
-    """Name a call. `target` is a function, an op or the name of a method."""
+@functools.lru_cache(maxsize=4096)
+def _spelling(target: Any) -> str:
+    """Return the one name of `target`, then `_` if it works in place and else a space."""
+    if (op := torch_private.op_name(target)) and not op.startswith(("aten::", "prims::")):
+        return op + " "
     name = target if isinstance(target, str) else getattr(target, "__name__", "")
-    if name == "__get__":
-        name = target.__self__.__name__
-    elif name == "getattr":
-        name, args = args[1], args[:1]
-    name = name.split(".")[0]
-    home = "" if isinstance(target, str) else getattr(target, "__module__", None) or ""
-    if home.startswith("torch._ops.") and home not in ("torch._ops.aten", "torch._ops.prims"):
-        return Call(f"{home[len('torch._ops.') :]}::{name}", args, kwargs)
-    if name.startswith("__"):
-        name = name[2:-2]
-    in_place = name in _IN_PLACE or name in ("setitem", "set") or kwargs.get("inplace") is True
+    name = target.__self__.__name__ if name == "__get__" else name.split(".")[0]
+    name = name[2:-2] if name.startswith("__") else name
+    in_place = name in _IN_PLACE or name in ("setitem", "set")
     if name.endswith("_") and name not in ("and_", "or_", "not_", "requires_grad_"):
         name, in_place = name[:-1], True
     name = _IN_PLACE.get(name, name)
-    name = _SYNONYMS.get(name, name)
+    return _SYNONYMS.get(name, name) + ("_" if in_place else " ")
+
+
+@torch_private.constant
+def _constant_spelling(target: Any) -> str:
+    return _spelling(target)
+
+
+def parse(target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
+    """Name a call. `target` is a function, an op or the name of a method."""
+    if target is getattr:
+        target, args = args[1], args[:1]
+    spelling = _constant_spelling(target)
+    name, in_place = spelling[:-1], spelling[-1] == "_" or kwargs.get("inplace") is True
     if name == "view" and len(args) == 2 and isinstance(args[1], torch.dtype):
         name = "bitcast"
     elif name == "type" and len(args) == 1 and not kwargs:

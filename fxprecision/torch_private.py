@@ -78,6 +78,15 @@ def change_mode_stack(change: Callable[..., Any], *arguments: Any) -> None:
     _disable_side_effect_safety_checks_for_current_subtracer(change, *arguments)
 
 
+def inline_only(*functions: Callable[..., Any]) -> None:
+    """Let Dynamo trace these as part of a caller, but never compile one as a frame of its own."""
+    from torch._C._dynamo.eval_frame import _FrameAction, _FrameExecStrategy, set_code_exec_strategy
+
+    for function in functions:
+        skip = _FrameExecStrategy(_FrameAction.SKIP, _FrameAction.SKIP)
+        set_code_exec_strategy(function.__code__, skip)
+
+
 def local_shard(tensor: Tensor) -> Tensor:
     """Return a DTensor's own shard, and any other tensor as it is."""
     return getattr(tensor, "_local_tensor", tensor)

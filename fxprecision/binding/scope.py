@@ -302,3 +302,7 @@ _PLAIN_VIEWS = calls.RESHAPES | calls.TRANSPOSES | calls.COPIES | {"getitem", "m
 
 def _hollow(like: Tensor, dtype: torch.dtype) -> Tensor:
     return torch.full((), float("nan"), dtype=dtype, device=like.device).expand(like.shape)
+
+
+# After a graph break these run eagerly. As frames they would be compiled again for every torch call.
+torch_private.inline_only(Scope.__init__, Scope.__torch_function__, Scope.release, _push, _pop)

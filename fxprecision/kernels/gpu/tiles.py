@@ -57,13 +57,15 @@ class Problem:
     def terms(self) -> tuple[int, int]:
         """Into how many bf16 terms each operand is split. Like operands are multiplied whole."""
         x, w = self.operand_dtypes()
-        if x == w:
+        if x == w in dtypes.HALVES or not self.on_tensor_cores():
             return 1, 1
-        count = {torch.bfloat16: 1, torch.float16: 2, torch.float32: 3}
-        return min(count[x], 2 if self.spec.role == "grad" else 3), count[w]
+        # Two terms keep 16 bits of fp32, which meets the bound on gradients.
+        count = {torch.bfloat16: 1, torch.float16: 2, torch.float32: 3 - (self.spec.role == "grad")}
+        return count[x], count[w]
 
     def on_tensor_cores(self) -> bool:
-        return any(dtype in dtypes.HALVES for dtype in self.operand_dtypes())
+        """Two true fp32 operands take IEEE arithmetic instead, except in a backward GEMM."""
+        return self.spec.role == "grad" or any(d in dtypes.HALVES for d in self.operand_dtypes())
 
     def lanes_for_experts(self) -> int:
         """The tile width that holds every expert, each group padded to a power of two."""
@@ -153,21 +155,22 @@ def _fma_tile(problem: Problem, card: Card) -> Tile | None:
 
 def _invariant_segment(problem: Problem, k: int) -> int:
     """Batch invariance fixes the order of summation from the weight's shape alone."""
-    return math.ceil(problem.k / k / 8) if problem.n <= 1024 and problem.k >= 8 * k else 0
+    return max(2, math.ceil(problem.k / k / 16)) if problem.n <= 1024 and problem.k > 2 * k else 0
 
 
 def _dot_tiles(problem: Problem, card: Card) -> list[Tile]:
     invariant = problem.spec.batch_invariant
     x_terms, w_terms = problem.terms()
     exact_fp32 = not problem.on_tensor_cores()
-    depths = (16,) if exact_fp32 else (64,) if invariant else (64, 128)
+    depths = (16,) if exact_fp32 else (64,) if invariant or x_terms + w_terms > 2 else (64, 128)
     tiles = []
     for m, n, k in itertools.product((16, 32, 64, 128), (16, 32, 64, 128), depths):
         if m > max(16, problem.m) and not (m == 64 and x_terms > w_terms):
             continue
         # The matrix unit's first operand needs 64 rows for wgmma, and only it can be split in
         # registers. Under batch invariance every token count uses the same instruction.
-        weight_first = not exact_fp32 and (invariant or w_terms > x_terms or m < 64)
+        split_weight = w_terms > x_terms and problem.n > 32
+        weight_first = not exact_fp32 and (invariant or split_weight or m < 64)
         if (n < 64 and weight_first) or n > max(64, power_of_two(problem.n)):
             continue
         segment = _invariant_segment(problem, k) if invariant else 0

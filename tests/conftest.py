@@ -1,0 +1,66 @@
+import importlib.util
+import os
+
+import pytest
+import torch
+from hypothesis import settings
+
+HAS_TRITON = importlib.util.find_spec("triton") is not None
+if HAS_TRITON and not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported
+    from tests import interpreter
+
+    interpreter.install()
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)
+    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "gpu" in item.keywords and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="no GPU"))
+
+
+@pytest.fixture(autouse=True)
+def _fresh(monkeypatch):
+    monkeypatch.delenv("FXPRECISION_POLICY", raising=False)
+    monkeypatch.delenv("FXPRECISION_DUMP", raising=False)
+    torch.compiler.reset()
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def triton_device():
+    """Where Triton kernels run: on the GPU if there is one, else under the interpreter."""
+    if not HAS_TRITON:
+        pytest.skip("no Triton")
+    return "cuda" if torch.cuda.is_available() else "cpu"
+
+
+@pytest.fixture(params=["auto", "triton", "torch"])
+def kernel_on(request):
+    """Each implementation, with a device for it: C++, Triton and torch ops."""
+    device = request.getfixturevalue("triton_device") if request.param == "triton" else "cpu"
+    return request.param, device
+
+
+@pytest.fixture
+def op_calls(monkeypatch):
+    """Every forward call of a site's op, as it happens."""
+    from fxprecision.kernels import dispatch
+    from fxprecision.kernels.spec import decode
+    from tests.helpers import OpCall
+
+    seen, run = [], dispatch.run
+
+    def spy(tail, text, x, weight, bias, *extra):
+        result = run(tail, text, x, weight, bias, *extra)
+        seen.append(OpCall(tail, decode(text), x.clone(), weight, bias, result))
+        return result
+
+    monkeypatch.setattr(dispatch, "run", spy)
+    return seen

@@ -1,0 +1,38 @@
+"""Corrections that make Triton's interpreter compute what a GPU does."""
+
+import numpy as np
+import torch
+import triton.language as tl
+from triton.runtime import interpreter
+
+
+def _floats(handle):
+    """The interpreter keeps bf16 as raw 16-bit integers."""
+    if handle.dtype.scalar == tl.bfloat16:
+        return (handle.data.astype(np.uint32) << 16).view(np.float32)
+    return handle.data
+
+
+def install():
+    builder = interpreter.InterpreterBuilder
+    cast, patch_tensor = builder.cast_impl, interpreter._patch_lang_tensor
+
+    def dot(self, a, b, acc, *_):
+        # In float64, so that the result cannot depend on how BLAS treats a tile's shape.
+        product = _floats(a).astype(np.float64) @ _floats(b).astype(np.float64)
+        return interpreter.TensorHandle((product + acc.data).astype(np.float32), tl.float32)
+
+    def nearest_even(self, source, target):
+        if target.scalar == tl.bfloat16 and source.dtype.scalar.is_floating():
+            rounded = torch.tensor(_floats(source).astype(np.float32)).bfloat16()
+            return interpreter.TensorHandle(rounded.view(torch.uint16).numpy(), tl.bfloat16)
+        if source.dtype.scalar == tl.bfloat16:
+            source = interpreter.TensorHandle(_floats(source), tl.float32)
+        return cast(self, source, target)
+
+    def patch_with_index(tensor, scope):
+        patch_tensor(tensor, scope)  # Triton 3.6's `__index__` fails under NumPy 2.4
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    builder.create_dot, builder.cast_impl = dot, nearest_even
+    interpreter._patch_lang_tensor = patch_with_index

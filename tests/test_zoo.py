@@ -1,0 +1,146 @@
+"""Real architectures. The default run takes one of each routing family; `make zoo` takes all."""
+
+import copy
+import functools
+
+import pytest
+import torch
+
+import fxprecision
+from fxprecision import explanation, policy
+from fxprecision.kernels import steps
+from fxprecision.sites import NO_GRAPH
+from tests.helpers import BOUND, FP32, compiled, error, exact
+
+pytest.importorskip("transformers", minversion="5.27")
+from tests import zoo
+
+pytestmark = pytest.mark.filterwarnings("ignore::fxprecision.errors.PrecisionWarning")
+
+FAMILIES = ("mixtral", "deepseek_v3", "gpt_oss", "phimoe", "switch_transformers", "deepseek_v4")
+ONE_OP = "mixtral qwen3_moe gpt_oss granitemoe deepseek_v3 glm4_moe nemotron_h minimax_m2"
+# Their router modules hold other bf16 layers, so an fp32 copy is no reference for them.
+DEEP_ROUTERS = ("doge", "zaya", "gemma4_text")
+
+
+def some(chosen):
+    marks = {True: (), False: pytest.mark.slow}
+    return [pytest.param(name, marks=marks[name in chosen]) for name in zoo.ALL]
+
+
+def by_role(sites):
+    return {role: sorted({s.weight for s in sites if s.role == role}) for role in policy.ROLES}
+
+
+def true_sites(model):
+    return {role: sorted(names) for role, names in zoo.truth(model).items()}
+
+
+@functools.cache
+def surveyed(name):
+    model, inputs = zoo.build(name)
+    report = explanation.whole_model(model, ((), inputs), policy.resolve(None)).report()
+    return report.sites, true_sites(model)
+
+
+def is_one_op(sites):
+    routers = [site for site in sites if site.role == "router"]
+    return all(s.op == "route" and not any("Inductor" in n for n in s.notes) for s in routers)
+
+
+def test_every_architecture_has_exactly_its_true_sites_and_most_routers_are_one_op():
+    for name in zoo.ALL:
+        sites, truth = surveyed(name)
+        assert by_role(sites) == truth, name
+    whole = {name for name in zoo.MOE if is_one_op(surveyed(name)[0])}
+    assert whole >= set(ONE_OP.split())
+    assert len(whole) >= 40
+
+
+@pytest.mark.parametrize("name", some(("granitemoe", "switch_transformers", "zaya")))
+def test_explain(name):
+    model, inputs = zoo.build(name)
+    report = fxprecision.explain(model, kwargs=inputs)
+    assert by_role(report.sites) == true_sites(model)
+    skipped = {(site.role, site.reason) for site in report.sites if site.status != "applied"}
+    assert skipped == ({("lm_head", NO_GRAPH)} if name == "switch_transformers" else set())
+    if name in zoo.MOE:
+        assert is_one_op(report.sites) == is_one_op(surveyed(name)[0])
+
+
+@pytest.mark.parametrize("name", ["mixtral", "deepseek_v3", "llama"])
+def test_renamed_modules_are_found_alike(name):
+    model, inputs = zoo.build(name)
+    weights = {role: {model.get_parameter(n) for n in names} for role, names in zoo.truth(model).items()}
+    for parent in list(model.modules()):
+        for old in {"gate", "lm_head"} & set(parent._modules):
+            child = parent._modules["thing"] = parent._modules.pop(old)
+            vars(parent)[old] = child  # the forward still finds it, but no path has the name
+    sites = explanation.whole_model(model, ((), inputs), policy.resolve(None)).report().sites
+    assert all(site.weight.endswith("thing.weight") for site in sites)
+    assert {r: {model.get_parameter(n) for n in ns} for r, ns in by_role(sites).items()} == weights
+
+
+def watch(model):
+    """Record what goes into and out of routers, and the dtypes around experts and layers."""
+    routed, seen = [], []
+
+    def dtypes_of(values):
+        flat = torch.utils._pytree.tree_leaves(values)
+        return [v.dtype for v in flat if isinstance(v, torch.Tensor)]
+
+    for path, module in model.named_modules():
+        if zoo._ROUTER_CLASS.search(type(module).__name__):
+            module.register_forward_hook(
+                lambda m, args, kwargs, out: routed.append((m, args, kwargs, out)), with_kwargs=True
+            )
+        elif path.endswith((".experts", ".norm", ".final_layer_norm", ".ln_f", ".norm_f")):
+            module.register_forward_hook(lambda m, args, out: seen.append(dtypes_of((args, out))))
+    return routed, seen
+
+
+def check_router(module, args, kwargs, output):
+    """Compare with the model's own router code, run in fp32 on the same input."""
+    twin = copy.deepcopy(module).float()
+    twin._forward_hooks.clear()
+    wide = [a.float() if torch.is_tensor(a) and a.is_floating_point() else a for a in args]
+    outputs = [o if isinstance(o, tuple) else (o,) for o in (output, twin(*wide, **kwargs))]
+    for got, want in zip(*outputs, strict=True):
+        if torch.is_tensor(got):  # sorted, since `topk(sorted=False)` promises no order
+            limit = 1e-5 if got.dtype == FP32 and got.shape[-1] >= 8 else 4e-3
+            assert error(got.sort(-1).values, want.sort(-1).values) <= limit * got.is_floating_point()
+
+
+@pytest.mark.parametrize("route", ["compiled", "applied"])
+@pytest.mark.parametrize("name", some((*FAMILIES, "gemma2")))
+@torch.no_grad()
+def test_values_and_dtypes(name, route, op_calls):
+    model, inputs = zoo.build(name)
+    routed, dtypes = watch(model)
+    model(**inputs)
+    dtypes_before = dtypes.copy()
+    handle = fxprecision.apply(model, kwargs=inputs) if route == "applied" else None
+    for record in (routed, dtypes, op_calls):
+        record.clear()
+    logits = (model if handle else compiled(model))(**inputs).logits
+    assert dtypes == dtypes_before != []
+
+    truth = zoo.truth(model)
+    if name == "switch_transformers" and not handle:
+        truth["lm_head"] = []
+    wanted = {model.get_parameter(n).data_ptr() for names in truth.values() for n in names}
+    assert {call.weight.data_ptr() for call in op_calls} == wanted
+    for call in op_calls:
+        got = call.result if call.tail == "store" else call.result[2]
+        x = call.x.to(*call.spec.x_roundings(call.x.dtype) or [call.x.dtype])
+        weight = call.weight.to(*call.spec.w_roundings(call.weight.dtype) or [call.weight.dtype])
+        if got.numel():
+            assert got.dtype == FP32
+            assert error(got, steps.run(call.spec.steps, exact(x, weight), call.bias)) < BOUND
+    if truth["lm_head"]:
+        assert logits.dtype == FP32
+        assert not torch.equal(logits, logits.bfloat16().float())
+    if handle:
+        handle.remove()
+    for record in routed.copy() if name not in DEEP_ROUTERS else ():
+        check_router(*record)
