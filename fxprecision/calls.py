@@ -19,7 +19,7 @@ def _words(text: str) -> frozenset[str]:
 
 QUERIES = _words("""size dim shape dtype device ndim numel nelement stride is_floating_point len
     is_cuda is_cpu is_meta is_contiguous requires_grad layout sym_size data_ptr element_size
-    is_nested is_sparse is_leaf grad_fn placements device_mesh get_device hash""")
+    is_nested is_sparse is_leaf grad_fn placements device_mesh get_device hash _base""")
 CASTS = _words("to type type_as float double half bfloat16 _to_copy convert_element_type")
 RESHAPES = _words("view reshape flatten unflatten squeeze unsqueeze view_as reshape_as")
 TRANSPOSES = _words("t T mT transpose permute swapaxes movedim")

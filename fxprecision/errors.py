@@ -19,6 +19,10 @@ class CoverageError(RuntimeError):
         return "the policy does not hold:\n" + "\n".join(f"- {line}" for line in self.findings)
 
 
+class InputError(ValueError):
+    """A command cannot use what it was given: a model, a text, a file or an extra."""
+
+
 class PrecisionWarning(UserWarning):
     """Some values are less precise than the policy suggests."""
 

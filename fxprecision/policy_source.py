@@ -37,14 +37,14 @@ class Located:
         return PolicyError(f"{self.where}: {message}")
 
 
-def decode(data: bytes) -> str:
-    """Decode text as editors save it: UTF-8, or UTF-16 or UTF-32 with a byte-order mark."""
+def encoding_of(data: bytes) -> str:
+    """Tell from its first bytes how an editor saved a text: UTF-8, UTF-16 or UTF-32."""
     for bom, encoding in _BOMS:
         if data.startswith(bom):
-            return data.decode(encoding)
+            return encoding
     if len(data) >= 4 and data[:4].count(0) == 2 and data[0] != data[1]:  # UTF-16 with no mark
-        return data.decode("utf-16-le" if data[0] else "utf-16-be")
-    return data.decode("utf-8-sig")
+        return "utf-16-le" if data[0] else "utf-16-be"
+    return "utf-8-sig"
 
 
 def read_file(path: str | os.PathLike[str]) -> Located:
@@ -58,7 +58,7 @@ def read_file(path: str | os.PathLike[str]) -> Located:
     if len(data) > MAX_BYTES:
         raise PolicyError(f"{path}:1: the file is larger than the limit of {MAX_BYTES >> 10} KiB")
     try:
-        text = decode(data)
+        text = data.decode(encoding_of(data))
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise PolicyError(f"{path}:{line}: the file is neither UTF-8 nor UTF-16 text") from None

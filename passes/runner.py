@@ -23,15 +23,8 @@ from fxprecision.passes.match_rules import match_rules
 Pass = Callable[[Context], None]
 
 ANALYSIS: tuple[Pass, ...] = (detect_sites, match_rules)
-REWRITES: tuple[Pass, ...] = (
-    apply_policy,
-    apply_contracts,
-    fold_casts,
-    fuse_epilogues,
-    fuse_routing,
-    fuse_log_probs,
-    lower,
-)
+FUSIONS: tuple[Pass, ...] = (fold_casts, fuse_epilogues, fuse_routing, fuse_log_probs, lower)
+REWRITES: tuple[Pass, ...] = (apply_policy, apply_contracts, *FUSIONS)
 PASSES = ANALYSIS + REWRITES
 
 _log = logging.getLogger("fxprecision")

@@ -94,7 +94,7 @@ def watch(model):
             module.register_forward_hook(
                 lambda m, args, kwargs, out: routed.append((m, args, kwargs, out)), with_kwargs=True
             )
-        elif path.endswith((".experts", ".norm", ".final_layer_norm", ".ln_f", ".norm_f")):
+        elif path.endswith((".experts", ".norm", ".final_layer_norm", ".final_layernorm", ".ln_f", ".norm_f")):
             module.register_forward_hook(lambda m, args, out: seen.append(dtypes_of((args, out))))
     return routed, seen
 
@@ -128,8 +128,10 @@ def test_values_and_dtypes(name, route, op_calls):
     truth = zoo.truth(model)
     if name == "switch_transformers" and not handle:
         truth["lm_head"] = []
-    wanted = {model.get_parameter(n).data_ptr() for names in truth.values() for n in names}
-    assert {call.weight.data_ptr() for call in op_calls} == wanted
+    wanted = [model.get_parameter(n) for names in truth.values() for n in names]
+    matches = [[torch.equal(c.weight, w.to(c.weight.dtype)) for w in wanted] for c in op_calls]
+    assert all(map(any, matches))
+    assert all(map(any, zip(*matches, strict=True)))
     for call in op_calls:
         got = call.result if call.tail == "store" else call.result[2]
         x = call.x.to(*call.spec.x_roundings(call.x.dtype) or [call.x.dtype])

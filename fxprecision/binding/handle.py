@@ -1,8 +1,9 @@
 """`apply`, and the handle that undoes it."""
 
+import contextlib
 import functools
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from torch import nn
@@ -75,9 +76,25 @@ def apply(
     return Handle(bindings, conversions, context.report())
 
 
+@contextlib.contextmanager
+def installed(model: nn.Module, bindings: list[Binding]) -> Iterator[None]:
+    """Put `bindings` in the place of the model's own, for the length of a block."""
+    with scope.unbound(model):
+        own = [vars(binding.module).get("_fxprecision_binding") for binding in bindings]
+        for binding in bindings:
+            _install(binding)
+        try:
+            yield
+        finally:
+            for binding, earlier in zip(bindings, own, strict=True):
+                _uninstall(binding)
+                if earlier is not None:
+                    vars(binding.module)["_fxprecision_binding"] = earlier
+
+
 def _install(binding: Binding) -> None:
     module = binding.module
-    binding.inner = vars(module).get("forward")
+    binding.inner, binding.active = vars(module).get("forward"), True
     wrapper = functools.partial(scope.bound_forward, binding)
     # `generate` reads the signature of `forward`.
     functools.update_wrapper(wrapper, module.forward, assigned=("__name__", "__doc__"), updated=())

@@ -96,6 +96,7 @@ def _bound_site(context: Context, found: Found) -> BoundSite:
     site = BoundSite(found.site.weight, context.policy, found.rule, weight_home)
     if found.site.status != "applied" or found.rule is None or found.parts is None:
         return site
+    site.unpacks = any(nodes.call_of(node).name == "unbind" for node in found.region)
     site.bias_home = home(found.bias_leaf)
     site.recipes = {
         recipe_key(*pair): region.make_recipe(found.rule, context.policy.fingerprint, *pair)

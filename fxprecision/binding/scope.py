@@ -33,6 +33,7 @@ class BoundSite:
         self.recipes: dict[str, Recipe] = {}  # empty for a site that is left as it is
         self.widens_weight = False  # whether the model upcasts the weight for this GEMM
         self.weights_follow_logits = False  # whether mixing weights had the GEMM's dtype
+        self.unpacks = False  # whether the region iterates over a tensor
 
     def weight(self) -> Tensor:
         return getattr(self.home[0], self.home[1])
@@ -47,7 +48,7 @@ class Binding:
 
     def __init__(self, module: nn.Module, policy: Policy) -> None:
         self.module, self.policy = module, policy
-        self.inner = vars(module).get("forward")  # an earlier wrapper, such as accelerate's
+        self.inner: Any = None  # an earlier wrapper, such as accelerate's
         self.sites: list[BoundSite] = []
         self.terms: dict[str, Terms] = {}
         self.pauses = False  # whether this module runs inside a region without being part of it
@@ -72,10 +73,9 @@ def bound_forward(binding: Binding, /, *args: Any, **kwargs: Any) -> Any:
         if binding.sites and any(site is binding.sites[0] for site in outer.sites):
             return _forward(binding, args, kwargs)
         return _scoped(binding, args, kwargs)
-    args, kwargs = outer.release(args), outer.release(kwargs)
     torch_private.change_mode_stack(_pop, outer)
     try:
-        return _scoped(binding, args, kwargs)
+        return _scoped(binding, outer.release(args), outer.release(kwargs))
     finally:
         torch_private.change_mode_stack(_push, outer)
 
@@ -148,6 +148,7 @@ class Scope(TorchFunctionMode, Region):
     def __init__(self, sites: list[BoundSite], terms: dict[str, Terms]) -> None:
         super().__init__()
         self.sites, self.terms = sites, terms
+        self.unpacks = any(site.unpacks for site in sites)
         # Lists searched by identity, which Dynamo can follow across a graph break.
         self.tags: list[tuple[Tensor, Tag]] = []
         self.origins: list[_Origin] = []
@@ -272,6 +273,11 @@ class Scope(TorchFunctionMode, Region):
             for tensor, tag in self.tags:
                 if tensor is value:
                     return tag
+            # Dynamo unpacks `a, b = tensor` without telling the mode; the parts are views.
+            if self.unpacks and torch.compiler.is_compiling() and value._base is not None:
+                for tensor, tag in self.tags:
+                    if tensor is value._base:
+                        return tag
         return None
 
     def mark(self, value: Any, tag: Tag | None) -> None:

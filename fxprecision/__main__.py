@@ -1,0 +1,4 @@
+from fxprecision.cli import main
+
+if __name__ == "__main__":
+    main()

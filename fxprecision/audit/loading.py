@@ -1,0 +1,120 @@
+"""Turning the MODEL of a command into a model."""
+
+import importlib
+import os
+import re
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from fxprecision import dtypes, trace
+from fxprecision.errors import InputError, first_line, suggest
+
+_AUTO_CLASSES = ("AutoModelForCausalLM", "AutoModelForSeq2SeqLM", "AutoModelForImageTextToText")
+
+
+@dataclass
+class Loaded:
+    model: nn.Module
+    inputs: trace.Inputs | None = None  # a factory's own
+    tokenizer: Any = None
+
+
+def need(module: str, extra: str) -> Any:
+    """Import an optional dependency."""
+    try:
+        return importlib.import_module(module)
+    except ImportError:
+        raise InputError(f"this needs {module}: install fxprecision's {extra!r} extra") from None
+
+
+def is_factory(name: str) -> bool:
+    return bool(re.fullmatch(r"[\w.]+:[\w.]+", name)) and not os.path.exists(name)
+
+
+def from_factory(name: str) -> Loaded:
+    """Call `module:factory`. It returns a model, alone or with example inputs or a tokenizer."""
+    module, _, attribute = name.partition(":")
+    sys.path.insert(0, os.getcwd())
+    try:
+        factory: Any = importlib.import_module(module)
+        for part in attribute.split("."):
+            factory = getattr(factory, part)
+        made = factory()
+    except Exception as error:  # the user's own code
+        raise InputError(f"cannot build {name}: {first_line(error)}") from None
+    model, *rest = made if isinstance(made, tuple | list) and made else (made,)
+    if not isinstance(model, nn.Module):
+        raise InputError(f"{name} must return a torch.nn.Module first, not {type(model).__name__}")
+    if not rest:
+        return Loaded(model)
+    if hasattr(rest[0], "decode"):
+        return Loaded(model, tokenizer=rest[0])
+    kwargs = rest.pop() if hasattr(rest[-1], "keys") else {}
+    return Loaded(model, trace.example_inputs(model, rest[0] if len(rest) == 1 else rest, kwargs))
+
+
+def _configure(name: str, dtype: str | None, trust: bool) -> tuple[Any, Any, torch.dtype]:
+    """Return the config, the class that builds it, and the dtype to build it in."""
+    if dtype is not None and dtype.lower() not in dtypes.SPELLINGS:
+        raise InputError(f"unknown dtype {dtype!r}; {suggest(dtype, dtypes.SPELLINGS)}")
+    looks_local = name.startswith((".", os.sep, "~")) or name.count("/") > 1 or os.path.exists(name)
+    if looks_local and not Path(name, "config.json").is_file():
+        raise InputError(f"{name} is no model folder: it has no config.json")
+    transformers = need("transformers", "hf")
+    transformers.logging.set_verbosity_error()
+    try:
+        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=trust)
+    except Exception as error:
+        raise _unloadable(name, error) from None
+    for auto_name in _AUTO_CLASSES[config.is_encoder_decoder :]:
+        auto = getattr(transformers, auto_name)
+        if type(config) in auto._model_mapping or auto_name in getattr(config, "auto_map", {}):
+            stated = dtypes.BY_NAME[dtypes.SPELLINGS[dtype.lower()]] if dtype else config.dtype
+            return config, auto, stated or torch.bfloat16
+    raise InputError(f"{name} is no language model ({config.model_type}); use module:factory")
+
+
+def _unloadable(name: str, error: Exception) -> InputError:
+    if "trust_remote_code" in str(error):
+        return InputError(f"{name} brings its own code, which runs only with --trust-remote-code")
+    return InputError(f"cannot load {name}: {first_line(error)}")
+
+
+def without_weights(name: str, dtype: str | None, trust: bool) -> nn.Module:
+    """Build the model on the meta device, with the dtypes that `from_pretrained` would give."""
+    config, auto, chosen = _configure(name, dtype, trust)
+    try:
+        with torch.device("meta"):
+            model = auto.from_config(config, dtype=chosen, trust_remote_code=trust).eval()
+    except Exception as error:
+        raise _unloadable(name, error) from None
+    for key, tensor in model.state_dict(keep_vars=True).items():
+        if tensor.is_floating_point():
+            tensor.data = tensor.data.to(loaded_dtype(model, key, tensor.dtype, chosen))
+    return model
+
+
+def loaded_dtype(model: Any, key: str, built: torch.dtype, chosen: torch.dtype) -> torch.dtype:
+    kept = list(getattr(model, "_keep_in_fp32_modules_strict", None) or ())
+    if chosen == torch.float16:
+        kept += getattr(model, "_keep_in_fp32_modules", None) or ()
+    named = any(re.search(pattern.replace("*", ".*"), key) for pattern in kept)
+    return torch.float32 if named and chosen in dtypes.HALVES else built
+
+
+def with_weights(name: str, dtype: str | None, device: str | None, trust: bool) -> Loaded:
+    if is_factory(name):
+        return from_factory(name)
+    config, auto, chosen = _configure(name, dtype, trust)
+    try:
+        tokenizer = need("transformers", "hf").AutoTokenizer.from_pretrained(name, trust_remote_code=trust)
+        model = auto.from_pretrained(name, config=config, dtype=chosen, trust_remote_code=trust)
+        model.to(device or ("cuda" if torch.cuda.is_available() else "cpu"))
+    except Exception as error:
+        raise _unloadable(name, error) from None
+    return Loaded(model.eval(), tokenizer=tokenizer)

@@ -1,0 +1,171 @@
+"""Running batches through a model, and tallying what each policy gets wrong."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fxprecision import torch_private, trace
+from fxprecision.audit.replay import Outcome, Replay, modules_of
+from fxprecision.audit.tallies import LogitErrors, Rate, Spread
+from fxprecision.audit.text import Batch
+from fxprecision.binding import handle, placement
+from fxprecision.errors import InputError
+from fxprecision.passes.context import Found
+from fxprecision.policy import ROLES, Policy, rule_for
+
+UNCHANGED = "unchanged"
+_WIDE = dict.fromkeys(("compute_dtype", "output_dtype", "bias_dtype"), "float64")
+FLOAT64 = Policy.load({"rules": [{"role": role, **_WIDE} for role in ROLES]})
+_TIE = 2.0**-22  # of the score: closer than this, fp32 itself cannot tell two experts apart
+_EXAMPLES = 40  # kept for each policy
+
+
+@dataclass
+class SiteTally:
+    wrong: Rate = field(default_factory=Rate)
+    tied: Rate = field(default_factory=Rate)
+    logits: LogitErrors = field(default_factory=LogitErrors)
+    milliseconds: float = 0.0
+
+
+class Measurement:
+    """Each site gets the input that it has in the unchanged model, so its error is its own.
+
+    With `end_to_end`, the whole model also runs under each policy, against float64 sites.
+    """
+
+    def __init__(self, model: nn.Module, policies: dict[str, Policy], end_to_end: bool) -> None:
+        self.model, self.end_to_end = torch_private.uncompiled(model), end_to_end
+        self.policies = policies
+        self.tokens = self.timed_tokens = 0
+        self.found: dict[str, Found] = {}  # by weight name, from the first batch
+        self.weights: dict[str, Tensor | None] = {}
+        self.notes: list[str] = []
+        self.sites: dict[tuple[str, str], SiteTally] = defaultdict(SiteTally)
+        self.margins: dict[str, Spread] = defaultdict(Spread)
+        self.margins_in_steps = Spread()  # in units of bf16's spacing at the last chosen score
+        self.any_layer: dict[str, Rate] = defaultdict(Rate)
+        self.drift: dict[str, LogitErrors] = defaultdict(LogitErrors)
+        self.examples: dict[str, list[dict[str, str]]] = defaultdict(list)
+        self._modules: set[str] = set()
+        self._bindings: dict[str, Any] = {}
+
+    @torch.no_grad()
+    def add(self, batch: Batch) -> None:
+        first = not self.found
+        if first:
+            self._prepare(batch)
+        recorder, output = trace.record(self.model, batch.inputs, FLOAT64, self._modules.__contains__)
+        labels = None
+        if batch.ids is not None:
+            labels = nn.functional.pad(batch.ids[:, 1:], (0, 1), value=-1).flatten()
+        wrong: dict[str, list[Tensor]] = defaultdict(list)
+        rows = 0
+        for found in trace.analysed(self.model, recorder, FLOAT64).found:
+            if found.site.weight not in self.found:
+                continue
+            rule = rule_for(FLOAT64, found.site.role, found.site.module)
+            want = Replay(recorder, found, FLOAT64, rule, fused=False).run()
+            tied = self._note_margins(found, want)
+            for name, policy in self.policies.items():
+                rule = rule_for(policy, found.site.role, found.site.module)
+                replay = Replay(recorder, found, policy, rule, fused=True)
+                got, tally = replay.run(), self.sites[found.site.weight, name]
+                if first and self.end_to_end:
+                    tally.milliseconds += replay.milliseconds()
+                if got.logits is not None and want.logits is not None:
+                    changed = tally.logits.add(got.logits, want.logits, labels)
+                    self._note_examples(name, batch, found, changed, got, want)
+                elif got.ids is not None and want.ids is not None and tied is not None:
+                    differs = (got.ids.sort().values != want.ids.sort().values).any(-1)
+                    changed = differs & ~tied
+                    tally.wrong.add(changed)
+                    tally.tied.add(differs & tied)
+                    wrong[name].append(changed)
+                    self._note_examples(name, batch, found, changed, got, want)
+                else:
+                    continue
+                rows = max(rows, len(changed))
+        for name, flags in wrong.items():
+            for length in {len(f) for f in flags}:  # an encoder and a decoder differ in length
+                self.any_layer[name].add(torch.stack([f for f in flags if len(f) == length]).any(0))
+        self.tokens += rows if batch.ids is None else batch.ids.numel()
+        self.timed_tokens = self.timed_tokens or self.tokens
+        del recorder
+        if self.end_to_end:
+            self._add_drift(batch, output, labels)
+
+    def _prepare(self, batch: Batch) -> None:
+        recorder, _ = trace.record(self.model, batch.inputs, FLOAT64)
+        for name, policy in {**self.policies, "float64": FLOAT64}.items():
+            context = trace.analysed(self.model, recorder, policy)
+            self._bindings[name] = placement.plan(self.model, context) if self.end_to_end else []
+        for found in context.found:
+            if found.obstacle:
+                self.notes.append(f"{found.site.weight} was not measured: {found.obstacle}")
+            else:
+                self.found[found.site.weight] = found
+                self.weights[found.site.weight] = context.stored(found.leaf)
+                self._modules |= modules_of(found)
+        if not self.found:
+            raise InputError("; ".join(self.notes) or "the model has no router or head to measure")
+
+    def _note_margins(self, found: Found, want: Outcome) -> Tensor | None:
+        """Tally the gap between the last chosen expert and the next; return where it is a tie."""
+        if want.ids is None or want.ranked is None:
+            return None
+        chosen = want.ids.shape[1]
+        if chosen >= want.ranked.shape[1]:
+            return torch.zeros_like(want.ids[:, 0], dtype=torch.bool)
+        last, following = want.ranked.double().topk(chosen + 1).values[:, -2:].unbind(1)
+        margin = last - following
+        self.margins[found.site.weight].add(margin)
+        self.margins_in_steps.add(margin / (last.abs().clamp(min=1e-37).log2().floor() - 7).exp2())
+        return margin <= _TIE * last.abs()
+
+    def _note_examples(
+        self, name: str, batch: Batch, found: Found, changed: Tensor, got: Outcome, want: Outcome
+    ) -> None:
+        if batch.ids is None or batch.decode is None or len(changed) != batch.ids.numel():
+            return
+        kind = found.site.role
+        room = _EXAMPLES // 2 - sum(example["role"] == kind for example in self.examples[name])
+        for row in changed.nonzero()[: min(room, 2 if kind == "router" else room), 0].tolist():
+            sequence, at = divmod(row, batch.ids.shape[1])
+            ids = batch.ids[sequence].tolist()
+            if got.logits is not None and want.logits is not None:
+                tops = (int(t.flatten(0, -2)[row].argmax()) for t in (want.logits, got.logits))
+                right, taken = (batch.decode([top]) for top in tops)
+            else:
+                sets = [set(o.ids[row].tolist()) for o in (want, got) if o.ids is not None]
+                right, taken = (f"expert {', '.join(map(str, a - b))}" for a, b in (sets, sets[::-1]))
+            context = batch.decode(ids[max(0, at - 12) : at])
+            where = {"role": kind, "site": found.site.weight, "context": context}
+            self.examples[name].append(
+                {**where, "token": batch.decode(ids[at : at + 1]), "float64": right, "got": taken}
+            )
+
+    def _add_drift(self, batch: Batch, unchanged: Any, labels: Tensor | None) -> None:
+        widths = {f.site.shape[0] for f in self.found.values() if f.site.role == "lm_head"}
+
+        def logits_in(output: Any) -> Tensor | None:
+            leaves = torch_private.tree_leaves(getattr(output, "logits", output))
+            return next((t for t in leaves if isinstance(t, Tensor) and t.shape[-1:] and t.shape[-1] in widths), None)
+
+        def run(name: str) -> Any:
+            with (
+                trace.rehearsal(self.model, batch.inputs) as (args, kwargs),
+                handle.installed(self.model, self._bindings[name]),
+                torch.compiler.set_stance("force_eager"),
+            ):
+                return logits_in(self.model(*args, **kwargs))
+
+        if logits_in(unchanged) is None:
+            return
+        want = run("float64")
+        self.drift["float64"].add(want, want, labels)
+        for name, policy in self.policies.items():
+            self.drift[name].add(run(name) if policy.rules else logits_in(unchanged), want, labels)

@@ -1,0 +1,85 @@
+"""The figures of the HTML report."""
+
+import io
+from collections.abc import Callable
+from typing import Any
+
+from fxprecision.audit.loading import need
+
+_COLOURS = ("#6b7280", "#d95f02", "#1b7f5f", "#5e4fa2", "#b0306a", "#1f6fb2")
+_MARKERS = "os^Dvx"
+
+
+def _style(i: int) -> dict[str, Any]:
+    return {"color": _COLOURS[i % 6], "marker": _MARKERS[i % 6], "markersize": 9 - 2 * min(i, 2)}
+
+
+def _wrong_by_layer(data: dict[str, Any], figure: Any) -> bool:
+    routers = [site["policies"] for site in data["sites"] if "margin" in site]
+    axes = figure.subplots()
+    for i, name in enumerate(data["summary"]):
+        rates = [router[name]["wrong_experts"] for router in routers]
+        axes.plot([100 * rate["rate"] for rate in rates], label=name, linewidth=1, **_style(i))
+        low, high = ([100 * rate["interval"][end] for rate in rates] for end in (0, 1))
+        axes.fill_between(range(len(rates)), low, high, color=_COLOURS[i % 6], alpha=0.1, linewidth=0)
+    axes.set(xlabel="router, in the order run", ylabel="tokens with a wrong expert set (%)")
+    axes.xaxis.get_major_locator().set_params(integer=True)
+    figure.legend(loc="outside upper center", ncols=4, frameon=False)
+    return bool(routers)
+
+
+def _margins(data: dict[str, Any], figure: Any) -> bool:
+    start, counts = data["margin_in_bf16_steps"].values()
+    axes, octaves = figure.subplots(), range(start, start + len(counts))
+    shares = [100 * count / max(1, sum(counts)) for count in counts]
+    colours = [_COLOURS[1 if octave < 0 else 0] for octave in octaves]
+    axes.bar(octaves, shares, width=0.94, align="edge", color=colours)
+    axes.axvline(0, color="black", linewidth=1)
+    axes.set_xticks(octaves[::2], [f"1/{2**-o}" if o < 0 else str(2**o) for o in octaves[::2]])
+    axes.set(xlabel="gap from the last chosen expert to the next, in bf16 steps", ylabel="choices (%)")
+    axes.set_title(f"{sum(shares[:-start]):.1f}% of choices lie within one step", fontsize=10)
+    return any(counts)
+
+
+def _accuracy_and_cost(data: dict[str, Any], figure: Any) -> bool:
+    roles = [role for role in ("router", "lm_head") if any(s["role"] == role for s in data["sites"])]
+    for role, axes in zip(roles, figure.subplots(1, len(roles), squeeze=False)[0], strict=True):
+        for i, (name, summary) in enumerate(data["summary"].items()):
+            cost = sum(s["policies"][name]["milliseconds"] for s in data["sites"] if s["role"] == role)
+            if role == "router":
+                error = 100 * (summary["wrong_in_any_layer"] or {"rate": 0})["rate"]
+            else:
+                error = max(summary["head"]["log_prob_error"]["mean"], 1e-16)
+            axes.plot([cost], [error], linestyle="", label=name if role == roles[0] else None, **_style(i))
+        axes.set_xlim(0, axes.get_xlim()[1] * 1.1)
+        if role == "router":
+            axes.set(xlabel="all routers (ms)", ylabel="wrong experts in any layer (%)")
+        else:
+            axes.set(xlabel="head (ms)", ylabel="mean log-prob error", yscale="log")
+    figure.legend(loc="outside upper center", ncols=4, frameon=False)
+    return True
+
+
+PLOTS: dict[str, Callable[[dict[str, Any], Any], bool]] = {
+    "Wrong experts by layer": _wrong_by_layer,
+    "Margins against bf16's rounding step": _margins,
+    "Accuracy against cost": _accuracy_and_cost,
+}
+
+
+def draw(data: dict[str, Any]) -> dict[str, bytes]:
+    """Return, by title, an SVG of each plot that has something to show."""
+    matplotlib, figures = need("matplotlib", "report"), need("matplotlib.figure", "report")
+    settings = {"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False}
+    drawn = {}
+    with matplotlib.rc_context(settings):
+        for title, plot in PLOTS.items():
+            figure, file = figures.Figure(figsize=(8, 3.4), layout="constrained"), io.BytesIO()
+            if plot(data, figure):
+                for axes in figure.axes:
+                    if axes.get_yscale() == "log":
+                        axes.yaxis.set_major_formatter(lambda value, _: f"{value:g}")
+                        axes.yaxis.set_minor_formatter(lambda *_: "")
+                figure.savefig(file, format="svg", metadata={"Date": None, "Creator": None})
+                drawn[title] = file.getvalue()
+    return drawn

@@ -1,0 +1,103 @@
+"""Running statistics of constant size."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_BINS_PER_OCTAVE, _LOWEST, _HIGHEST = 32, -64, 32  # powers of two
+_ROWS = 64  # of logits, widened to float64 at one time
+
+
+@dataclass
+class Rate:
+    count: int = 0
+    total: int = 0
+
+    def add(self, flags: Tensor) -> None:
+        self.count, self.total = self.count + int(flags.sum()), self.total + flags.numel()
+
+    def summary(self) -> dict[str, Any]:
+        """The rate with its 95% Wilson interval."""
+        n, z = max(1, self.total), 1.96
+        rate = self.count / n
+        centre, scale = rate + z * z / (2 * n), 1 + z * z / n
+        spread = z * math.sqrt(rate * (1 - rate) / n + z * z / (4 * n * n))
+        low = max(0.0, (centre - spread) / scale) if self.count else 0.0
+        interval = [low, min(1.0, (centre + spread) / scale)]
+        return {"count": self.count, "total": self.total, "rate": rate, "interval": interval}
+
+
+class Spread:
+    """Non-negative values: their exact mean and maximum, and quantiles to within 2.2%."""
+
+    def __init__(self) -> None:
+        self.counts = torch.zeros((_HIGHEST - _LOWEST) * _BINS_PER_OCTAVE + 1, dtype=torch.int64)
+        self.sum = self.max = 0.0
+
+    def add(self, values: Tensor) -> None:
+        values = values.double().cpu().flatten().nan_to_num(2.0**_HIGHEST, 2.0**_HIGHEST)
+        if values.numel():
+            octaves = values.log2().clamp(_LOWEST, _HIGHEST) - _LOWEST
+            bins = (octaves * _BINS_PER_OCTAVE).ceil().long()
+            self.counts += bins.bincount(minlength=len(self.counts))
+            self.sum, self.max = self.sum + float(values.sum()), max(self.max, float(values.max()))
+
+    def quantile(self, share: float) -> float:
+        rank = math.ceil(share * int(self.counts.sum()))
+        index = int(torch.searchsorted(self.counts.cumsum(0), rank))
+        return min(self.max, 2 ** (index / _BINS_PER_OCTAVE + _LOWEST)) if index else 0.0
+
+    def mean(self) -> float:
+        return self.sum / max(1, int(self.counts.sum()))
+
+    def by_octave(self, low: int, high: int) -> list[int]:
+        """Counts in (2^i, 2^(i+1)] for i in range(low, high); the ends take in all beyond."""
+        edges = [(i - _LOWEST) * _BINS_PER_OCTAVE + 1 for i in range(low + 1, high)]
+        return [int(part.sum()) for part in self.counts.tensor_split(edges)]
+
+
+@dataclass
+class LogitErrors:
+    """Logits against reference logits."""
+
+    changed: Rate = field(default_factory=Rate)
+    kl: Spread = field(default_factory=Spread)
+    error: Spread = field(default_factory=Spread)
+    surprise: float = 0.0
+    labelled: int = 0
+
+    def add(self, logits: Tensor, reference: Tensor, labels: Tensor | None) -> Tensor:
+        """Return which rows change their greedy token. A label below 0 is unknown.
+
+        The log-prob error is that of the label or, with none, of the reference's greedy token.
+        """
+        logits, reference = (t.reshape(-1, t.shape[-1]) for t in (logits, reference))
+        if labels is None or len(labels) != len(logits):
+            labels = torch.full((len(logits),), -1, device=logits.device)
+        flags = []
+        for got, want, label in zip(*(t.split(_ROWS) for t in (logits, reference, labels)), strict=True):
+            got, want = got.double().log_softmax(-1), want.double().log_softmax(-1)
+            top, greedy = want.max(-1)
+            flags.append(want.gather(1, got.argmax(-1, keepdim=True))[:, 0] < top)
+            gap = (want - got).where(want > -math.inf, 0.0)
+            self.kl.add((want.exp() * gap).sum(-1).clamp(min=0))
+            known = (label >= 0) & (label < got.shape[1])
+            column = label.where(known, greedy)[:, None]
+            self.error.add(gap.gather(1, column).abs())
+            self.surprise -= float(got.gather(1, column)[known].sum())
+            self.labelled += int(known.sum())
+        self.changed.add(torch.cat(flags))
+        return torch.cat(flags)
+
+    def summary(self) -> dict[str, Any]:
+        error = {"mean": self.error.mean(), "p99": self.error.quantile(0.99), "max": self.error.max}
+        perplexity = math.exp(min(700, self.surprise / self.labelled)) if self.labelled else None
+        return {
+            "changed_tokens": self.changed.summary(),
+            "kl": self.kl.mean(),
+            "log_prob_error": error,
+            "perplexity": perplexity,
+        }

@@ -1,0 +1,155 @@
+"""`explain` and `check` for a model of any size, from its config alone."""
+
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fxprecision import dtypes, explanation, torch_private, trace
+from fxprecision.audit import loading
+from fxprecision.coverage import rounded_biases, unmatched_rules
+from fxprecision.errors import InputError, PolicyError, first_line
+from fxprecision.passes.context import Context
+from fxprecision.policy import Policy
+from fxprecision.report import Report, shared_name
+from fxprecision.sites import NO_RULE
+
+_SMALL_MODEL = 50_000_000  # parameters; such a model simply gets zeros for weights
+_SMALL_TENSOR = 1 << 20
+
+
+class _WithoutWeights(torch_private.TorchDispatchMode):
+    """Runs a meta model with real, zero activations, so that code which reads values works."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = dict(kwargs or {})
+        tensors = [v for v in torch_private.tree_leaves((args, kwargs)) if isinstance(v, Tensor)]
+        if not any(tensor.is_meta for tensor in tensors):
+            return func(*args, **{**kwargs, "device": "cpu"} if kwargs.get("device") else kwargs)
+        if func.is_view:
+            return func(*args, **kwargs)
+        if all(tensor.numel() <= _SMALL_TENSOR for tensor in tensors):
+            return self.__torch_dispatch__(func, types, *_each(_zeros, (args, kwargs)))
+        meta_args, meta_kwargs = _each(lambda tensor: tensor.to("meta"), (args, kwargs))
+        result = func(*meta_args, **meta_kwargs)
+        return args[0] if meta_args and result is meta_args[0] else _each(_zeros, result)
+
+
+def _each(change: Callable[[Tensor], Tensor], values: Any) -> Any:
+    return torch_private.tree_map(lambda v: change(v) if isinstance(v, Tensor) else v, values)
+
+
+def _zeros(tensor: Tensor) -> Tensor:
+    small = tensor.is_meta and tensor.numel() <= _SMALL_TENSOR
+    return torch.zeros(tensor.shape, dtype=tensor.dtype) if small else tensor
+
+
+def _fill_with_zeros(model: nn.Module) -> None:
+    for tensor in (*model.parameters(), *model.buffers()):
+        zeros = torch.zeros(tensor.shape, dtype=tensor.dtype)
+        is_parameter = isinstance(tensor, nn.Parameter)
+        torch.utils.swap_tensors(tensor, nn.Parameter(zeros, tensor.requires_grad) if is_parameter else zeros)
+
+
+def survey(
+    name: str, policy: Policy, dtype: str | None, trust: bool, say: Callable[[str], None]
+) -> tuple[nn.Module, Context, Report]:
+    """Return the model, all its sites, and the report on them."""
+    say(f"building {name}")
+    if loading.is_factory(name):
+        loaded = loading.from_factory(name)
+    else:
+        loaded = loading.Loaded(loading.without_weights(name, dtype, trust))
+        if sum(p.numel() for p in loaded.model.parameters()) <= _SMALL_MODEL:
+            _fill_with_zeros(loaded.model)
+    model = torch_private.uncompiled(loaded.model)
+    on_meta = any(p.is_meta for p in model.parameters())
+    say("finding its sites")
+    try:
+        inputs = loaded.inputs or trace.example_inputs(model, (), None)
+        if on_meta:
+            real = _each(_zeros, inputs)
+            with _WithoutWeights():
+                whole = explanation.whole_model(model, real, policy)
+        else:
+            whole = explanation.whole_model(model, inputs, policy)
+    except PolicyError:
+        raise
+    except Exception as error:  # the model's own code
+        raise InputError(f"cannot run {name} to find its sites: {first_line(error)}") from None
+    if getattr(getattr(model, "config", None), "quantization_config", None):
+        whole.notes.append("the checkpoint is quantised; a site whose own weight is will be skipped")
+    say("tracing it with Dynamo")
+    try:
+        return model, whole, explanation.combine(model, whole, explanation.in_graphs(model, inputs, policy))
+    except Exception as error:
+        if not on_meta:
+            raise InputError(f"Dynamo cannot trace {name}: {first_line(error)}") from None
+        whole.notes.append(
+            "every site is listed, as fxprecision.apply would treat it. Which of them reach a "
+            f"compiled graph depends on values, and was not checked ({first_line(error)})"
+        )
+        return model, whole, whole.report()
+
+
+def findings(name: str, model: nn.Module, whole: Context, report: Report) -> list[str]:
+    """Return what `check` objects to."""
+    unreached: dict[tuple[str, str], list[str]] = {}
+    for site in report.sites:
+        if site.status == "skipped" and site.reason != NO_RULE:
+            unreached.setdefault((_family(site.weight), site.reason or ""), []).append(site.weight)
+    lines = unmatched_rules(whole)
+    lines += [f"{shared_name(names)} is skipped: {reason}" for (_, reason), names in unreached.items()]
+    if loading.is_factory(name):
+        return lines + rounded_biases(whole)
+    return lines + _rounded_by_loading(model, _checkpoint(name, report))
+
+
+def _family(name: str) -> str:
+    return re.sub(r"\b\d+\b", "#", name)
+
+
+def _checkpoint(name: str, report: Report) -> dict[str, tuple[str, tuple[int, ...]]]:
+    """Return each stored tensor's dtype and shape, from the safetensors headers alone."""
+    hub = loading.need("huggingface_hub", "hf")
+    try:
+        if not Path(name).is_dir():
+            single = hub.try_to_load_from_cache(name, "model.safetensors")
+            if not isinstance(single, str):
+                files = hub.get_safetensors_metadata(name).files_metadata.values()
+                return {k: (t.dtype, tuple(t.shape)) for f in files for k, t in f.tensors.items()}
+            name = str(Path(single).parent)
+        stored = {}
+        for path in sorted(Path(name).glob("*.safetensors")):
+            with loading.need("safetensors", "hf").safe_open(path, "numpy") as file:
+                slices = {key: file.get_slice(key) for key in list(file.keys())}
+                stored |= {k: (s.get_dtype(), tuple(s.get_shape())) for k, s in slices.items()}
+    except Exception as error:
+        raise InputError(f"cannot read the checkpoint of {name}: {first_line(error)}") from None
+    if not stored:
+        report.notes.append(f"{name} has no safetensors file, so stored dtypes were not checked")
+    return stored
+
+
+def _rounded_by_loading(model: Any, stored: dict[str, tuple[str, tuple[int, ...]]]) -> list[str]:
+    def likeness(key: str, shape: Any) -> tuple[Any, ...]:  # survives the renaming done on loading
+        return tuple(re.findall(r"\b\d+\b", key)), key.rpartition(".")[2], tuple(shape)
+
+    own = model.state_dict()
+    alike = {likeness(key, tensor.shape): tensor for key, tensor in own.items()}
+    families: dict[tuple[str, torch.dtype], list[str]] = {}
+    for key, (kind, shape) in stored.items():
+        if kind != "F32" or key.endswith(("_scale_inv", "_scale", "inv_freq")):
+            continue  # a quantiser keeps its scales, and rotary tables are computed again
+        tensor = own.get(key, alike.get(likeness(key, shape)))
+        dtype = loading.loaded_dtype(model, key, model.dtype, model.dtype) if tensor is None else tensor.dtype
+        if dtype in dtypes.HALVES:
+            families.setdefault((_family(key), dtype), []).append(key)
+    return [
+        f"{shared_name(sorted(keys, key=lambda k: (len(k), k)))} is float32 in the checkpoint, "
+        f"but loading rounds it to {dtypes.name(dtype)}"
+        for (_, dtype), keys in families.items()
+    ]

@@ -1,0 +1,113 @@
+"""The `fxprecision` command. Torch is imported only once a command runs, so `--help` is quick."""
+
+import contextlib
+import sys
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from fxprecision.errors import InputError, PolicyError, PrecisionWarning
+
+app = typer.Typer(
+    help="Does my model need fp32, and where?",
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+)
+
+Model = Annotated[str, typer.Argument(help="A Hugging Face name or folder, or module:factory.")]
+Dtype = Annotated[str | None, typer.Option(help="Load in this dtype, not in the config's.")]
+Device = Annotated[str | None, typer.Option(help="Where to run; CUDA if there is one.")]
+Trust = Annotated[bool, typer.Option("--trust-remote-code", help="Run the model's own code.")]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON, and nothing else, to stdout.")]
+Text = Annotated[Path | None, typer.Option(help="A text file, in place of the built-in sample.")]
+Tokens = Annotated[int, typer.Option(min=2, help="How many tokens of the text to use.")]
+_POLICY = "A preset or a policy file."
+
+
+def _run(work: Callable[[Any], tuple[str, int]]) -> None:
+    try:
+        with contextlib.redirect_stdout(sys.stderr), warnings.catch_warnings():
+            warnings.simplefilter("ignore", PrecisionWarning)  # the output says the same
+            from fxprecision.audit import commands
+
+            output, status = work(commands)
+    except (InputError, PolicyError, OSError) as error:
+        print(f"fxprecision: error: {error}", file=sys.stderr)
+        raise typer.Exit(2) from None
+    print(output)
+    raise typer.Exit(status)
+
+
+@app.command()
+def explain(
+    model: Model,
+    policy: Annotated[str | None, typer.Option(help=_POLICY)] = None,
+    as_json: Json = False,
+    dtype: Dtype = None,
+    trust_remote_code: Trust = False,
+) -> None:
+    """List the routers and heads, from the config alone."""
+    _run(lambda c: c.explain(c.Model(model, dtype, trust_remote_code), policy, as_json))
+
+
+@app.command()
+def check(
+    model: Model,
+    policy: Annotated[str, typer.Option(help=_POLICY)],
+    as_json: Json = False,
+    dtype: Dtype = None,
+    trust_remote_code: Trust = False,
+) -> None:
+    """Check a policy against a model, for CI.
+
+    Exits with 0, with 1 for findings, or with 2 for bad use.
+    """
+    _run(lambda c: c.check(c.Model(model, dtype, trust_remote_code), policy, as_json))
+
+
+@app.command()
+def compare(
+    model: Model,
+    text: Text = None,
+    tokens: Tokens = 1024,
+    policy: Annotated[
+        list[str] | None, typer.Option(help=f"{_POLICY} Repeat it; bf16 and accurate if left out.")
+    ] = None,
+    html: Annotated[Path | None, typer.Option(help="Also write a report to this file.")] = None,
+    as_json: Json = False,
+    dtype: Dtype = None,
+    device: Device = None,
+    trust_remote_code: Trust = False,
+) -> None:
+    """Measure each site under each policy, against float64."""
+    source = (model, dtype, trust_remote_code, device)
+    _run(lambda c: c.compare(c.Model(*source), text, tokens, policy or [], html, as_json))
+
+
+@app.command()
+def tune(
+    model: Model,
+    output: Annotated[Path, typer.Option(help="The policy file to write.")],
+    text: Text = None,
+    tokens: Tokens = 1536,
+    max_wrong_experts: Annotated[
+        float, typer.Option(min=0, max=1, help="Share of tokens with a wrong expert in any layer.")
+    ] = 0.001,
+    max_log_prob_error: Annotated[float, typer.Option(min=0, help="Mean, at the head.")] = 0.001,
+    force: Annotated[bool, typer.Option("--force", help="Replace the file if it exists.")] = False,
+    dtype: Dtype = None,
+    device: Device = None,
+    trust_remote_code: Trust = False,
+) -> None:
+    """Write the cheapest policy that keeps within a budget of error."""
+    source, limits = (model, dtype, trust_remote_code, device), (max_wrong_experts, max_log_prob_error)
+    _run(lambda c: c.tune(c.Model(*source), text, tokens, output, force, c.tuner.Budget(*limits)))
+
+
+def main() -> None:
+    app(prog_name="fxprecision")
