@@ -12,10 +12,11 @@ def was_rounded(bias: Tensor) -> bool:
 
     Zeros, and the short numbers that people type such as 0.5 or 7, say nothing either way.
     """
-    if bias.is_meta or torch_private.is_fake(bias):
+    bias = torch_private.local_shard(bias)
+    if bias.is_meta or torch_private.is_fake(bias) or not bias.untyped_storage().size():
         return bias.dtype in dtypes.HALVES
     with torch_private.real_tensors():
-        bias = torch_private.local_shard(bias).detach()
+        bias = bias.detach()
         if bias.dtype in dtypes.HALVES:
             return bool(bias.any())
         typed = (bias.frexp().mantissa * 16).frac().eq(0) | bias.frac().eq(0)

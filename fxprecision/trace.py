@@ -26,7 +26,7 @@ from fxprecision.kernels import dispatch
 from fxprecision.ops import sharded
 from fxprecision.passes import runner
 from fxprecision.passes.context import Context
-from fxprecision.passes.naming import Names
+from fxprecision.passes.naming import Names, homes_in
 from fxprecision.policy import Policy
 
 Inputs = tuple[tuple[Any, ...], dict[str, Any]]
@@ -74,6 +74,9 @@ def rehearsal(model: nn.Module, inputs: Inputs) -> Iterator[Inputs]:
         with torch.random.fork_rng(devices=sorted(gpus)):
             yield torch_private.tree_map(own, inputs)
     finally:
+        for module in model.modules():
+            if any(base.__name__ == "FSDPModule" for base in type(module).__mro__):
+                module.reshard()  # type: ignore[operator]  # only a backward pass would do it
         for module, name, buffer in homes:
             if getattr(module, name, buffer) is not buffer:
                 setattr(module, name, buffer)
@@ -85,9 +88,11 @@ def rehearsal(model: nn.Module, inputs: Inputs) -> Iterator[Inputs]:
 class Recorder(TorchFunctionMode):
     """Builds the graph. A node's `modules` are the paths of the forwards that it ran in."""
 
-    def __init__(self, policy: Policy, keep: Callable[[str], bool] | None) -> None:
+    def __init__(self, model: nn.Module, policy: Policy, keep: Callable[[str], bool] | None) -> None:
         super().__init__()
-        self.graph = Graph()
+        self.graph, self._model = Graph(), model
+        self.homes = homes_in(model)
+        self._held = [*model.parameters(), *model.buffers()]  # so that no id in `homes` is reused
         self.inputs: dict[Node, Tensor] = {}
         self.values: dict[Node, Tensor] = {}  # what the calls in `keep`'s modules read
         self.stack: tuple[str, ...] = ()
@@ -141,8 +146,11 @@ class Recorder(TorchFunctionMode):
         if node is None or (node.op != "placeholder" and isinstance(tensor, nn.Parameter)):
             with self.graph.inserting_after(self._last_input):
                 node = self._last_input = self.graph.placeholder(f"input{len(self.inputs)}")
-            node.meta["example_value"] = self.inputs[node] = tensor
+            node.meta["example_value"], self.inputs[node] = _stand_in(tensor), tensor
             self._nodes[tensor] = node
+            if isinstance(tensor, nn.Parameter) and id(tensor) not in self.homes:
+                self.homes.update(homes_in(self._model))  # FSDP swaps them in for the call
+                self._held += self._model.parameters()
         elif sharded.is_sharded(tensor) and not sharded.is_sharded(node.meta["example_value"]):
             node = self.graph.create_node("call_method", "from_local", (node,))
             node.meta["modules"] = self.stack
@@ -153,10 +161,7 @@ class Recorder(TorchFunctionMode):
 
     def _register(self, node: Node, result: Any) -> None:
         if isinstance(result, Tensor):
-            stand_in = result
-            if not sharded.is_sharded(result):
-                stand_in = torch.empty(result.shape, dtype=result.dtype, device="meta")
-            node.meta["example_value"] = stand_in
+            node.meta["example_value"] = _stand_in(result)
             if self._nodes.get(result) not in self.inputs:  # a weight stays the input that it is
                 self._nodes[result] = self._nodes[torch_private.local_shard(result)] = node
         elif any(isinstance(item, Tensor) for item in _items(result)):
@@ -167,6 +172,13 @@ class Recorder(TorchFunctionMode):
             node.meta["example_value"] = tuple(item.meta.get("example_value") for item in items)
 
 
+def _stand_in(tensor: Tensor) -> Tensor:
+    if sharded.is_sharded(tensor):
+        return tensor  # its placements matter
+    empty = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+    return nn.Parameter(empty, requires_grad=False) if isinstance(tensor, nn.Parameter) else empty
+
+
 def _items(result: Any) -> Sequence[Any]:
     return result if isinstance(result, tuple | list) else (result,)
 
@@ -175,7 +187,7 @@ def record(
     model: nn.Module, inputs: Inputs, policy: Policy, keep: Callable[[str], bool] | None = None
 ) -> tuple[Recorder, Any]:
     """Run the model as written, without any bound policy; return the record and its output."""
-    recorder = Recorder(policy, keep)
+    recorder = Recorder(model, policy, keep)
 
     def enter(path: str) -> Callable[..., None]:
         return lambda *_: setattr(recorder, "stack", (*recorder.stack, path))
@@ -200,7 +212,7 @@ def record(
 
 def analysed(model: nn.Module, recorder: Recorder, policy: Policy) -> Context:
     """Find the sites in a record, and match the policy's rules to them."""
-    context = Context([recorder.graph], policy, Names(recorder.inputs, [model], whole=True))
+    context = Context([recorder.graph], policy, Names(recorder.inputs, [model], recorder.homes))
     runner.run(context, runner.ANALYSIS)
     return context
 

@@ -77,8 +77,9 @@ def _fuse(found: Found) -> None:
         raise _Kept("the head's operands change before the loss")
     hidden = width(x)
     for view in views:
-        rows = tensor_of(view)
-        value = tensor_of(x).new_empty((*rows.shape[:-1], hidden))
+        value = tensor_of(x)
+        if not sharded.is_sharded(value):  # a DTensor cannot be made with symbolic sizes
+            value = value.new_empty((*tensor_of(view).shape[:-1], hidden))
         x = nodes.replay(view, x, end, value, last=hidden)  # type: ignore[arg-type]
     placed = sharded.is_sharded(tensor_of(end))
     found.gemm = nodes.insert(

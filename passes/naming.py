@@ -26,13 +26,16 @@ class Home(NamedTuple):
     module: nn.Module
 
 
+Homes = dict[int, list[Home]]  # by the tensor's id
+
+
 def module_path(weight_name: str) -> str:
     """Return the path that `targets` match: the weight's module, or the adapter around it."""
     return _INNER.sub("", weight_name.rpartition(".")[0])
 
 
-def homes_in(root: nn.Module) -> dict[int, list[Home]]:
-    """Return where each parameter and buffer lives, by its id; an embedding's place comes last."""
+def homes_in(root: nn.Module) -> Homes:
+    """Return where each parameter and buffer lives; an embedding's place comes last."""
     homes = defaultdict(list)
     for path, module in root.named_modules(remove_duplicate=False):
         for name, tensor in (*module.named_parameters("", False), *module.named_buffers("", False)):
@@ -46,10 +49,12 @@ def homes_in(root: nn.Module) -> dict[int, list[Home]]:
 class Names:
     """The real tensors behind a graph's inputs, and their homes in the model."""
 
-    def __init__(self, tensors: dict[Node, Tensor], roots: list[nn.Module], whole: bool) -> None:
+    def __init__(
+        self, tensors: dict[Node, Tensor], roots: list[nn.Module], recorded: Homes | None = None
+    ) -> None:
         self.tensors, self.roots = tensors, roots
-        self.whole = whole  # whether the graph is the whole model, run once
-        self._homes = [homes_in(root) for root in roots]
+        self.whole = recorded is not None  # whether the graph is the whole model, run once
+        self._homes = [homes_in(root) for root in roots] if recorded is None else [recorded]
 
     @classmethod
     def of_dynamo(cls, graphs: list[Graph], policy: Policy) -> "Names":
@@ -65,9 +70,9 @@ class Names:
         patterns = [pattern for rule in policy.rules for pattern in (*rule.targets, *rule.ignore)]
         if patterns:  # paths start at the outermost module in which the patterns mean something
             roots.sort(key=lambda root: not names_any(root, patterns))
-        return cls(tensors, roots, whole=False)
+        return cls(tensors, roots)
 
-    def model_of(self, node: Node) -> dict[int, list[Home]]:
+    def model_of(self, node: Node) -> Homes:
         """Return all homes in the model that holds this input."""
         key = id(self.tensors.get(node))
         return next((homes for homes in self._homes if key in homes), {})

@@ -65,7 +65,7 @@ def test_none_and_right_dtypes_are_left_alone(run, bias):
 @pytest.mark.filterwarnings("ignore::fxprecision.errors.PrecisionWarning")
 def test_like_another_argument(run):
     model, x = layer(BF16, randn(8, dtype=FP16))
-    out = run(model, x, contract(routing_bias="like:x"))
+    out = run(model, x, contract(routing_logits="fp32", routing_bias="like:x"))
     assert error(out, exact(x, model.proj.weight, model.shift.bfloat16())) < BOUND
 
 

@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+import fxprecision
 from tests.helpers import (
     BF16, BOUND, FP32, TinyMoE, compiled, error, exact, head, policy, randn, rewritten, router, tokens,
 )  # fmt: skip
@@ -83,6 +84,8 @@ def test_twenty_steps_follow_hand_written_fp32_sites():
 
 
 def test_twenty_steps_in_bf16():
+    """Both runs are eager, since Inductor skips bf16 roundings outside the sites too."""
     model = TinyMoE(layers=1)
     want = losses_of(by_hand(model))
-    assert losses_of(compiled(model)) == pytest.approx(want, rel=1e-2)
+    fxprecision.apply(model, (tokens(), tokens()))
+    assert losses_of(model) == pytest.approx(want, rel=1e-2)

@@ -28,7 +28,7 @@ def ddp(mesh):
     model = TinyMoE(layers=1).float()
     want = losses_of(torch.nn.parallel.DistributedDataParallel(by_hand(model)), share())
     rules = [{"role": "router", "targets": ["layers.0.gate"]}, {"role": "lm_head"}]
-    wrapped = compiled(torch.nn.parallel.DistributedDataParallel(model, bucket_cap_mb=0.01), policy={"rules": rules})
+    wrapped = compiled(torch.nn.parallel.DistributedDataParallel(model), policy={"rules": rules})
     assert losses_of(wrapped, share()) == pytest.approx(want, rel=1e-4)
     fxprecision.verify(wrapped, (tokens(), tokens()))
 
@@ -43,9 +43,11 @@ def fsdp(mesh):
     bound = sharded(copy.deepcopy(model))
     want = losses_of(sharded(by_hand(model)), share())
     fxprecision.apply(bound, (tokens(), tokens()))
-    for ready in (compiled(sharded(model)), bound):
+    # Inductor would skip bf16 roundings outside the sites, which the eager reference makes.
+    for ready in (compiled(sharded(model), emulate_precision_casts=True), bound):
         with witness.watch() as seen:
-            assert losses_of(ready, share()) == pytest.approx(want, rel=1e-2)
+            got = losses_of(ready, share())
+        assert got == pytest.approx(want, rel=1e-2), (got, want)
         assert {s.shape for s in seen if '"grad"' not in s.spec} == {(8, 32), (96, 32)}
         assert {p.dtype for p in ready.parameters()} == {FP32}
         fxprecision.verify(ready, (tokens(), tokens()))

@@ -76,7 +76,7 @@ class Replay:
         )
         apply_policy.rewrite(own, policy.fingerprint)
         if fused:
-            context = Context([self._graph], policy, Names(self._inputs, [], True), found=[own])
+            context = Context([self._graph], policy, Names(self._inputs, [], {}), found=[own])
             runner.run(context, runner.FUSIONS)
 
     def _copy(self, recorder: Recorder, found: Found, results: list[Node]) -> dict[Node, Node]:
