@@ -5,8 +5,6 @@ import re
 from dataclasses import dataclass, field
 from typing import Any
 
-from tabulate import tabulate
-
 from fxprecision.policy import Policy
 from fxprecision.sites import Site
 
@@ -32,6 +30,8 @@ class Report:
         return json.dumps(document, indent=1, default=str)
 
     def __str__(self) -> str:
+        from tabulate import tabulate  # here, so that the GPU check runs where it is missing
+
         alike: dict[tuple[Any, ...], list[str]] = {}
         for site in self.sites:
             cells = (site.status, _flow(site.before), _flow(site.after), ", ".join(site.fused))

@@ -131,15 +131,17 @@ def prune(candidates: Iterable[Node], replaced: Iterable[Node] = ()) -> None:
     An in-place call stays although nothing reads it, unless it is among `replaced`.
     """
     stack, gone = sorted(candidates), set(replaced)
-    erased: set[Node] = set()
     while stack:
         node = stack.pop()
         call = call_of(node)
         pure = node in gone or (call.name in _PURE and not call.in_place)
-        if node not in erased and pure and not node.users and "out" not in call.kwargs:
+        if pure and _in_graph(node) and not node.users and "out" not in call.kwargs:
             stack.extend(node.all_input_nodes)
-            erased.add(node)
             node.graph.erase_node(node)
+
+
+def _in_graph(node: Node) -> bool:
+    return node.prev.next is node and node.next.prev is node
 
 
 def storage_of(node: Node) -> Node:

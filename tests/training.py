@@ -20,7 +20,7 @@ def by_hand(model):
 def losses_of(model, share=slice(None), steps=20):
     """Train on one fixed batch, or on a rank's `share` of it."""
     ids = torch.randint(95, (4, 8), generator=torch.Generator().manual_seed(1))
-    optimiser, losses = torch.optim.SGD(model.parameters(), lr=0.3, foreach=False), []
+    optimiser, losses = torch.optim.SGD(model.parameters(), lr=0.1, foreach=False), []
     for _ in range(steps):
         loss = model(ids[share], ids.roll(1, 1)[share])
         loss.backward()

@@ -1,0 +1,120 @@
+"""Test the kernels on this machine's GPU, time them, and judge the targets. Needs no network.
+
+Without a GPU the same code runs on small CPU sizes, which tests the code and measures no target.
+"""
+
+import argparse
+import dataclasses
+import multiprocessing
+import os
+import sys
+import time
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+
+from benchmarks import contests, gpu_tests, runner
+from benchmarks.contests import INVARIANT, OURS
+from benchmarks.runner import Job, Row, Target, gain_over, rows_of, speed
+from benchmarks.shapes import MODELS, MOE_MODELS, TOKENS
+from fxprecision.errors import first_line
+
+_MM = "mm(out_dtype=)"
+
+
+def _ratio(figure: str, rival: str) -> Callable[[Row], float]:
+    return lambda row: row["rivals"][OURS][figure] / row["rivals"][rival][figure]
+
+
+def _error(row: Row) -> float:
+    """The error as a share of its bound, which is wider where the vendor GEMM may run."""
+    vendor = row["work"] == "head" and row["tokens"] > 128
+    return row["rivals"][OURS]["error"] / (2e-5 if vendor else 2e-6)
+
+
+_LOSS, _BIG_FP32 = rows_of("log-probs and backward"), rows_of("router GEMM", 4096, weight="fp32")
+TARGETS = [
+    Target("every result within its error bound", lambda r: INVARIANT in r["rivals"], _error, most=1),
+    Target("whole router, 1-16 tokens: 3x the upcast under Inductor", rows_of("router", high=16), gain_over("upcast, Inductor"), 3),
+    Target("whole router, 1-16 tokens: 1.5x bf16 under Inductor", rows_of("router", high=16), gain_over("bf16, Inductor"), 1.5),
+    Target("router GEMM, fp32 weight, 4096+ tokens: 3.5x fp32 F.linear", _BIG_FP32, gain_over("fp32 F.linear"), 3.5),
+    Target("router GEMM, fp32 weight, 4096+ tokens: no more error", _BIG_FP32, _ratio("error", "fp32 F.linear"), most=1),
+    Target(f"router GEMM, bf16 weight, 1-16 tokens: faster than {_MM}", rows_of("router GEMM", high=16, weight="bf16"), gain_over(_MM), 1),
+    Target(f"router GEMM, bf16 weight, more tokens: within 1.15x of {_MM}", rows_of("router GEMM", 17, weight="bf16"), lambda r: 1 / gain_over(_MM)(r), most=1.15),
+    Target("head, 1-64 tokens: 90% of measured bandwidth", rows_of("head", high=64), lambda r: r["memory_floor_us"] / speed(r, OURS), 0.9),
+    Target("head, 1-64 tokens: 4x the upcast", rows_of("head", high=64), gain_over("upcast, eager"), 4),
+    Target(f"head, 1-64 tokens: never behind {_MM} and its epilogue", rows_of("head", high=64), gain_over(_MM), 1),
+    Target("batch invariance: within 1.3x of the default", lambda r: INVARIANT in r["rivals"], gain_over(INVARIANT), most=1.3),
+    Target("head forward and backward: 5x the upcast", rows_of("head and backward"), gain_over("upcast, eager"), 5),
+    Target("log_probs: no slower than bf16 cross-entropy under Inductor", _LOSS, gain_over("bf16, Inductor"), 1),
+    Target("log_probs: a tenth of its memory", _LOSS, _ratio("peak_bytes", "bf16, Inductor"), most=0.1),
+]
+
+
+def gpu_jobs() -> list[Job]:
+    """Most important first, since the deadline cuts from the end."""
+    qwen, few, many = MODELS[3], TOKENS[:4], TOKENS[4:]
+    slow_head = (OURS, INVARIANT, "bf16, eager", _MM)  # the upcast takes seconds at these sizes
+    return [
+        *(Job(contests.routers, model, TOKENS) for model in MOE_MODELS[:1]),
+        Job(contests.decode_step, qwen, (1,)),
+        Job(contests.training, qwen, (16384,)),
+        *(Job(contests.heads, model, few) for model in MODELS),
+        *(Job(contests.router_gemms, model, TOKENS) for model in MOE_MODELS),
+        *(Job(contests.routers, model, TOKENS) for model in MOE_MODELS[1:]),
+        *(Job(contests.heads, model, many, slow_head) for model in MODELS),
+    ]
+
+
+def cpu_jobs() -> list[Job]:
+    small = dataclasses.replace(MODELS[8], name="small", hidden=128, vocabulary=1000)
+    kinds = (contests.routers, contests.router_gemms, contests.heads, contests.training)
+    return [*(Job(kind, small, (4,)) for kind in kinds), Job(contests.decode_step, small, (1,))]
+
+
+def _warm(index: int) -> None:
+    """Fill Triton's and Inductor's caches for one job, from a process of its own."""
+    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
+    for contest in runner.contests_of(gpu_jobs()[index], "cuda"):
+        for run in contest.runs.values():
+            run()
+
+
+def _warm_all(jobs: list[Job], until: float) -> None:
+    """Compiling takes far longer than timing, so it is shared among the cores first."""
+    light = [i for i, job in enumerate(jobs) if job.contests not in (contests.training, contests.heads)]
+    light.sort(key=lambda i: jobs[i].contests is contests.router_gemms)
+    with multiprocessing.get_context("spawn").Pool(min(14, os.cpu_count() or 1)) as pool:
+        pool.map_async(_warm, light, chunksize=1).wait(max(0, until - time.monotonic()))
+
+
+def main() -> int:
+    start = time.monotonic()
+    parser = argparse.ArgumentParser(description=__doc__)
+    default = Path(os.environ.get("OUT", "."), "gpu_check")
+    parser.add_argument("--output", type=Path, default=default, help="writes OUTPUT.json and .md")
+    parser.add_argument("--minutes", type=float, default=7.0, help="start no timing after this")
+    arguments = parser.parse_args()
+    on_gpu = torch.cuda.is_available()
+    device, failures = "cuda" if on_gpu else "cpu", []
+    print(torch.cuda.get_device_name() if on_gpu else "No GPU: small sizes on the CPU.", flush=True)
+    for test in gpu_tests.ANY_DEVICE + gpu_tests.CUDA_ONLY * on_gpu:
+        try:
+            gpu_tests.run(test, device)
+            print(f"passed: {test.__name__}", flush=True)
+        except Exception as error:
+            traceback.print_exc()
+            failures.append(f"{test.__name__}: {first_line(error)}")
+    jobs = gpu_jobs() if on_gpu else cpu_jobs()
+    if on_gpu:
+        torch.cuda.empty_cache()
+        _warm_all(jobs, start + arguments.minutes * 25)
+    deadline = start + arguments.minutes * 60
+    targets = TARGETS if on_gpu else [t._replace(applies=lambda _: False) for t in TARGETS]
+    return runner.run(jobs, targets, device, arguments.output, deadline, failures)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

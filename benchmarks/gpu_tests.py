@@ -1,0 +1,99 @@
+"""The tests that the GPU check runs first. They need no pytest, which a bare machine may lack."""
+
+import itertools
+import warnings
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+import fxprecision
+from benchmarks import timing
+from benchmarks.contests import relative_error
+from benchmarks.shapes import Model, Router, logits_of
+from fxprecision.backend import backend
+from fxprecision.errors import KernelWarning
+
+BOUND = 2e-6
+_ROUTER = Model("test", 2880, 0, 96, 6, "sigmoid", selection_bias=True, groups=4, top_groups=2)
+
+
+def _operands(m: int, n: int, k: int, dtype: torch.dtype, device: str) -> tuple[Tensor, Tensor]:
+    x = torch.randn(m, k, device=device).bfloat16()
+    return x, (torch.randn(n, k, device=device) * k**-0.5).to(dtype)
+
+
+def long_sums_keep_fp32_accuracy(device: str) -> None:
+    for m, dtype in itertools.product((1, 17, 300), (torch.bfloat16, torch.float32)):
+        x, weight = (t.abs() for t in _operands(m, 130, 7168, dtype, device))  # truncation adds up
+        got = fxprecision.linear(x, weight)
+        assert relative_error(got, logits_of(x, weight, None, "float64")) < BOUND, (m, dtype)
+
+
+def a_compiled_router_matches_float64(device: str) -> None:
+    router = Router(_ROUTER, torch.float32, device)
+    compiled = torch.compile(router, backend=backend, options={"mode": "reduce-overhead"})
+    for m in (1, 40, 40, 40):
+        x = torch.randn(m, _ROUTER.hidden, device=device).bfloat16()
+        router.weight.data.neg_()
+        (weights, ids), (want, want_ids) = compiled(x), router(x, "float64")
+        assert torch.equal(ids.sort().values, want_ids.sort().values)
+        assert relative_error(weights.sort().values, want.sort().values) < BOUND
+    fxprecision.verify(compiled, (x,))
+
+
+def a_token_has_the_same_bits_in_any_batch(device: str) -> None:
+    for dtype in (torch.bfloat16, torch.float32):
+        x, weight = _operands(4096, 96, 1000, dtype, device)
+        results = [
+            (
+                fxprecision.linear(x[:m], weight, softcap=3.0, batch_invariant=True)[0],
+                fxprecision.route(x[:m], weight, 4, batch_invariant=True)[0][0],
+            )
+            for m in (1, 17, 4096)
+        ]
+        assert all(torch.equal(a, b) for r in results for a, b in zip(r, results[0], strict=True))
+
+
+def log_probs_and_their_gradients_match_float64(device: str) -> None:
+    x, weight = (t.requires_grad_() for t in _operands(70, 5001, 256, torch.float32, device))
+    labels, wide = torch.randint(5001, (70,), device=device), weight.detach().double().requires_grad_()
+    with torch.enable_grad():
+        got = fxprecision.log_probs(x, weight, labels)
+        want = (x.detach().double() @ wide.T).log_softmax(-1).gather(1, labels[:, None])[:, 0]
+        torch.autograd.backward([got.sum(), want.sum()])
+    assert weight.grad is not None and wide.grad is not None
+    assert relative_error(got, want) < BOUND
+    assert relative_error(weight.grad, wide.grad) < 2e-5
+
+
+def a_cuda_graph_reads_new_values(device: str) -> None:
+    x, weight = _operands(16, 128, 4096, torch.bfloat16, device)
+    results: list[Tensor] = []
+    graph = timing.capture(lambda: results.append(fxprecision.linear(x, weight)))
+    weight.neg_()
+    graph.replay()
+    assert torch.equal(results[1], -results[0])
+
+
+def logits_past_2_to_the_31_are_written(device: str) -> None:
+    x, weight = _operands(16384, 151936, 64, torch.bfloat16, device)
+    got = fxprecision.linear(x, weight)[-4:]
+    assert relative_error(got, logits_of(x[-4:], weight, None, "float64")) < BOUND
+
+
+ANY_DEVICE = (
+    long_sums_keep_fp32_accuracy,
+    a_compiled_router_matches_float64,
+    a_token_has_the_same_bits_in_any_batch,
+    log_probs_and_their_gradients_match_float64,
+)
+CUDA_ONLY = (a_cuda_graph_reads_new_values, logits_past_2_to_the_31_are_written)
+
+
+def run(test: Callable[[str], None], device: str) -> None:
+    """A kernel that falls back to torch ops fails the test."""
+    torch.manual_seed(0)
+    with warnings.catch_warnings(), torch.no_grad():
+        warnings.simplefilter("error", KernelWarning)
+        test(device)

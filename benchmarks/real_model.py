@@ -1,0 +1,137 @@
+"""Figures on a real checkpoint: site errors when compiled, overheads, and the RL log-prob gap."""
+
+import argparse
+import contextlib
+import logging
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import fxprecision
+from benchmarks import timing
+from fxprecision.audit import loading, text
+from fxprecision.kernels import dispatch, steps
+from fxprecision.kernels.spec import decode
+
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+
+
+@contextlib.contextmanager
+def op_calls() -> Iterator[list[tuple[Any, Tensor, Tensor, Any]]]:
+    """Record each op's spec, input, weight and result as compiled code calls it."""
+    seen, run = [], dispatch.run
+
+    def spy(tail: str, spec: str, x: Tensor, weight: Tensor, *rest: Any) -> Any:
+        result = run(tail, spec, x, weight, *rest)
+        kept = tuple(t.clone() for t in result) if tail == "route" else result.clone()
+        seen.append((decode(spec), x.clone(), weight, kept))
+        return result
+
+    dispatch.run = spy  # type: ignore[assignment]
+    try:
+        yield seen
+    finally:
+        dispatch.run = run
+
+
+def site_errors(model: Any, ids: Tensor) -> dict[str, float]:
+    """Run a model whose routers take a plain top-k; compare each op with float64 on its input."""
+    with op_calls() as seen:
+        model(input_ids=ids, use_cache=False)
+    wrong, error = [torch.zeros(ids.numel(), dtype=torch.bool)], 0.0
+    for spec, x, weight, result in seen:
+        logits = steps.run(spec.steps, x.double() @ weight.double().T)
+        if spec.routing:
+            want = logits.topk(spec.routing.top_k).indices
+            wrong.append((result[1].sort().values != want.sort().values).any(-1).cpu())
+        else:
+            error = float((result.double().log_softmax(-1) - logits.log_softmax(-1)).abs().mean())
+    share = float(torch.stack(wrong).any(0).double().mean())
+    return {"sites": len(seen), "wrong expert sets": share, "mean log-prob error": error}
+
+
+def compiled(loaded: loading.Loaded, ids: Tensor) -> None:
+    model: Any = loaded.model
+    passes: list[float] = []
+    handler = logging.Handler()
+    handler.emit = lambda r: passes.append(r.args[1]) if "took" in r.msg else None  # type: ignore
+    logging.getLogger("fxprecision").addHandler(handler)
+    logging.getLogger("fxprecision").setLevel(logging.DEBUG)
+    model.compile(backend="fxprecision")
+    start = time.perf_counter()
+    model(input_ids=ids, use_cache=False)
+    first = time.perf_counter() - start
+    seconds = first - timing.wall_times({"": lambda: model(input_ids=ids, use_cache=False)}, "cpu", 0)[""] / 1e6
+    print(f"compile: {seconds:.0f} s, of which the passes {sum(passes) / 1e3:.2f} s")
+    print(site_errors(model, ids))
+    print(str(fxprecision.verify(model, kwargs={"input_ids": ids, "use_cache": False})).splitlines()[0])
+
+
+def generated(loaded: loading.Loaded, _: Tensor) -> None:
+    model: Any = loaded.model
+    model.compile(backend="fxprecision", dynamic=True)
+    prompt = loaded.tokenizer("The capital of France is", return_tensors="pt")
+    with op_calls() as seen:
+        out = model.generate(**prompt, max_new_tokens=12, do_sample=False)
+    print(f"{loaded.tokenizer.decode(out[0])!r}, with {len(seen)} calls of our ops")
+
+
+def overhead(loaded: loading.Loaded, ids: Tensor) -> None:
+    """One cached decode step, eager, with and without `apply`, in turns."""
+    model: Any = loaded.model
+    cache = model(input_ids=ids[:, :32]).past_key_values
+
+    def step() -> None:
+        model(input_ids=ids[:, 32:33], past_key_values=cache)
+        cache.crop(-1)
+
+    ratios = []
+    for _ in range(5):
+        plain = timing.wall_times({"": step}, "cpu", 1.0)[""]
+        with fxprecision.apply(model):
+            ratios.append(timing.wall_times({"": step}, "cpu", 1.0)[""] / plain)
+    print(f"decode step: {plain / 1e3:.0f} ms; with apply {statistics.median(ratios):.3f}x")
+
+
+def gap(loaded: loading.Loaded, ids: Tensor) -> None:
+    """Log-probs of the same tokens from cached decoding and from one full forward pass."""
+    model: Any = loaded.model
+    ids, prompt = ids[:, :160], 32
+    wide = {"compute_dtype": "float64", "output_dtype": "float64"}
+    exact = {"rules": [{"role": "router", **wide}, {"role": "lm_head", **wide}]}
+
+    def log_probs(logits: Tensor) -> Tensor:
+        return logits[0].double().log_softmax(-1).gather(1, ids[0, prompt + 1 :, None])
+
+    for name, policy in (("bf16", None), ("reproducible", "reproducible"), ("float64 sites", exact)):
+        with fxprecision.apply(model, policy=policy) if policy else contextlib.nullcontext():  # type: ignore[arg-type]
+            full = log_probs(model(input_ids=ids).logits[:, prompt:-1])
+            cache = model(input_ids=ids[:, :prompt]).past_key_values
+            each = [model(input_ids=t, past_key_values=cache).logits for t in ids[:, prompt:-1].split(1, 1)]
+        difference = (log_probs(torch.cat(each, 1)) - full).abs()
+        print(f"{name}: mean gap {difference.mean():.4f}, max {difference.max():.3f}", flush=True)
+
+
+MEASURES: dict[str, Callable[[loading.Loaded, Tensor], None]] = {
+    function.__name__: function for function in (compiled, generated, overhead, gap)
+}
+
+
+@torch.no_grad()
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("measure", choices=list(MEASURES))
+    parser.add_argument("--model", default=GRANITE)
+    arguments = parser.parse_args()
+    loaded = loading.with_weights(arguments.model, "bfloat16", "cpu", trust=False)
+    ids = next(text.batches(loaded, None, 512, 512)).ids
+    assert ids is not None
+    MEASURES[arguments.measure](loaded, ids)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,150 @@
+"""Running contests against a deadline, and writing their rows and targets."""
+
+import json
+import time
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from benchmarks import timing
+from benchmarks.contests import OURS, Contest
+from benchmarks.shapes import Model
+from fxprecision.errors import first_line
+
+Row = dict[str, Any]  # one contest: its rivals' figures are under "rivals"
+
+
+class Job(NamedTuple):
+    contests: Callable[[Model, Sequence[int], str], Iterator[Contest]]
+    model: Model
+    tokens: Sequence[int]
+    only: Sequence[str] = ()  # the rivals to run, if not all
+
+
+class Target(NamedTuple):
+    """`figure` must be at least `least`, or at most `most`, on every row that `applies`."""
+
+    name: str
+    applies: Callable[[Row], bool]
+    figure: Callable[[Row], float]
+    least: float | None = None
+    most: float | None = None
+
+
+def rows_of(
+    work: str, low: int = 1, high: int = 1 << 20, weight: str | None = None
+) -> Callable[[Row], bool]:
+    return lambda r: r["work"] == work and low <= r["tokens"] <= high and weight in (None, r["weight"])
+
+
+def speed(row: Row, rival: str) -> float:
+    """A rival's time: under a CUDA graph with warm L2 where there is one, else by the clock."""
+    figures = row["rivals"][rival]
+    return figures.get("warm_us", figures["wall_us"])
+
+
+def gain_over(rival: str) -> Callable[[Row], float]:
+    return lambda row: speed(row, rival) / speed(row, OURS)
+
+
+def contests_of(job: Job, device: str) -> Iterator[Contest]:
+    torch.compiler.reset()
+    torch.manual_seed(0)
+    with torch.no_grad(), torch._dynamo.config.patch(recompile_limit=64):
+        for contest in job.contests(job.model, job.tokens, device):
+            contest.runs = {k: v for k, v in contest.runs.items() if not job.only or k in job.only}
+            yield contest
+
+
+def _measure(contest: Contest, device: str, ceilings: dict[str, float], seconds: float) -> Row:
+    rivals: dict[str, dict[str, Any]] = {}
+    for name, run in contest.runs.items():
+        result = run()
+        rivals[name] = {"error": contest.error(result) if contest.error else None}
+        del result
+        rivals[name]["peak_bytes"] = timing.peak_bytes(run, device)
+    for name, wall in timing.wall_times(contest.runs, device, seconds).items():
+        rivals[name]["wall_us"] = wall
+        if device == "cuda" and contest.replayable:
+            rivals[name] |= timing.graph_times(contest.runs[name], wall)
+    moving = contest.bytes / ceilings["bytes_per_us"]
+    return {
+        "work": contest.work,
+        "model": contest.model.name,
+        "tokens": contest.tokens,
+        "weight": contest.weight,
+        "memory_floor_us": moving,
+        "floor_us": max(moving, contest.flops / ceilings["flops_per_us"]),
+        "rivals": rivals,
+    }
+
+
+def _label(row: Row) -> str:
+    return f"{row['work']}, {row['model']}, {row['weight']} weight, M={row['tokens']}"
+
+
+def judge(target: Target, rows: list[Row]) -> Row:
+    figures = [(target.figure(row), _label(row)) for row in rows if target.applies(row)]
+    if not figures:
+        return {"target": target.name, "status": "not run", "rows": 0}
+    low, high = min(figures), max(figures)
+    worst = low if target.least is not None else high
+    passed = sum(f >= target.least if target.least is not None else f <= (target.most or 0) for f, _ in figures)
+    status = "met" if passed == len(figures) else "missed"
+    span = {"lowest": low[0], "highest": high[0], "worst_row": worst[1]}
+    return {"target": target.name, "status": status, "rows": len(figures), "rows_met": passed, **span}
+
+
+def _table(results: Row) -> str:
+    columns = ("wall_us", "warm_us", "cold_us", "error", "peak_bytes")
+    lines = [f"# {results['machine']}", "", f"| work | floor_us | rival | {' | '.join(columns)} |", "|---" * 8 + "|"]
+    for row in results["rows"]:
+        for name, figures in row["rivals"].items():
+            cells = ["" if figures.get(c) is None else f"{figures[c]:.4g}" for c in columns]
+            lines.append(f"| {_label(row)} | {row['floor_us']:.4g} | {name} | {' | '.join(cells)} |")
+    return "\n".join([*lines, "", *(f"- {line}" for line in _verdicts(results)), ""])
+
+
+def _verdicts(results: Row) -> list[str]:
+    lines = []
+    for t in results["targets"]:
+        detail = t["rows"] and (
+            f" on {t['rows_met']} of {t['rows']} rows, {t['lowest']:.3g} to {t['highest']:.3g}; "
+            f"worst: {t['worst_row']}"
+        )
+        lines.append(f"{t['status'].upper()}: {t['target']}" + (f" (holds{detail})" if detail else ""))
+    return lines + [f"FAILED: {line}" for line in results["failures"]] + [
+        f"NOT RUN, for lack of time: {line}" for line in results["not_run"]
+    ]
+
+
+def run(
+    jobs: list[Job], targets: list[Target], device: str, output: Path, deadline: float, failures: list[str]
+) -> int:
+    """Time each job, printing as it goes. The files are rewritten after every one."""
+    name = torch.cuda.get_device_name() if device == "cuda" else f"CPU, {torch.get_num_threads()} threads"
+    ceilings = timing.ceilings(device)
+    results: Row = {"machine": f"{name}, torch {torch.__version__}", "ceilings": ceilings}
+    results |= {"rows": [], "targets": [], "failures": failures, "not_run": []}
+    output.parent.mkdir(parents=True, exist_ok=True)
+    for job in jobs:
+        title = f"{job.contests.__name__} of {job.model.name}, M={list(job.tokens)}"
+        try:
+            for contest in contests_of(job, device) if time.monotonic() < deadline else ():
+                row = _measure(contest, device, ceilings, 0.005 if device == "cuda" else 0.15)
+                results["rows"].append(row)
+                rivals = ", ".join(f"{r} {gain_over(r)(row):.2f}x" for r in row["rivals"] if r != OURS)
+                print(f"{_label(row)}: {speed(row, OURS):.1f} us; {rivals}", flush=True)
+                if time.monotonic() > deadline:
+                    break
+        except Exception as error:  # the time on a borrowed GPU is too short to stop for one
+            failures.append(f"{title}: {first_line(error)}")
+        if time.monotonic() > deadline:
+            results["not_run"].append(title)
+        results["targets"] = [judge(target, results["rows"]) for target in targets]
+        output.with_suffix(".json").write_text(json.dumps(results, indent=1))
+        output.with_suffix(".md").write_text(_table(results))
+    print("", results["machine"], *_verdicts(results), sep="\n")
+    return int(bool(failures))

@@ -1,0 +1,44 @@
+"""The generated code, as the GPU compilers see it. These run without the interpreter."""
+
+import json
+
+import pytest
+
+from tests.helpers import python
+
+pytest.importorskip("triton")
+
+_ROWS = r"(deepseek-v3/router(-invariant)?/fp32|granite.*/router/bf16|gemma.*/(head|log-probs.*|head-backward/x))/M=(1|4096)$"
+
+
+@pytest.mark.parametrize("target", ["sm_80", "sm_90", "sm_100", "gfx942"])
+def test_kernels_build_within_each_cards_limits(target):
+    rows = json.loads(python("-m", "benchmarks.kernel_report", "--target", target, "--json", "--only", _ROWS).stdout)
+    assert len(rows) >= 11
+    for row in rows:
+        assert (row["spill_bytes"], row["uses_tf32"]) == (0, False), row
+        assert row["shared_bytes"] <= row["shared_limit"]
+        if row["name"].endswith("M=4096"):
+            assert row["mma"] == "wgmma" if target == "sm_90" else row["mma"]
+
+
+_PTX = """
+import re, sys
+from benchmarks import kernel_report
+from fxprecision.kernels.gpu import source
+
+case = next(c for c in kernel_report.cases() if c.name == "deepseek-v3/head/M=4096")
+generate = source.generate
+for edit in (lambda text: text, lambda text: re.sub(r"acc = tl.fma\\((.*), 1.0, acc\\)", r"acc += \\1", text)):
+    source.generate = lambda *arguments: edit(generate(*arguments))
+    _, tile, binary = next(kernel_report.compiled(case, "sm_90"))
+    adds = re.findall(r"\\b(?:fma|add)(?:\\.rn)?\\.f32\\b", binary.asm["ptx"])
+    print(len(adds) / (tile.m * tile.n / tile.warps / 32))
+"""
+
+
+def test_partial_sums_leave_the_tensor_core():
+    """Each accumulator register gets an fp32 add; written as `+=`, Triton would fold it away."""
+    promoted, folded = map(float, python("-c", _PTX).stdout.split())
+    assert promoted >= 1
+    assert folded == 0
