@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -46,7 +46,9 @@ def _site_rivals(site: torch.nn.Module, with_out_dtype: bool) -> dict[str, Calla
     stock, partial = torch.compile(site), functools.partial
     rivals: dict[str, Callable[..., Any]] = {
         OURS: partial(torch.compile(site, backend=backend), form="upcast"),
-        INVARIANT: partial(torch.compile(site, backend=backend, options={"policy": "reproducible"}), form="upcast"),
+        INVARIANT: partial(
+            torch.compile(site, backend=backend, options={"policy": "reproducible"}), form="upcast"
+        ),
         "upcast, eager": partial(site, form="upcast"),
         "upcast, Inductor": partial(stock, form="upcast"),
         "bf16, eager": partial(site, form="bf16"),
@@ -55,7 +57,7 @@ def _site_rivals(site: torch.nn.Module, with_out_dtype: bool) -> dict[str, Calla
     return rivals | ({"mm(out_dtype=)": partial(site, form="out_dtype")} if with_out_dtype else {})
 
 
-def _on(rivals: dict[str, Callable[..., Any]], *inputs: Any) -> dict[str, Run]:
+def _on(rivals: Mapping[str, Callable[..., Any]], *inputs: Any) -> dict[str, Run]:
     return {name: functools.partial(rival, *inputs) for name, rival in rivals.items()}
 
 
@@ -108,10 +110,14 @@ def heads(model: Model, tokens: Sequence[int], device: str) -> Iterator[Contest]
         yield Contest("head", model, m, "bf16", _on(rivals, x), error, *sizes)
 
 
-def _with_backward(forward: Callable[..., Tensor], x: Tensor, weight: Tensor, seed: Any = None) -> Any:
+def _with_backward(
+    forward: Callable[..., Tensor], x: Tensor, weight: Tensor, seed: Any = None
+) -> Any:
     with torch.enable_grad():
         result = forward(x, weight)
-        return torch.autograd.grad(result, (x, weight), None if seed is None else seed.to(result.dtype))
+        return torch.autograd.grad(
+            result, (x, weight), None if seed is None else seed.to(result.dtype)
+        )
 
 
 def training(model: Model, tokens: Sequence[int], device: str) -> Iterator[Contest]:
@@ -121,11 +127,15 @@ def training(model: Model, tokens: Sequence[int], device: str) -> Iterator[Conte
         labels = torch.randint(model.vocabulary, (m,), device=device)
 
         def unfused(x: Tensor, weight: Tensor, form: str, labels: Tensor = labels) -> Tensor:
-            return F.cross_entropy(logits_of(x, weight, None, form).float(), labels, reduction="sum")
+            return F.cross_entropy(
+                logits_of(x, weight, None, form).float(), labels, reduction="sum"
+            )
 
         losses: dict[str, Callable[..., Tensor]] = {
             OURS: lambda x, w, y=labels: -fxprecision.log_probs(x, w, y).sum(),
-            "upcast, Inductor": functools.partial(torch.compile(unfused, dynamic=False), form="upcast"),
+            "upcast, Inductor": functools.partial(
+                torch.compile(unfused, dynamic=False), form="upcast"
+            ),
             "bf16, Inductor": functools.partial(torch.compile(unfused, dynamic=False), form="bf16"),
         }
         with contextlib.suppress(ImportError):

@@ -15,32 +15,58 @@ _HEAD = Model("49152x1024", hidden=1024, vocabulary=49152)
 _LOSS = Model("151936x128", hidden=128, vocabulary=151936)
 
 JOBS = {
-    "head": [Job(contests.heads, _HEAD, (1, 4, 16, 128, 512), (OURS, INVARIANT, _UPCAST, "bf16, eager"))],
+    "head": [
+        Job(contests.heads, _HEAD, (1, 4, 16, 128, 512), (OURS, INVARIANT, _UPCAST, "bf16, eager"))
+    ],
     "routers": [Job(contests.routers, model, TOKENS, (OURS, _UPCAST)) for model in MOE_MODELS],
     "log-probs": [Job(contests.training, _LOSS, (4096,), (OURS, _UPCAST))],
 }
 TARGETS = [
     *(
-        Target(f"head, M={m}: {gain}x the upcast under Inductor", rows_of("head", m, m), gain_over(_UPCAST), gain)
+        Target(
+            f"head, M={m}: {gain}x the upcast under Inductor",
+            rows_of("head", m, m),
+            gain_over(_UPCAST),
+            gain,
+        )
         for m, gain in ((1, 10), (4, 3.5), (16, 3), (128, 1.5))
     ),
     Target("head: no slower than bf16 F.linear", rows_of("head"), gain_over("bf16, eager"), 1),
     Target(
         "head: under 64 MiB beyond its output",
         rows_of("head"),
-        lambda r: max(0, r["rivals"][OURS]["peak_bytes"] - 4 * r["tokens"] * _HEAD.vocabulary) / _MIB,
+        lambda r: (
+            max(0, r["rivals"][OURS]["peak_bytes"] - 4 * r["tokens"] * _HEAD.vocabulary) / _MIB
+        ),
         most=64,
     ),
-    Target("whole router: no slower than the upcast under Inductor", rows_of("router"), gain_over(_UPCAST), 1),
-    Target("log_probs: no slower than the upcast under Inductor", rows_of("log-probs and backward"), gain_over(_UPCAST), 1),
-    Target("log_probs: under 256 MiB", rows_of("log-probs and backward"), lambda r: r["rivals"][OURS]["peak_bytes"] / _MIB, most=256),
+    Target(
+        "whole router: no slower than the upcast under Inductor",
+        rows_of("router"),
+        gain_over(_UPCAST),
+        1,
+    ),
+    Target(
+        "log_probs: no slower than the upcast under Inductor",
+        rows_of("log-probs and backward"),
+        gain_over(_UPCAST),
+        1,
+    ),
+    Target(
+        "log_probs: under 256 MiB",
+        rows_of("log-probs and backward"),
+        lambda r: r["rivals"][OURS]["peak_bytes"] / _MIB,
+        most=256,
+    ),
 ]
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=list(JOBS), action="append")
-    parser.add_argument("--output", type=Path, default=Path("cpu_check"), help="writes OUTPUT.json and .md")
+    parser.add_argument(
+        "--output", type=Path, default=Path("cpu_check"), help="writes OUTPUT.json and .md"
+    )
     arguments = parser.parse_args()
     jobs = [job for name in arguments.only or JOBS for job in JOBS[name]]
     return runner.run(jobs, TARGETS, "cpu", arguments.output, math.inf, [])

@@ -44,7 +44,9 @@ def main() -> None:
 
     inputs: list[tuple[Any, torch.Tensor]] = []
     sites = [*(m for m in model.modules() if isinstance(m, Router)), model.head]
-    hooks = [site.register_forward_pre_hook(lambda m, a: inputs.append((m, a[0]))) for site in sites]
+    hooks = [
+        site.register_forward_pre_hook(lambda m, a: inputs.append((m, a[0]))) for site in sites
+    ]
     model(ids)
     for hook in hooks:
         hook.remove()
@@ -55,7 +57,12 @@ def main() -> None:
         runs[name] = functools.partial(torch.compile(model, backend=backend), ids[:4], form)
         runs[name]()
     times = timing.wall_times(dict(runs), device, 0.5)
-    header = ["", "tokens with a wrong expert", "mean log-prob error", f"ms for 4 tokens ({device})"]
+    header = [
+        "",
+        "tokens with a wrong expert",
+        "mean log-prob error",
+        f"ms for 4 tokens ({device})",
+    ]
     table = [[*row, f"{times[row[0]] / 1e3:.2f}"] for row in rows]
     print(f"\n{tabulate(table, header, disable_numparse=True)}")
     print("\nErrors are at the sites, against float64 on the same input, over 512 tokens.")

@@ -36,20 +36,81 @@ def _error(row: Row) -> float:
 
 _LOSS, _BIG_FP32 = rows_of("log-probs and backward"), rows_of("router GEMM", 4096, weight="fp32")
 TARGETS = [
-    Target("every result within its error bound", lambda r: INVARIANT in r["rivals"], _error, most=1),
-    Target("whole router, 1-16 tokens: 3x the upcast under Inductor", rows_of("router", high=16), gain_over("upcast, Inductor"), 3),
-    Target("whole router, 1-16 tokens: 1.5x bf16 under Inductor", rows_of("router", high=16), gain_over("bf16, Inductor"), 1.5),
-    Target("router GEMM, fp32 weight, 4096+ tokens: 3.5x fp32 F.linear", _BIG_FP32, gain_over("fp32 F.linear"), 3.5),
-    Target("router GEMM, fp32 weight, 4096+ tokens: no more error", _BIG_FP32, _ratio("error", "fp32 F.linear"), most=1),
-    Target(f"router GEMM, bf16 weight, 1-16 tokens: faster than {_MM}", rows_of("router GEMM", high=16, weight="bf16"), gain_over(_MM), 1),
-    Target(f"router GEMM, bf16 weight, more tokens: within 1.15x of {_MM}", rows_of("router GEMM", 17, weight="bf16"), lambda r: 1 / gain_over(_MM)(r), most=1.15),
-    Target("head, 1-64 tokens: 90% of measured bandwidth", rows_of("head", high=64), lambda r: r["memory_floor_us"] / speed(r, OURS), 0.9),
-    Target("head, 1-64 tokens: 4x the upcast", rows_of("head", high=64), gain_over("upcast, eager"), 4),
-    Target(f"head, 1-64 tokens: never behind {_MM} and its epilogue", rows_of("head", high=64), gain_over(_MM), 1),
-    Target("batch invariance: within 1.3x of the default", lambda r: INVARIANT in r["rivals"], gain_over(INVARIANT), most=1.3),
-    Target("head forward and backward: 5x the upcast", rows_of("head and backward"), gain_over("upcast, eager"), 5),
-    Target("log_probs: no slower than bf16 cross-entropy under Inductor", _LOSS, gain_over("bf16, Inductor"), 1),
-    Target("log_probs: a tenth of its memory", _LOSS, _ratio("peak_bytes", "bf16, Inductor"), most=0.1),
+    Target(
+        "every result within its error bound", lambda r: INVARIANT in r["rivals"], _error, most=1
+    ),
+    Target(
+        "whole router, 1-16 tokens: 3x the upcast under Inductor",
+        rows_of("router", high=16),
+        gain_over("upcast, Inductor"),
+        3,
+    ),
+    Target(
+        "whole router, 1-16 tokens: 1.5x bf16 under Inductor",
+        rows_of("router", high=16),
+        gain_over("bf16, Inductor"),
+        1.5,
+    ),
+    Target(
+        "router GEMM, fp32 weight, 4096+ tokens: 3.5x fp32 F.linear",
+        _BIG_FP32,
+        gain_over("fp32 F.linear"),
+        3.5,
+    ),
+    Target(
+        "router GEMM, fp32 weight, 4096+ tokens: no more error",
+        _BIG_FP32,
+        _ratio("error", "fp32 F.linear"),
+        most=1,
+    ),
+    Target(
+        f"router GEMM, bf16 weight, 1-16 tokens: faster than {_MM}",
+        rows_of("router GEMM", high=16, weight="bf16"),
+        gain_over(_MM),
+        1,
+    ),
+    Target(
+        f"router GEMM, bf16 weight, more tokens: within 1.15x of {_MM}",
+        rows_of("router GEMM", 17, weight="bf16"),
+        lambda r: 1 / gain_over(_MM)(r),
+        most=1.15,
+    ),
+    Target(
+        "head, 1-64 tokens: 90% of measured bandwidth",
+        rows_of("head", high=64),
+        lambda r: r["memory_floor_us"] / speed(r, OURS),
+        0.9,
+    ),
+    Target(
+        "head, 1-64 tokens: 4x the upcast", rows_of("head", high=64), gain_over("upcast, eager"), 4
+    ),
+    Target(
+        f"head, 1-64 tokens: never behind {_MM} and its epilogue",
+        rows_of("head", high=64),
+        gain_over(_MM),
+        1,
+    ),
+    Target(
+        "batch invariance: within 1.3x of the default",
+        lambda r: INVARIANT in r["rivals"],
+        gain_over(INVARIANT),
+        most=1.3,
+    ),
+    Target(
+        "head forward and backward: 5x the upcast",
+        rows_of("head and backward"),
+        gain_over("upcast, eager"),
+        5,
+    ),
+    Target(
+        "log_probs: no slower than bf16 cross-entropy under Inductor",
+        _LOSS,
+        gain_over("bf16, Inductor"),
+        1,
+    ),
+    Target(
+        "log_probs: a tenth of its memory", _LOSS, _ratio("peak_bytes", "bf16, Inductor"), most=0.1
+    ),
 ]
 
 
@@ -84,7 +145,9 @@ def _warm(index: int) -> None:
 
 def _warm_all(jobs: list[Job], until: float) -> None:
     """Compiling takes far longer than timing, so it is shared among the cores first."""
-    light = [i for i, job in enumerate(jobs) if job.contests not in (contests.training, contests.heads)]
+    light = [
+        i for i, job in enumerate(jobs) if job.contests not in (contests.training, contests.heads)
+    ]
     light.sort(key=lambda i: jobs[i].contests is contests.router_gemms)
     with multiprocessing.get_context("spawn").Pool(min(14, os.cpu_count() or 1)) as pool:
         pool.map_async(_warm, light, chunksize=1).wait(max(0, until - time.monotonic()))

@@ -3,6 +3,7 @@
 import itertools
 import warnings
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -32,7 +33,7 @@ def long_sums_keep_fp32_accuracy(device: str) -> None:
 
 def a_compiled_router_matches_float64(device: str) -> None:
     router = Router(_ROUTER, torch.float32, device)
-    compiled = torch.compile(router, backend=backend, options={"mode": "reduce-overhead"})
+    compiled: Any = torch.compile(router, backend=backend, options={"mode": "reduce-overhead"})
     for m in (1, 40, 40, 40):
         x = torch.randn(m, _ROUTER.hidden, device=device).bfloat16()
         router.weight.data.neg_()
@@ -57,7 +58,10 @@ def a_token_has_the_same_bits_in_any_batch(device: str) -> None:
 
 def log_probs_and_their_gradients_match_float64(device: str) -> None:
     x, weight = (t.requires_grad_() for t in _operands(70, 5001, 256, torch.float32, device))
-    labels, wide = torch.randint(5001, (70,), device=device), weight.detach().double().requires_grad_()
+    labels, wide = (
+        torch.randint(5001, (70,), device=device),
+        weight.detach().double().requires_grad_(),
+    )
     with torch.enable_grad():
         got = fxprecision.log_probs(x, weight, labels)
         want = (x.detach().double() @ wide.T).log_softmax(-1).gather(1, labels[:, None])[:, 0]

@@ -65,10 +65,17 @@ def compiled(loaded: loading.Loaded, ids: Tensor) -> None:
     start = time.perf_counter()
     model(input_ids=ids, use_cache=False)
     first = time.perf_counter() - start
-    seconds = first - timing.wall_times({"": lambda: model(input_ids=ids, use_cache=False)}, "cpu", 0)[""] / 1e6
+    seconds = (
+        first
+        - timing.wall_times({"": lambda: model(input_ids=ids, use_cache=False)}, "cpu", 0)[""] / 1e6
+    )
     print(f"compile: {seconds:.0f} s, of which the passes {sum(passes) / 1e3:.2f} s")
     print(site_errors(model, ids))
-    print(str(fxprecision.verify(model, kwargs={"input_ids": ids, "use_cache": False})).splitlines()[0])
+    print(
+        str(fxprecision.verify(model, kwargs={"input_ids": ids, "use_cache": False})).splitlines()[
+            0
+        ]
+    )
 
 
 def generated(loaded: loading.Loaded, _: Tensor) -> None:
@@ -107,11 +114,18 @@ def gap(loaded: loading.Loaded, ids: Tensor) -> None:
     def log_probs(logits: Tensor) -> Tensor:
         return logits[0].double().log_softmax(-1).gather(1, ids[0, prompt + 1 :, None])
 
-    for name, policy in (("bf16", None), ("reproducible", "reproducible"), ("float64 sites", exact)):
+    for name, policy in (
+        ("bf16", None),
+        ("reproducible", "reproducible"),
+        ("float64 sites", exact),
+    ):
         with fxprecision.apply(model, policy=policy) if policy else contextlib.nullcontext():  # type: ignore[arg-type]
             full = log_probs(model(input_ids=ids).logits[:, prompt:-1])
             cache = model(input_ids=ids[:, :prompt]).past_key_values
-            each = [model(input_ids=t, past_key_values=cache).logits for t in ids[:, prompt:-1].split(1, 1)]
+            each = [
+                model(input_ids=t, past_key_values=cache).logits
+                for t in ids[:, prompt:-1].split(1, 1)
+            ]
         difference = (log_probs(torch.cat(each, 1)) - full).abs()
         print(f"{name}: mean gap {difference.mean():.4f}, max {difference.max():.3f}", flush=True)
 

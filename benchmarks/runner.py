@@ -36,7 +36,9 @@ class Target(NamedTuple):
 def rows_of(
     work: str, low: int = 1, high: int = 1 << 20, weight: str | None = None
 ) -> Callable[[Row], bool]:
-    return lambda r: r["work"] == work and low <= r["tokens"] <= high and weight in (None, r["weight"])
+    return lambda r: (
+        r["work"] == work and low <= r["tokens"] <= high and weight in (None, r["weight"])
+    )
 
 
 def speed(row: Row, rival: str) -> float:
@@ -91,19 +93,35 @@ def judge(target: Target, rows: list[Row]) -> Row:
         return {"target": target.name, "status": "not run", "rows": 0}
     low, high = min(figures), max(figures)
     worst = low if target.least is not None else high
-    passed = sum(f >= target.least if target.least is not None else f <= (target.most or 0) for f, _ in figures)
+    passed = sum(
+        f >= target.least if target.least is not None else f <= (target.most or 0)
+        for f, _ in figures
+    )
     status = "met" if passed == len(figures) else "missed"
     span = {"lowest": low[0], "highest": high[0], "worst_row": worst[1]}
-    return {"target": target.name, "status": status, "rows": len(figures), "rows_met": passed, **span}
+    return {
+        "target": target.name,
+        "status": status,
+        "rows": len(figures),
+        "rows_met": passed,
+        **span,
+    }
 
 
 def _table(results: Row) -> str:
     columns = ("wall_us", "warm_us", "cold_us", "error", "peak_bytes")
-    lines = [f"# {results['machine']}", "", f"| work | floor_us | rival | {' | '.join(columns)} |", "|---" * 8 + "|"]
+    lines = [
+        f"# {results['machine']}",
+        "",
+        f"| work | floor_us | rival | {' | '.join(columns)} |",
+        "|---" * 8 + "|",
+    ]
     for row in results["rows"]:
         for name, figures in row["rivals"].items():
             cells = ["" if figures.get(c) is None else f"{figures[c]:.4g}" for c in columns]
-            lines.append(f"| {_label(row)} | {row['floor_us']:.4g} | {name} | {' | '.join(cells)} |")
+            lines.append(
+                f"| {_label(row)} | {row['floor_us']:.4g} | {name} | {' | '.join(cells)} |"
+            )
     return "\n".join([*lines, "", *(f"- {line}" for line in _verdicts(results)), ""])
 
 
@@ -114,17 +132,30 @@ def _verdicts(results: Row) -> list[str]:
             f" on {t['rows_met']} of {t['rows']} rows, {t['lowest']:.3g} to {t['highest']:.3g}; "
             f"worst: {t['worst_row']}"
         )
-        lines.append(f"{t['status'].upper()}: {t['target']}" + (f" (holds{detail})" if detail else ""))
-    return lines + [f"FAILED: {line}" for line in results["failures"]] + [
-        f"NOT RUN, for lack of time: {line}" for line in results["not_run"]
-    ]
+        lines.append(
+            f"{t['status'].upper()}: {t['target']}" + (f" (holds{detail})" if detail else "")
+        )
+    return (
+        lines
+        + [f"FAILED: {line}" for line in results["failures"]]
+        + [f"NOT RUN, for lack of time: {line}" for line in results["not_run"]]
+    )
 
 
 def run(
-    jobs: list[Job], targets: list[Target], device: str, output: Path, deadline: float, failures: list[str]
+    jobs: list[Job],
+    targets: list[Target],
+    device: str,
+    output: Path,
+    deadline: float,
+    failures: list[str],
 ) -> int:
     """Time each job, printing as it goes. The files are rewritten after every one."""
-    name = torch.cuda.get_device_name() if device == "cuda" else f"CPU, {torch.get_num_threads()} threads"
+    name = (
+        torch.cuda.get_device_name()
+        if device == "cuda"
+        else f"CPU, {torch.get_num_threads()} threads"
+    )
     ceilings = timing.ceilings(device)
     results: Row = {"machine": f"{name}, torch {torch.__version__}", "ceilings": ceilings}
     results |= {"rows": [], "targets": [], "failures": failures, "not_run": []}
@@ -135,7 +166,9 @@ def run(
             for contest in contests_of(job, device) if time.monotonic() < deadline else ():
                 row = _measure(contest, device, ceilings, 0.005 if device == "cuda" else 0.15)
                 results["rows"].append(row)
-                rivals = ", ".join(f"{r} {gain_over(r)(row):.2f}x" for r in row["rivals"] if r != OURS)
+                rivals = ", ".join(
+                    f"{r} {gain_over(r)(row):.2f}x" for r in row["rivals"] if r != OURS
+                )
                 print(f"{_label(row)}: {speed(row, OURS):.1f} us; {rivals}", flush=True)
                 if time.monotonic() > deadline:
                     break

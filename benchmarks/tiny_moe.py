@@ -19,7 +19,9 @@ class Layer(nn.Module):
         x = x + F.linear(F.rms_norm(x, x.shape[-1:]), self.mixer)
         normed = F.rms_norm(x, x.shape[-1:])
         weights, ids = self.router(normed, form)
-        up, down = (w.view(self.router.model.experts, -1, x.shape[-1])[ids] for w in (self.up, self.down))
+        up, down = (
+            w.view(self.router.model.experts, -1, x.shape[-1])[ids] for w in (self.up, self.down)
+        )
         inner = F.silu((up * normed[:, None, None]).sum(-1)) * weights.to(x.dtype)[..., None]
         return x + (inner[..., None] * down).sum((1, 2))
 
@@ -27,7 +29,9 @@ class Layer(nn.Module):
 class TinyMoE(nn.Module):
     def __init__(self, model: Model, layers: int, inner: int, device: str) -> None:
         super().__init__()
-        self.embed = nn.Embedding(model.vocabulary, model.hidden, device=device, dtype=torch.bfloat16)
+        self.embed = nn.Embedding(
+            model.vocabulary, model.hidden, device=device, dtype=torch.bfloat16
+        )
         self.layers = nn.ModuleList(Layer(model, inner, device) for _ in range(layers))
         self.head = Head(model, device)
 

@@ -10,7 +10,7 @@ from torch import nn
 from torch.fx import Graph, GraphModule
 
 from fxprecision import torch_private
-from fxprecision.binding import scope
+from fxprecision.binding import wrapper
 from fxprecision.dump import Dump
 from fxprecision.errors import PolicyError, suggest
 from fxprecision.kernels.spec import KERNELS
@@ -32,7 +32,7 @@ def context_for(graphs: list[Graph], named: "PolicySource | None") -> Context:
     policy = resolve(named)
     names = Names.of_dynamo(graphs, policy)
     read = {id(tensor) for tensor in names.tensors.values()}
-    sites = [s for root in names.roots for s in scope.sites_in(root) if id(s.weight()) in read]
+    sites = [s for root in names.roots for s in wrapper.sites_in(root) if id(s.weight()) in read]
     for site in sites:
         if named is not None and site.policy != policy:
             raise PolicyError(

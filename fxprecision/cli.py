@@ -105,7 +105,10 @@ def tune(
     trust_remote_code: Trust = False,
 ) -> None:
     """Write the cheapest policy that keeps within a budget of error."""
-    source, limits = (model, dtype, trust_remote_code, device), (max_wrong_experts, max_log_prob_error)
+    source, limits = (
+        (model, dtype, trust_remote_code, device),
+        (max_wrong_experts, max_log_prob_error),
+    )
     _run(lambda c: c.tune(c.Model(*source), text, tokens, output, force, c.tuner.Budget(*limits)))
 
 

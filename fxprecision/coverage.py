@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 
 from fxprecision import backend, selection_bias, torch_private, trace
-from fxprecision.binding import scope
+from fxprecision.binding import wrapper
 from fxprecision.errors import CoverageError, suggest
 from fxprecision.kernels.spec import decode
 from fxprecision.ops import witness
@@ -34,11 +34,15 @@ def verify(
     with trace.rehearsal(inner, inputs) as (own_args, own_kwargs), witness.watch() as seen:
         model(*own_args, **own_kwargs)
     ran = {decode(sighting.spec).policy for sighting in seen}
-    known = [scope.policy_of(inner), backend.compiled_with.get(inner)]
+    known = [wrapper.policy_of(inner), backend.compiled_with.get(inner)]
     known[1:1] = [p for p in backend.policies.values() if p.fingerprint in ran]
     loaded = loaded or next((p for p in known if p is not None), None) or resolve(None)
     context = trace.survey(inner, inputs, loaded)
-    findings = [*_not_run(context, seen, inner), *unmatched_rules(context), *rounded_biases(context)]
+    findings = [
+        *_not_run(context, seen, inner),
+        *unmatched_rules(context),
+        *rounded_biases(context),
+    ]
     if findings:
         raise CoverageError(dict.fromkeys(findings))
     return context.report()
@@ -51,7 +55,9 @@ def unmatched_rules(context: Context) -> list[str]:
         paths = [found.site.module for found in context.found if found.site.role == rule.role]
         if rule.targets and not any(any_match(rule.targets, path) for path in paths):
             hint = suggest(rule.targets[0], paths) if paths else f"the model has no {rule.role}"
-            findings.append(f"{rule.where}: targets {list(rule.targets)} match no {rule.role}; {hint}")
+            findings.append(
+                f"{rule.where}: targets {list(rule.targets)} match no {rule.role}; {hint}"
+            )
     return findings
 
 
@@ -71,7 +77,9 @@ def _not_run(context: Context, seen: list[witness.Sighting], model: nn.Module) -
     has none that lasts, and pairs with an unclaimed call of its role and shape.
     """
     fingerprint = context.policy.fingerprint
-    stored = {torch_private.local_shard(p).data_ptr() for p in (*model.parameters(), *model.buffers())}
+    stored = {
+        torch_private.local_shard(p).data_ptr() for p in (*model.parameters(), *model.buffers())
+    }
     calls: Counter[Any] = Counter()
     others = {}
     for address, shape, text in seen:
@@ -81,7 +89,7 @@ def _not_run(context: Context, seen: list[witness.Sighting], model: nn.Module) -
             calls[key] += 1
         elif spec.policy:
             others[key] = spec.policy
-    bound = {site.name for site in scope.sites_in(model) if site.policy == context.policy}
+    bound = {site.name for site in wrapper.sites_in(model) if site.policy == context.policy}
     findings = []
     for found in context.found:
         site, keys = found.site, _keys(context, found)

@@ -9,7 +9,7 @@ from torch import nn
 from torch.fx import GraphModule
 
 from fxprecision import backend, torch_private, trace
-from fxprecision.binding import scope
+from fxprecision.binding import wrapper
 from fxprecision.coverage import unmatched_rules
 from fxprecision.kernels import dispatch
 from fxprecision.passes import nodes, runner
@@ -33,7 +33,7 @@ def explain(
     """
     inputs = trace.example_inputs(model, args, kwargs)
     inner = torch_private.uncompiled(model)
-    loaded = (scope.policy_of(inner) if policy is None else None) or resolve(policy)
+    loaded = (wrapper.policy_of(inner) if policy is None else None) or resolve(policy)
     return combine(inner, whole_model(inner, inputs, loaded), in_graphs(inner, inputs, loaded))
 
 
@@ -77,7 +77,7 @@ def in_graphs(model: nn.Module, inputs: trace.Inputs, policy: Policy) -> dict[in
 
 def combine(model: nn.Module, whole: Context, reached: dict[int, Site | None]) -> Report:
     """The whole model says which sites exist; the graphs say what becomes of each."""
-    bound = {site.name for site in scope.sites_in(model)}
+    bound = {site.name for site in wrapper.sites_in(model)}
     sites: dict[str, Site] = {}
     for found in whole.found:
         site, key = found.site, id(whole.stored(found.leaf))
@@ -85,8 +85,9 @@ def combine(model: nn.Module, whole: Context, reached: dict[int, Site | None]) -
         if site.status != "applied" or site.weight in sites:
             pass
         elif compiled is not None and compiled.role == site.role:
-            own = ("weight", "module", "evidence", "before", "selection_bias")
-            own += ("casts_removed", "roundings_removed", "roundings_added") * (site.weight in bound)
+            own = ["weight", "module", "evidence", "before", "selection_bias"]
+            if site.weight in bound:  # its casts were dealt with before any graph was made
+                own += ["casts_removed", "roundings_removed", "roundings_added"]
             site = dataclasses.replace(compiled, **{name: getattr(site, name) for name in own})
         elif site.weight in bound:
             site.fused, site.op = [], "linear"
@@ -97,4 +98,6 @@ def combine(model: nn.Module, whole: Context, reached: dict[int, Site | None]) -
             site = Site(*plain, site.rule, selection_bias=site.selection_bias)
             site.skip(SPLIT if split else NO_GRAPH)
         sites.setdefault(site.weight, site)
-    return Report(whole.policy, list(sites.values()), list(dict.fromkeys([*whole.notes, *whole.warnings])))
+    return Report(
+        whole.policy, list(sites.values()), list(dict.fromkeys([*whole.notes, *whole.warnings]))
+    )

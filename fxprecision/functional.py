@@ -72,9 +72,10 @@ def route(
     if weight.dim() != 2:
         raise ValueError(f"expected the weight as [experts, K], got {tuple(weight.shape)}")
     common = (_accumulate(x, weight), batch_invariant, kernel)
-    counts = [specialised(n) for n in (weight.shape[0], top_k, groups, top_groups)]
-    form = (scoring, score_after, renormalize, specialised(scale), out_dtype)
-    spec = _route_spec(*common, *counts, *form)
+    experts = specialised(weight.shape[0])
+    counts = (experts, specialised(top_k), specialised(groups), specialised(top_groups))
+    factor = specialised(scale)
+    spec = _route_spec(*common, *counts, scoring, score_after, renormalize, factor, out_dtype)
     weights, ids, _ = routing.route(x, weight, bias, selection_bias, _checked(spec))
     return weights, ids
 
@@ -105,7 +106,7 @@ def log_probs(
         shapes = f"{tuple(labels.shape)} for x of {tuple(x.shape)}"
         raise ValueError(f"expected one label for each row of x, got {shapes}")
     common = (_accumulate(x, weight), False, kernel)
-    factors = [specialised(number) for number in (scale, softcap, temperature)]
+    factors = (specialised(scale), specialised(softcap), specialised(temperature))
     spec = _head_spec(*common, torch.float32, *factors, entropy)
     results = token_log_probs(x, weight, bias, labels, ignore_index, _checked(spec), entropy)
     return results if entropy else results[0]

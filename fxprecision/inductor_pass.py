@@ -53,7 +53,9 @@ class InductorPass(torch_private.CustomGraphPass):
         digest = hashlib.sha256(_sources_digest() + self.policy.fingerprint.encode())
         if (graph := torch_private.graph_being_compiled()) is not None:
             context = backend.context_for([graph], self._named)
-            names = [home.name for node in context.names.tensors for home in context.names.homes(node)]
+            names = [
+                home.name for node in context.names.tensors for home in context.names.homes(node)
+            ]
             marks = [node.meta.get("custom", {}).get(annotation.KEY) for node in graph.nodes]
             digest.update(repr((names, marks, context.broken)).encode())
         return digest.hexdigest()

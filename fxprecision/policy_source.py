@@ -86,7 +86,9 @@ def read_dict(source: Mapping[str, Any]) -> Located:
         nonlocal budget
         budget -= 1
         if depth > MAX_DEPTH or budget < 0:
-            raise PolicyError(f"policy: over the limit of {MAX_DEPTH} levels or {MAX_VALUES} values")
+            raise PolicyError(
+                f"policy: over the limit of {MAX_DEPTH} levels or {MAX_VALUES} values"
+            )
         if isinstance(value, Mapping):
             value = {str(k): convert(v, f"{where}[{k!r}]", depth + 1) for k, v in value.items()}
         elif isinstance(value, list | tuple):
@@ -112,7 +114,7 @@ def _check_limits(text: str, path: str) -> None:
     deepest: list[int] = [0]
     total = 0
     for event in yaml.parse(text, Loader=yaml.SafeLoader):
-        where = f"{path}:{event.start_mark.line + 1}"
+        where = f"{path}:{event.start_mark.line + 1}"  # type: ignore[union-attr]
         if isinstance(event, yaml.AliasEvent):
             if event.anchor not in anchors:
                 raise PolicyError(f"{where}: alias *{event.anchor} names no finished anchor")

@@ -227,7 +227,9 @@ class Region:
         source = call.args[0]
         tag = self.tag(source)
         wanted, device = calls.cast_target(call, self.tensor)
-        like = [t.original for t in [self.tag(v) for v in calls.operands(call)[1:]] if t is not None]
+        like = [
+            t.original for t in [self.tag(v) for v in calls.operands(call)[1:]] if t is not None
+        ]
         wanted = like[0] if like else wanted
         # A cast to fp64 or to no float at all is a reader's, not a rounding of the region's.
         ours = tag is not None and tag.phase != DERIVED and wanted in dtypes.FLOATS[1:]

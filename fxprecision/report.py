@@ -45,7 +45,9 @@ class Report:
             rows.append((role + f" x{len(weights)}" * (len(weights) > 1), name, *cells, kernel))
             lines += [f"{name}: {remark}" for remark in remarks]
         widths = [None, None, None, None, None, 28, 28]
-        table = tabulate(rows, _COLUMNS, maxcolwidths=widths) if rows else "No router or head found."
+        table = (
+            tabulate(rows, _COLUMNS, maxcolwidths=widths) if rows else "No router or head found."
+        )
         applied = sum(site.status == "applied" for site in self.sites)
         title = f"Policy {self.policy.name} ({self.policy.fingerprint})"
         summary = f"{title}: {applied} of {len(self.sites)} sites applied"

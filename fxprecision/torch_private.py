@@ -178,19 +178,21 @@ def modules_around(placeholders: list[Node]) -> list[nn.Module]:
         frame = frame.f_back
     if translator := _translator():
         scope = {"L": translator.f_locals, "G": translator.f_globals}
-        seen: set[str] = set()
+        values: dict[str, Any] = {}
         for node in placeholders:
-            chain = []
+            chain: list[str] = []
             source = getattr(node.meta.get("grapharg"), "source", None)
-            while source is not None and source.name not in seen:
-                seen.add(source.name)
-                chain.append(source.name)
+            while source is not None:
+                chain.insert(0, source.name)
                 source = getattr(source, "base", None)
-            for name in reversed(chain):
-                with contextlib.suppress(Exception):  # some sources name Dynamo's own helpers
-                    if isinstance(value := eval(name, scope), nn.Module):
-                        found.append(value)
-                        break
+            for name in chain:
+                if name not in values:
+                    values[name] = None
+                    with contextlib.suppress(Exception):  # some sources name Dynamo's own helpers
+                        values[name] = eval(name, scope)
+                if isinstance(values[name], nn.Module):
+                    break
+        found += values.values()
     modules = [uncompiled(m) for m in found if isinstance(m, nn.Module)]
     return list({id(m): m for m in modules if not isinstance(m, GraphModule)}.values())
 

@@ -20,7 +20,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from fxprecision import calls, contracts, dtypes, torch_private
-from fxprecision.binding import scope
+from fxprecision.binding import scope, wrapper
 from fxprecision.calls import Call
 from fxprecision.kernels import dispatch
 from fxprecision.ops import sharded
@@ -88,7 +88,9 @@ def rehearsal(model: nn.Module, inputs: Inputs) -> Iterator[Inputs]:
 class Recorder(TorchFunctionMode):
     """Builds the graph. A node's `modules` are the paths of the forwards that it ran in."""
 
-    def __init__(self, model: nn.Module, policy: Policy, keep: Callable[[str], bool] | None) -> None:
+    def __init__(
+        self, model: nn.Module, policy: Policy, keep: Callable[[str], bool] | None
+    ) -> None:
         super().__init__()
         self.graph, self._model = Graph(), model
         self.homes = homes_in(model)
@@ -110,7 +112,8 @@ class Recorder(TorchFunctionMode):
             return result
         if getattr(func, "__name__", "") == "__get__":
             func, operands = getattr, ((*operands[0], func.__self__.__name__), {})
-        node = self.graph.create_node("call_function", func, *operands, name=call.name or "call")
+        name = call.name or "call"
+        node = self.graph.create_node("call_function", func, operands[0], operands[1], name)
         node.meta["modules"] = self.stack
         node.meta["custom"] = dict(torch.fx.traceback.get_current_meta().get("custom", {}))
         self._register(node, result)
@@ -120,7 +123,9 @@ class Recorder(TorchFunctionMode):
         """Run a call, also one that works only once the policy has mended its dtypes."""
         if call.name in self._terms:
             terms = self._terms[call.name]
-            lenient = terms._replace(contract=dataclasses.replace(terms.contract, on_mismatch="cast"))
+            lenient = terms._replace(
+                contract=dataclasses.replace(terms.contract, on_mismatch="cast")
+            )
             for wrong in contracts.mismatches(lenient, call, scope.tensor_of):
                 call = contracts.replaced(terms, call, wrong.argument, wrong.value.to(wrong.wanted))
         elif (gemm := calls.gemm(call, scope.tensor_of)) is not None:
@@ -165,7 +170,9 @@ class Recorder(TorchFunctionMode):
             if self._nodes.get(result) not in self.inputs:  # a weight stays the input that it is
                 self._nodes[result] = self._nodes[torch_private.local_shard(result)] = node
         elif any(isinstance(item, Tensor) for item in _items(result)):
-            items = [self.graph.call_function(operator.getitem, (node, i)) for i in range(len(result))]
+            items = [
+                self.graph.call_function(operator.getitem, (node, i)) for i in range(len(result))
+            ]
             for item, value in zip(items, result, strict=True):
                 item.meta["modules"] = self.stack
                 self._register(item, value)
@@ -201,7 +208,7 @@ def record(
             if not isinstance(module, torch.jit.ScriptModule):
                 stack.enter_context(module.register_forward_pre_hook(enter(path)))
                 stack.enter_context(module.register_forward_hook(leave, prepend=True))
-        stack.enter_context(scope.unbound(model))
+        stack.enter_context(wrapper.unbound(model))
         stack.enter_context(torch.compiler.set_stance("force_eager"))
         with torch.no_grad(), dispatch.reference_only(), recorder:
             output = model(*args, **kwargs)

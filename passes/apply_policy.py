@@ -167,7 +167,7 @@ class _GraphRegion(Region):
         return nodes.insert(self._at, "clone", (value,), stand_in)
 
     def unrounded_bias(self, value: Any) -> Node | None:
-        if value is None or value is not self._found.bias:
+        if not isinstance(value, Node) or value is not self._found.bias:
             return None
         plain = nodes.without_casts(nodes.operand(value, self._at), self._at)
         self._stale.append(plain)

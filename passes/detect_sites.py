@@ -62,7 +62,7 @@ def _candidate(context: Context, facts: Structure, node: Node) -> Found | None:
             return None
         x, weight = tensor_of(fed[0]).dtype, tensor_of(leaf).dtype
         shape = (nodes.width(node) or 0, nodes.width(fed[0]) or 0)
-    if leaf is None or not all(isinstance(size, int) for size in shape) and not (marked or bound):
+    if leaf is None or (not all(isinstance(size, int) for size in shape) and not (marked or bound)):
         return None
     key = id(context.stored(leaf))
     name = context.bound[key][0] if key in context.bound else context.names.name(leaf)
@@ -124,7 +124,9 @@ def _is_side_branch(facts: Structure, node: Node, reach: Reach) -> bool:
     """Whether this is an adapter's second matrix, whose result is added to another GEMM's."""
     sums = [n for n in (*reach.path, *reach.ends) if call_of(n).name == "add"]
     others = [n for s in sums for n in s.all_input_nodes if n not in reach.path]
-    return any(nodes.is_float(n) and not facts.is_vector(n) for n in others) and facts.is_adapter(node)
+    return any(nodes.is_float(n) and not facts.is_vector(n) for n in others) and facts.is_adapter(
+        node
+    )
 
 
 def _head_evidence(context: Context, facts: Structure, found: Found) -> list[str]:
@@ -224,9 +226,13 @@ def _check_break(context: Context, found: Found) -> None:
     if not unseen or found.lowered or found.site.evidence == ["annotated"] or not found.selections:
         return
     leaving = [n for n in found.region if any(user.op == "output" for user in n.users)]
-    weights = [n for n, phase in found.region.items() if phase == region.WEIGHTS and nodes.is_float(n)]
+    weights = [
+        n for n, phase in found.region.items() if phase == region.WEIGHTS and nodes.is_float(n)
+    ]
     if any(found.region[n] < region.WEIGHTS for n in leaving) and not any(n.users for n in weights):
-        found.obstacle = "its mixing weights are made outside its graph; fxprecision.apply covers it"
+        found.obstacle = (
+            "its mixing weights are made outside its graph; fxprecision.apply covers it"
+        )
     elif any(n.args[0] in found.selections for n in leaving if n in weights):
         found.site.notes.append(
             "the chosen scores leave the graph in their own dtype, and any later step on them is "

@@ -1,8 +1,8 @@
 """Move the casts on a site's operands into its op, and drop those that change no value.
 
 Before:                                  After:
-    a = x.to(bfloat16).float()               op(x, w, spec with x_casts=[bfloat16])
-    b = w.float()
+    a = x.float()                            op(x, w, spec with w_casts=[bfloat16])
+    b = w.to(bfloat16).float()
     op(a, b, spec)
 
 A widening costs the kernel nothing. A rounding stays, inside the op, where no compiler skips it.
@@ -11,7 +11,7 @@ A widening costs the kernel nothing. A rounding stays, inside the op, where no c
 from fxprecision import dtypes
 from fxprecision.passes import nodes
 from fxprecision.passes.context import Context, Found
-from fxprecision.passes.nodes import tensor_of
+from fxprecision.passes.nodes import Operand, tensor_of
 
 
 def fold_casts(context: Context) -> None:
@@ -27,13 +27,26 @@ def fold_casts(context: Context) -> None:
                 _fold_operand(found, 2, "bias", ())
 
 
+def _from_first_rounding(source: Operand) -> Operand:
+    """Start after the input's first rounding, such as the cast that ends a norm.
+
+    Its producer then writes the narrow dtype, and a stored value cannot skip its rounding.
+    """
+    stored = tensor_of(source.base).dtype
+    for i, node in enumerate(source.path):
+        if not dtypes.holds(tensor_of(node).dtype, stored):
+            return Operand(node, source.path[i + 1 :])
+    return source
+
+
 def _fold_operand(found: Found, index: int, part: str, policy: tuple[str, ...]) -> tuple[str, ...]:
     """Hand the op the stored operand, and return the roundings that are left to it."""
     op = found.gemm
     old = op.args[index]
     source = nodes.operand(old, op)  # type: ignore[arg-type]
-    stored = tensor_of(source.base).dtype
-    held = stored
+    if part == "input":
+        source = _from_first_rounding(source)
+    held = stored = tensor_of(source.base).dtype
     for dtype in source.casts():
         if dtypes.holds(dtype, held):
             found.site.casts_removed.append(f"{part} to {dtypes.name(dtype)}")

@@ -62,10 +62,14 @@ def _fuse(found: Found) -> None:
     end = _follow(op, views, passed)
     call, loss = call_of(end), "cross_entropy"
     if call.name == "log_softmax":
-        if not calls.along_last(call, tensor_of(end).dim()) or tensor_of(end).dtype != torch.float32:
+        if (
+            not calls.along_last(call, tensor_of(end).dim())
+            or tensor_of(end).dtype != torch.float32
+        ):
             raise _Kept("log_softmax is not over the vocabulary in float32")
         end = _follow(end, views, passed)
         call, loss = call_of(end), "nll_loss"
+    target: Any
     if call.name == loss:
         target, arguments = label_ops.label_loss, _loss_arguments(end)
     elif call.name in calls.GATHERS and loss == "nll_loss":

@@ -59,7 +59,9 @@ def _fuse(found: Found, match: Match) -> None:
     values = (nodes.retyped(lead, dtype), lead.detach().long(), logits)
     bias = step_matching.as_vector(match.selection_bias, op)
     fused = nodes.insert(op, routing.route, (*op.args[:3], bias, op.args[3]), values)
-    weights, ids, kept = (nodes.insert(op, operator.getitem, (fused, i), values[i]) for i in range(3))
+    weights, ids, kept = (
+        nodes.insert(op, operator.getitem, (fused, i), values[i]) for i in range(3)
+    )
     for new, replaced in ((weights, [match.weights] if match.weights else []), (ids, match.ids)):
         for old in replaced:
             old.replace_all_uses_with(_regrouped(match, new, old))

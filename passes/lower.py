@@ -61,10 +61,18 @@ def _describe(found: Found, spec: Spec, device: torch.device) -> None:
         site.kernel = "Triton on CUDA, C++ on CPU"
     else:
         site.kernel = _PATHS[dispatch.path(spec, device, x, weight)]
-    if device.type in ("cuda", "meta") and tail == "store" and tiles.vendor_allowed(spec, x, weight):
+    if (
+        device.type in ("cuda", "meta")
+        and tail == "store"
+        and tiles.vendor_allowed(spec, x, weight)
+    ):
         if spec.autotune or (not spec.steps and spec.out_dtype == "float32"):
-            when = "where it is faster" if spec.autotune else f"above {tiles.VENDOR_FROM // 2} tokens"
+            when = (
+                "where it is faster" if spec.autotune else f"above {tiles.VENDOR_FROM // 2} tokens"
+            )
             site.notes.append(f"on CUDA the vendor GEMM runs {when}; its error may reach 2e-5")
+    if spec.batch_invariant and site.role == "router" and not spec.routing:
+        site.notes.append("batch invariance covers its logits, but not the routing after them")
     n, k = site.shape
     written = 16 if tail == "stats" else n * dtypes.BY_NAME[spec.out_dtype].itemsize
     if spec.routing:

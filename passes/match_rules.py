@@ -52,7 +52,9 @@ def _doubt(context: Context, found: Found) -> str | None:
     So a rule that names layers holds only if it treats alike all that this graph may serve.
     """
     names, site = context.names, found.site
-    if names.whole or not any(r.targets or r.ignore for r in context.policy.rules if r.role == site.role):
+    if names.whole or not any(
+        r.targets or r.ignore for r in context.policy.rules if r.role == site.role
+    ):
         return None
     advice = "bind the policy to the model with fxprecision.apply(model, policy=...)"
     homes = names.homes(found.leaf)

@@ -16,7 +16,9 @@ from fxprecision.passes import nodes
 from fxprecision.policy import Policy, any_match
 
 _WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|_checkpoint_wrapped_module)\.")
-_INNER = re.compile(r"(\.(base_layer|original_module|modules_to_save\.\w+|parametrizations\.\w+))+$")
+_INNER = re.compile(
+    r"(\.(base_layer|original_module|modules_to_save\.\w+|parametrizations\.\w+))+$"
+)
 
 
 class Home(NamedTuple):

@@ -150,7 +150,9 @@ def storage_of(node: Node) -> Node:
         call = call_of(node)
         source = call.args[0] if call.args else None
         same = tensor_of(source) is not None and tensor_of(node) is not None
-        kept = call.name in calls.CASTS and same and tensor_of(source).dtype == tensor_of(node).dtype
+        kept = (
+            call.name in calls.CASTS and same and tensor_of(source).dtype == tensor_of(node).dtype
+        )
         if not same or not (call.in_place or kept or call.name in calls.VIEWS - {"clone"}):
             return node
         node = source  # type: ignore[assignment]
@@ -162,7 +164,7 @@ def is_mutated(values: Iterable[Any], start: Node, stop: Node, but: Iterable[Nod
     node = start.next
     while start < node < stop:
         call = call_of(node)
-        written = [call.args[0] if call.in_place else call.kwargs.get("out")]
+        written: list[Any] = [call.args[0] if call.in_place else call.kwargs.get("out")]
         if "::" in call.name and value_of(node) is None:  # an op that is called for its effect
             written = node.all_input_nodes
         if node not in known and any(

@@ -84,7 +84,9 @@ def _count(node: Node) -> int | None:
 def _is_item(node: Any, index: int) -> bool:
     call = call_of(node)
     by_index = call.name == "getitem" and call.args[1] == index
-    return (by_index or call.name == ("values", "indices")[index]) and tensor_of(call.args[0]) is None
+    return (by_index or call.name == ("values", "indices")[index]) and tensor_of(
+        call.args[0]
+    ) is None
 
 
 def _items(node: Node, index: int) -> list[Node]:
@@ -116,7 +118,11 @@ def _ungrouped(found: Match, ranked: Node) -> tuple[Node, dict[str, Any]]:
     if call.name != "masked_fill":
         return ranked, {}
     unknown = Inexpressible("its scores are masked in a way other than by the best groups")
-    scores, mask, fill = call.args[0], calls.argument(call, 1, "mask"), calls.argument(call, 2, "value")
+    scores, mask, fill = (
+        call.args[0],
+        calls.argument(call, 1, "mask"),
+        calls.argument(call, 2, "value"),
+    )
     if call_of(mask).name != "logical_not" or not isinstance(fill, int | float):
         raise unknown
     marks = _past(found, mask.args[0], _MASK_VIEWS)
@@ -127,16 +133,23 @@ def _ungrouped(found: Match, ranked: Node) -> tuple[Node, dict[str, Any]]:
     if call_of(zeros).name not in ("zeros_like", "zeros", "new_zeros") or not _is_item(chosen, 1):
         raise unknown
     top_groups, experts, groups = _count(chosen.args[0]), width(scores), width(marks)
-    spread = [n for n in nodes.downstream(marks, lambda n: n in found.covered) if n in found.covered]
+    spread = [
+        n for n in nodes.downstream(marks, lambda n: n in found.covered) if n in found.covered
+    ]
     blocks = [tuple(tensor_of(n).shape[-2:]) for n in spread if call_of(n).name in calls.SPREADS]
     if not (top_groups and experts and groups) or blocks != [(groups, experts // groups)]:
         raise unknown
     grouped, group_top = _group_scores(found, chosen.args[0].args[0])
     if not group_top or tuple(tensor_of(grouped).shape[-2:]) != blocks[0]:
         raise unknown
-    if _past(found, grouped, calls.RESHAPES | calls.COPIES) is not _past(found, scores, calls.RESHAPES | calls.COPIES):
+    if _past(found, grouped, calls.RESHAPES | calls.COPIES) is not _past(
+        found, scores, calls.RESHAPES | calls.COPIES
+    ):
         raise unknown
-    if not calls.along_last(scatter, tensor_of(marks).dim()) or tensor_of(grouped).dtype in dtypes.HALVES:
+    if (
+        not calls.along_last(scatter, tensor_of(marks).dim())
+        or tensor_of(grouped).dtype in dtypes.HALVES
+    ):
         raise unknown
     found.covered |= {ranked, mask, marks, zeros, chosen, chosen.args[0]}
     shape = {"groups": groups, "top_groups": top_groups, "group_top": group_top}
@@ -148,8 +161,8 @@ def _group_scores(found: Match, node: Node) -> tuple[Any, int | None]:
     found.covered.add(node)
     call = call_of(node)
     summed = call.name == "sum" and calls.along_last(call, tensor_of(call.args[0]).dim())
-    best = call.args[0] if summed else node
-    source = best.args[0] if _is_item(best, 0) else best
+    best: Any = call.args[0] if summed else node
+    source: Any = best.args[0] if _is_item(best, 0) else best
     inner = call_of(source)
     found.covered |= {best, source}
     if summed or inner.name not in ("max", "amax"):

@@ -71,7 +71,9 @@ class Structure:
         for _ in range(2):
             while (call := call_of(node)).name in _POINTWISE | calls.VIEWS - calls.SCORINGS:
                 sources = [n for n in node.all_input_nodes if nodes.is_float(n)]
-                sources = [n for n in sources if n not in self.weights][: 1 if nodes.is_cast(node) else 2]
+                sources = [n for n in sources if n not in self.weights][
+                    : 1 if nodes.is_cast(node) else 2
+                ]
                 if len(sources) != 1 or call.name in calls.SCORINGS - {"dropout"}:
                     return False
                 node = sources[0]
@@ -97,7 +99,9 @@ class Structure:
             if call.name in calls.VIEWS or call.name in calls.CASTS:
                 kept = call.args[0] in path and not _moves_last_axis(node)
                 return kept and (call.name == "getitem" or columns % size == 0)
-            if call.name not in _POINTWISE and not (call.name in calls.SCATTERS and call.args[0] in path):
+            if call.name not in _POINTWISE and not (
+                call.name in calls.SCATTERS and call.args[0] in path
+            ):
                 return False
             foreign = [n for n in node.all_input_nodes if nodes.is_float(n) and n not in path]
             return all(

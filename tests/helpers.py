@@ -132,7 +132,9 @@ class Block(nn.Module):
         if self.split:
             torch._dynamo.graph_break()
         weights, ids = logits.softmax(-1).topk(2)
-        weights = (weights / weights.sum(-1, keepdim=True)).to(logits.dtype if self.split else x.dtype)
+        weights = (weights / weights.sum(-1, keepdim=True)).to(
+            logits.dtype if self.split else x.dtype
+        )
         outputs = torch.einsum("...i,eio->...eo", x, self.experts)
         chosen = outputs.gather(-2, ids[..., None].expand(*ids.shape, x.shape[-1]))
         shared = F.silu(self.gate_proj(x)) * self.shared_expert_gate(x).sigmoid()
@@ -140,7 +142,9 @@ class Block(nn.Module):
 
 
 class TinyMoE(nn.Module):
-    def __init__(self, layers=2, hidden=32, experts=8, vocabulary=96, tied=False, split=False, breaks=False):
+    def __init__(
+        self, layers=2, hidden=32, experts=8, vocabulary=96, tied=False, split=False, breaks=False
+    ):
         super().__init__()
         self.embed = nn.Embedding(vocabulary, hidden)
         self.layers = nn.ModuleList(Block(hidden, experts, split) for _ in range(layers))

@@ -18,7 +18,7 @@ TINY = "tests.test_audit:tiny"
 def tiny():
     torch.manual_seed(0)
     print("noise on stdout")
-    return TinyMoE(experts=16, vocabulary=256)
+    return TinyMoE(experts=64, vocabulary=256)
 
 
 def stored_wide():
@@ -33,10 +33,13 @@ def run(*arguments):
 
 @torch.no_grad()
 def test_compare_agrees_with_a_direct_float64_computation():
-    model, ids = tiny(), tokens(16, 64)
+    model, ids = tiny(), torch.randint(256, (16, 64))
     seen = {}
     sites = [layer.gate for layer in model.layers] + [model.lm_head]
-    hooks = [m.register_forward_hook(lambda m, args, out: seen.update({m: (args[0], out)})) for m in sites]
+    hooks = [
+        m.register_forward_hook(lambda m, args, out: seen.update({m: (args[0], out)}))
+        for m in sites
+    ]
     model(ids)
     for hook in hooks:
         hook.remove()
@@ -47,7 +50,12 @@ def test_compare_agrees_with_a_direct_float64_computation():
     for gate, site in zip(sites[:2], data["sites"], strict=False):
         x, logits = seen[gate]
         top = exact(x, gate.weight).softmax(-1).topk(3)
-        wrong.append((logits.softmax(-1).topk(2).indices.sort().values != top.indices[..., :2].sort().values).any(-1))
+        wrong.append(
+            (
+                logits.softmax(-1).topk(2).indices.sort().values
+                != top.indices[..., :2].sort().values
+            ).any(-1)
+        )
         assert site["policies"]["unchanged"]["wrong_experts"]["count"] == wrong[-1].sum() > 0
         assert site["policies"]["accurate"]["wrong_experts"]["count"] == 0
         margins = top.values[..., 1] - top.values[..., 2]
@@ -97,10 +105,22 @@ def test_wilson_interval():
 def test_compare_keeps_stdout_clean_and_users_text_as_text(tmp_path):
     pytest.importorskip("matplotlib")
     text, page, named = tmp_path / "t.txt", tmp_path / "r.html", tmp_path / "$<i>.yaml"
-    text.write_text("<script>alert(1)</script> caf\u00e9\r\n" * 40, encoding="utf-16")
+    text.write_text("".join(f"<script>{chr(i)}\r\n" for i in range(33, 300)), encoding="utf-16")
     named.write_text("rules: [{role: router}]")
-    done = run("compare", TINY, "--text", text, "--tokens", 700, "--json", "--html", page, "--policy", named)
-    assert json.loads(done.stdout)["tokens"] == 700
+    done = run(
+        "compare",
+        TINY,
+        "--text",
+        text,
+        "--tokens",
+        2000,
+        "--json",
+        "--html",
+        page,
+        "--policy",
+        named,
+    )
+    assert json.loads(done.stdout)["tokens"] == 2000
     html = page.read_text()
     assert html.count("data:image/svg+xml") == 3
     assert "<mark>" in html
@@ -124,7 +144,10 @@ def test_tune_notices_an_fp32_weight_that_fits_bf16(tmp_path):
     run("tune", "tests.test_audit:stored_wide", "--output", path, "--max-wrong-experts", 0)
     assert "fits bf16" in path.read_text()
     rules = fxprecision.Policy.load(path).rules
-    assert {rule.role: rule.weight_dtype for rule in rules} == {"router": "bfloat16", "lm_head": "keep"}
+    assert {rule.role: rule.weight_dtype for rule in rules} == {
+        "router": "bfloat16",
+        "lm_head": "keep",
+    }
 
 
 @pytest.fixture

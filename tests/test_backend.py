@@ -20,13 +20,18 @@ def test_the_public_names():
     ("arguments", "expected"),
     [
         ({"mode": "reduce-overhead"}, {"triton.cudagraphs": True}),
-        ({"options": {"mode": "reduce-overhead", "epilogue-fusion": False}}, {"triton.cudagraphs": True, "epilogue_fusion": False}),
+        (
+            {"options": {"mode": "reduce-overhead", "epilogue-fusion": False}},
+            {"triton.cudagraphs": True, "epilogue_fusion": False},
+        ),
         ({"mode": "max-autotune-no-cudagraphs"}, {"max_autotune": True}),
     ],
 )
 def test_mode_and_options_reach_inductor(monkeypatch, op_calls, arguments, expected):
     seen = []
-    monkeypatch.setattr(torch_private, "compile_with_inductor", lambda m, _, patches: seen.append(patches) or m)
+    monkeypatch.setattr(
+        torch_private, "compile_with_inductor", lambda m, _, patches: seen.append(patches) or m
+    )
     model, x = torch.compile(head(randn(40, 32)), backend="fxprecision", **arguments), randn(3, 32)
     fxprecision.verify(model, (x,))
     assert seen[0].items() >= expected.items()
@@ -51,11 +56,15 @@ def test_the_environment_names_the_policy_and_the_dump(monkeypatch, tmp_path):
     monkeypatch.setenv("FXPRECISION_POLICY", "glm-4.5")
     monkeypatch.setenv("FXPRECISION_DUMP", str(tmp_path))
     assert compiled(head(randn(40, 32)))(randn(3, 32)).dtype == BF16
-    assert fxprecision.Policy.load(next(tmp_path.glob("*/policy.yaml"))) == fxprecision.Policy.load("glm-4.5")
+    assert fxprecision.Policy.load(next(tmp_path.glob("*/policy.yaml"))) == fxprecision.Policy.load(
+        "glm-4.5"
+    )
 
 
 def test_a_dump_holds_every_stage(tmp_path):
-    compiled(head(randn(40, 32), lambda m, x: m.lm_head(x).float() / 6), dump=tmp_path)(randn(3, 32))
+    compiled(head(randn(40, 32), lambda m, x: m.lm_head(x).float() / 6), dump=tmp_path)(
+        randn(3, 32)
+    )
     (folder,) = tmp_path.iterdir()
     assert folder.name.startswith("rank0_graph")
     for i, each in enumerate(runner.PASSES, 1):
@@ -88,7 +97,11 @@ def test_explain_reports_builds_no_kernel_and_leaves_no_trace(monkeypatch):
     assert torch.equal(torch.get_rng_state(), state)
     *routers, last = json.loads(report.to_json())["sites"]
     assert all(model.get_parameter(site["weight"]) is not None for site in routers)
-    assert (last["role"], last["status"], last["reason"]) == ("lm_head", "skipped", "no rule matches")
+    assert (last["role"], last["status"], last["reason"]) == (
+        "lm_head",
+        "skipped",
+        "no rule matches",
+    )
     first = routers[0]
     assert (first["before"]["logits"], first["after"]["logits"]) == ("bfloat16", "float32")
     assert (first["flops"], first["kernel"]) == ("512*M", "C++")

@@ -10,7 +10,13 @@ from tests.helpers import BF16, BOUND, python, randn, rewritten
 
 
 def test_the_gpu_check_on_small_cpu_sizes(tmp_path):
-    done = python("-m", "benchmarks.gpu_check", "--output", tmp_path / "out", env={"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"})
+    done = python(
+        "-m",
+        "benchmarks.gpu_check",
+        "--output",
+        tmp_path / "out",
+        env={"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"},
+    )
     results = json.loads((tmp_path / "out.json").read_text())
     assert done.stdout.count("passed: ") == len(gpu_tests.ANY_DEVICE)
     assert len({row["work"] for row in results["rows"]}) == 6
@@ -23,13 +29,20 @@ def test_the_gpu_check_on_small_cpu_sizes(tmp_path):
         for figures in row["rivals"].values():
             figures["peak_bytes"] = 1
     rows = results["rows"] + [{**row, "tokens": 4096} for row in results["rows"]]
-    assert {runner.judge(target, rows)["status"] for target in gpu_check.TARGETS} <= {"met", "missed"}
+    assert {runner.judge(target, rows)["status"] for target in gpu_check.TARGETS} <= {
+        "met",
+        "missed",
+    }
 
 
 def test_a_target_is_missed_if_any_row_misses():
     rows = [{"work": "w", "model": "m", "weight": "bf16", "tokens": tokens} for tokens in (1, 4)]
     target = runner.Target("t", runner.rows_of("w"), lambda row: row["tokens"], least=2)
-    assert [runner.judge(target, some)["status"] for some in (rows, rows[1:], [])] == ["missed", "met", "not run"]
+    assert [runner.judge(target, some)["status"] for some in (rows, rows[1:], [])] == [
+        "missed",
+        "met",
+        "not run",
+    ]
 
 
 @pytest.mark.parametrize("model", MOE_MODELS, ids=lambda model: model.name)

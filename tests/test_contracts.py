@@ -9,7 +9,9 @@ from tests.helpers import BF16, BOUND, FP16, FP32, Site, compiled, error, exact,
 
 
 @torch.library.custom_op("fxtest::fused_moe", mutates_args=())
-def fused_moe(routing_logits: torch.Tensor, routing_bias: torch.Tensor | None, x: torch.Tensor) -> torch.Tensor:
+def fused_moe(
+    routing_logits: torch.Tensor, routing_bias: torch.Tensor | None, x: torch.Tensor
+) -> torch.Tensor:
     if routing_logits.dtype != FP32 or (routing_bias is not None and routing_bias.dtype != BF16):
         raise TypeError("wrong dtype")
     return routing_logits.clone() if routing_bias is None else routing_logits + routing_bias
@@ -26,7 +28,9 @@ def contract(on_mismatch="cast", **arguments):
 
 def layer(dtype, bias):
     def forward(module, x):
-        return torch.ops.fxtest.fused_moe(module.proj(x).to(x.dtype), routing_bias=module.shift, x=x)
+        return torch.ops.fxtest.fused_moe(
+            module.proj(x).to(x.dtype), routing_bias=module.shift, x=x
+        )
 
     return Site("proj", randn(8, 64, dtype=dtype), forward, shift=bias), randn(4, 64, dtype=dtype)
 
@@ -50,7 +54,9 @@ def test_the_op_gets_its_dtypes_and_its_gemm_is_a_router(run, dtype):
     model, x = layer(dtype, randn(8, dtype=FP32))
     with pytest.raises(TypeError, match="wrong dtype"):
         model(x)
-    with pytest.warns(PrecisionWarning, match="'routing_bias' from float32 to bfloat16, which loses bits"):
+    with pytest.warns(
+        PrecisionWarning, match="'routing_bias' from float32 to bfloat16, which loses bits"
+    ):
         out = run(model, x, contract())
     assert error(out, exact(x, model.proj.weight, model.shift.bfloat16())) < BOUND
 

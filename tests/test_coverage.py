@@ -13,7 +13,18 @@ import fxprecision
 from fxprecision import CoverageError, PolicyError, torch_private
 from fxprecision.errors import PrecisionWarning
 from tests.helpers import (
-    BF16, BOUND, FP32, TinyMoE, compiled, error, exact, head, policy, randn, router, tokens,
+    BF16,
+    BOUND,
+    FP32,
+    TinyMoE,
+    compiled,
+    error,
+    exact,
+    head,
+    policy,
+    randn,
+    router,
+    tokens,
 )  # fmt: skip
 
 
@@ -22,7 +33,9 @@ def _no_code_generation(monkeypatch):
     """These tests are about Dynamo, so the backend stops short of Inductor."""
     from torch._dynamo.backends.debugging import aot_eager
 
-    monkeypatch.setattr(torch_private, "compile_with_inductor", lambda m, inputs, _: aot_eager(m, inputs))
+    monkeypatch.setattr(
+        torch_private, "compile_with_inductor", lambda m, inputs, _: aot_eager(m, inputs)
+    )
 
 
 def weights_of(op_calls, model):
@@ -77,7 +90,9 @@ def test_targets_in_one_whole_graph(op_calls):
     function = compiled(model, policy=policy(targets=[r"re:layers\.[12]\.gate"], ignore=["*.2.*"]))
     function(ids)
     assert weights_of(op_calls, model) == ["layers.1.gate.weight"]
-    assert [site.status for site in fxprecision.verify(function, (ids,)).sites].count("applied") == 1
+    assert [site.status for site in fxprecision.verify(function, (ids,)).sites].count(
+        "applied"
+    ) == 1
 
 
 def test_a_graph_break_between_gate_and_top_k(op_calls):
@@ -121,7 +136,11 @@ def test_the_backend_follows_the_bound_policy_and_refuses_another(op_calls):
 def test_the_handle_undoes_it_and_copies_are_independent():
     model, ids = TinyMoE(tied=True), tokens()
     function = compiled(model, policy={"rules": []})
-    keys, before, signature = list(model.state_dict()), model(ids), inspect.signature(model.lm_head.forward)
+    keys, before, signature = (
+        list(model.state_dict()),
+        model(ids),
+        inspect.signature(model.lm_head.forward),
+    )
     attributes = [set(vars(module)) for module in model.modules()]
     handle = fxprecision.apply(model, (ids,))
     assert list(model.state_dict()) == keys
@@ -142,7 +161,9 @@ def test_the_handle_undoes_it_and_copies_are_independent():
 def test_a_bound_layer_can_be_called_alone_and_an_error_leaves_no_mode_on():
     model, ids = TinyMoE(layers=1), tokens()
     fxprecision.apply(model, (ids,))
-    assert model.lm_head(model.hidden(ids)).dtype == model.layers[0].gate(randn(2, 32)).dtype == FP32
+    assert (
+        model.lm_head(model.hidden(ids)).dtype == model.layers[0].gate(randn(2, 32)).dtype == FP32
+    )
     with pytest.raises(ValueError, match=r"\[\.\.\., K\]"):
         model.layers[0](randn(2, 31))
     assert torch_private.current_function_mode() is None

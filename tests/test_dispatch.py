@@ -24,8 +24,12 @@ def _no_kernels_yet(monkeypatch):
     monkeypatch.setattr(dispatch, "_warned", set())
 
 
-@pytest.mark.parametrize("fault", [("z = tl.sum(acc, 1)", "z = 1.001 * tl.sum(acc, 1)"), ("tl.sum", "tl.nothing")])
-def test_a_wrong_or_unbuildable_kernel_warns_once_and_the_values_stay_right(monkeypatch, triton_device, fault):
+@pytest.mark.parametrize(
+    "fault", [("z = tl.sum(acc, 1)", "z = 1.001 * tl.sum(acc, 1)"), ("tl.sum", "tl.nothing")]
+)
+def test_a_wrong_or_unbuildable_kernel_warns_once_and_the_values_stay_right(
+    monkeypatch, triton_device, fault
+):
     generate = source.generate
     monkeypatch.setattr(source, "generate", lambda *a: generate(*a).replace(*fault))
     with pytest.warns(KernelWarning, match="cannot be used") as caught:
@@ -41,7 +45,9 @@ def test_triton_on_a_cpu_is_an_error(monkeypatch):
         fxprecision.linear(*operands(1, 5, 40, "cpu"), kernel="triton")
 
 
-def test_tuning_runs_once_a_bucket_and_rebuilds_a_damaged_cache(monkeypatch, tmp_path, triton_device):
+def test_tuning_runs_once_a_bucket_and_rebuilds_a_damaged_cache(
+    monkeypatch, tmp_path, triton_device
+):
     monkeypatch.setenv("FXPRECISION_CACHE_DIR", str(tmp_path))
     timed, tune = [], tuning.tune
     monkeypatch.setattr(tuning, "tune", lambda *a: timed.append(len(a[2])) or tune(*a))
@@ -72,9 +78,15 @@ def test_the_default_choice_of_kernel():
     assert choice(4096, role="lm_head")[0] == tiles.VENDOR
     assert choice(64, role="lm_head")[-1] == tiles.VENDOR
     assert choice(4096, role="lm_head", steps=(Step("tanh"),))[0] != tiles.VENDOR
-    assert tiles.VENDOR not in choice(4096, role="lm_head", batch_invariant=True) + choice(4096, role="router")
+    assert tiles.VENDOR not in choice(4096, role="lm_head", batch_invariant=True) + choice(
+        4096, role="router"
+    )
     routers = [choice(tokens, 128)[0] for tokens in (1, 64, 16384)]
-    assert [(t.family, t.splits > 1) for t in routers] == [("fma", False), ("dot", True), ("dot", False)]
+    assert [(t.family, t.splits > 1) for t in routers] == [
+        ("fma", False),
+        ("dot", True),
+        ("dot", False),
+    ]
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="names x86 targets")
@@ -90,7 +102,9 @@ def test_the_cpu_kernel_on_narrower_vectors(monkeypatch, target):
     every_half = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(FP16)[:, None]
     x = torch.tensor([[1.0], [1 + 2**-11], [0.37]])
     got = fxprecision.linear(x, every_half, out_dtype=FP16)
-    torch.testing.assert_close(got, (x * every_half.float().T).half(), rtol=0, atol=0, equal_nan=True)
+    torch.testing.assert_close(
+        got, (x * every_half.float().T).half(), rtol=0, atol=0, equal_nan=True
+    )
 
 
 _PLAIN = """
@@ -106,6 +120,9 @@ def test_no_triton_no_compiler_and_a_damaged_library(tmp_path):
     runs = [python("-c", _PLAIN, env=env)]
     (library,) = tmp_path.glob("*.so")
     library.write_bytes(library.read_bytes()[:5000])
-    runs += [python("-c", _PLAIN, env=env), python("-c", _PLAIN, env={**env, "CXX": "no-such-compiler"})]
+    runs += [
+        python("-c", _PLAIN, env=env),
+        python("-c", _PLAIN, env={**env, "CXX": "no-such-compiler"}),
+    ]
     assert [float(run.stdout) for run in runs] == [302.34375] * 3
     assert ["KernelWarning" in run.stderr for run in runs] == [False, False, True]

@@ -14,7 +14,9 @@ pytestmark = pytest.mark.filterwarnings("ignore:.* encountered in :RuntimeWarnin
 
 def leaves(m, n, k, device, dtypes=(BF16, BF16)):
     shapes = {(m, k): (dtypes[0], 1.0), (n, k): (dtypes[1], 3 * k**-0.5), (n,): (dtypes[1], 1.0)}
-    return [randn(*s, dtype=d, scale=c, device=device).requires_grad_() for s, (d, c) in shapes.items()]
+    return [
+        randn(*s, dtype=d, scale=c, device=device).requires_grad_() for s, (d, c) in shapes.items()
+    ]
 
 
 def check_gradients(ours, theirs, inputs):
@@ -31,7 +33,9 @@ def check_gradients(ours, theirs, inputs):
         assert error(a, b) < error(b.to(leaf.dtype), b) * 1.05 + 2e-5
 
 
-@pytest.mark.parametrize("dtypes", [(BF16, BF16), (BF16, FP32), (FP32, FP32), (FP16, FP16)], ids=str)
+@pytest.mark.parametrize(
+    "dtypes", [(BF16, BF16), (BF16, FP32), (FP32, FP32), (FP16, FP16)], ids=str
+)
 def test_linear(kernel_on, dtypes):
     kernel, device = kernel_on
     check_gradients(
@@ -76,7 +80,9 @@ def test_log_probs(kernel_on, softcap, dtypes):
         return log_probs_in_float64(logits / 0.7, labels)
 
     inputs = leaves(m, n, 24, device, dtypes)
-    check_gradients(lambda x, w, b: fxprecision.log_probs(x, w, labels, bias=b, **options), reference, inputs)
+    check_gradients(
+        lambda x, w, b: fxprecision.log_probs(x, w, labels, bias=b, **options), reference, inputs
+    )
     runs = [fxprecision.log_probs(*inputs[:2], labels, **options) for _ in range(2)]
     assert all(map(torch.equal, *runs))
 
@@ -84,9 +90,13 @@ def test_log_probs(kernel_on, softcap, dtypes):
 def test_log_probs_with_a_masked_vocabulary_and_batched_labels(kernel_on):
     kernel, device = kernel_on
     x, weight, _ = leaves(6, 300, 16, device)
-    mask = torch.zeros(300, device=device).masked_fill(torch.arange(300, device=device) >= 40, -torch.inf)
+    mask = torch.zeros(300, device=device).masked_fill(
+        torch.arange(300, device=device) >= 40, -torch.inf
+    )
     labels = torch.randint(40, (2, 3), device=device, dtype=torch.int32)
-    got = fxprecision.log_probs(x.view(2, 3, 16), weight, labels, bias=mask, entropy=True, kernel=kernel)
+    got = fxprecision.log_probs(
+        x.view(2, 3, 16), weight, labels, bias=mask, entropy=True, kernel=kernel
+    )
     want = log_probs_in_float64(exact(x.view(2, 3, 16), weight[:40]), labels.long())
     assert max(map(error, got, want)) < BOUND
     sum(got).sum().backward()

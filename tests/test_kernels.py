@@ -93,8 +93,20 @@ def test_any_layout(kernel_on):
     assert not fxprecision.linear(x[:, :0], weight[:, :0], kernel=kernel).any()
 
 
-def routed_in_float64(x, weight, top_k, *, bias=None, scoring="softmax", score_after=False,
-                      selection_bias=None, groups=1, top_groups=1, renormalize=False, scale=1.0):  # fmt: skip
+def routed_in_float64(
+    x,
+    weight,
+    top_k,
+    *,
+    bias=None,
+    scoring="softmax",
+    score_after=False,
+    selection_bias=None,
+    groups=1,
+    top_groups=1,
+    renormalize=False,
+    scale=1.0,
+):
     score = {
         "softmax": lambda t: t.softmax(-1),
         "sigmoid": torch.sigmoid,
@@ -123,13 +135,19 @@ FORMS = {
 }
 
 
-@pytest.mark.parametrize(("tokens", "hidden", "w_dtype"), [(2, 2880, FP32), (3, 50, BF16), (19, 96, BF16), (6, 1100, FP32)], ids=str)
+@pytest.mark.parametrize(
+    ("tokens", "hidden", "w_dtype"),
+    [(2, 2880, FP32), (3, 50, BF16), (19, 96, BF16), (6, 1100, FP32)],
+    ids=str,
+)
 @pytest.mark.parametrize("form", FORMS)
 def test_route(kernel_on, form, tokens, hidden, w_dtype):
     kernel, device = kernel_on
     experts, top_k, options = FORMS[form]
     x, weight = operands(tokens, experts, hidden, device, BF16, w_dtype)
-    biases = {k: randn(experts, dtype=FP32, scale=0.1, device=device) for k in options if "bias" in k}
+    biases = {
+        k: randn(experts, dtype=FP32, scale=0.1, device=device) for k in options if "bias" in k
+    }
     options = {**options, **biases}
     weights, ids = fxprecision.route(x, weight, top_k, kernel=kernel, **options)
     want_weights, want_ids = routed_in_float64(x, weight, top_k, **options)
@@ -144,7 +162,9 @@ def test_ties_go_to_the_lowest_id_and_nan_ranks_first(kernel_on, tokens):
 
     def ids(logits, top_k, **options):
         bias = torch.tensor(logits, device=device)
-        found = fxprecision.route(x, weight, top_k, bias=bias, score_after=True, kernel=kernel, **options)
+        found = fxprecision.route(
+            x, weight, top_k, bias=bias, score_after=True, kernel=kernel, **options
+        )
         return found[1].unique(dim=0).tolist()
 
     assert ids([0.0, -0.0] * 6, 3) == [[0, 1, 2]]
@@ -173,12 +193,17 @@ def test_roundings_masking_with_zero_and_kept_logits_agree_with_the_reference(ke
 @pytest.mark.parametrize("w_dtype", [BF16, FP32], ids=str)
 def test_batch_invariance_bit_for_bit(kernel_on, w_dtype):
     kernel, device = kernel_on
-    x, weight = operands(1024 if kernel != "triton" or device == "cuda" else 40, 40, 456, device, BF16, w_dtype)
+    x, weight = operands(
+        1024 if kernel != "triton" or device == "cuda" else 40, 40, 456, device, BF16, w_dtype
+    )
     options = {"batch_invariant": True, "kernel": kernel}
 
     def last_row(rows):
         logits = fxprecision.linear(rows, weight, softcap=3.0, **options)
-        return [t[-1] for t in (logits, *fxprecision.route(rows, weight, 4, renormalize=True, **options))]
+        return [
+            t[-1]
+            for t in (logits, *fxprecision.route(rows, weight, 4, renormalize=True, **options))
+        ]
 
     alone = last_row(x[-1:])
     for batch in (2, 17, len(x)):
@@ -190,7 +215,9 @@ def test_invariant_tiles_for_every_token_count_give_the_same_bits(triton_device,
     x, weight = operands(33, 40, 700, triton_device, BF16, w_dtype)
     card, found = launch.card_of(x.device), {}
     for tokens in (1, 64, 16384):
-        problem = dispatch.problem_of("store", Spec(batch_invariant=True), x[:1].expand(tokens, -1), weight, None)
+        problem = dispatch.problem_of(
+            "store", Spec(batch_invariant=True), x[:1].expand(tokens, -1), weight, None
+        )
         for tile in tiles.candidates(problem, card)[:2]:
             found[tile] = launch.build(problem, tile, card)(x, weight, None)
     assert {tile.splits > 1 for tile in found} == {True, False}
@@ -200,13 +227,18 @@ def test_invariant_tiles_for_every_token_count_give_the_same_bits(triton_device,
 def test_offsets_are_64_bit_for_16384_by_151936_logits(triton_device):
     """Run the last program of that launch, with the output placed so that only its tile exists."""
     m, n = 16384, 151936
-    x, weight = (t.expand(size, -1) for t, size in zip(operands(1, 1, 16, triton_device), (m, n), strict=True))
+    x, weight = (
+        t.expand(size, -1)
+        for t, size in zip(operands(1, 1, 16, triton_device), (m, n), strict=True)
+    )
     problem = dispatch.problem_of("store", Spec(), x, weight, None)
     tile = tiles.candidates(problem, tiles.CARDS["sm_90"])[0]
     last = (m // tile.m) * (n // tile.n) - 1
     first_row = m - tile.m
     assert first_row * n > 2**31
-    text = source.generate(problem, tile).replace("tl.program_id(0)", f"(tl.program_id(0) + {last})")
+    text = source.generate(problem, tile).replace(
+        "tl.program_id(0)", f"(tl.program_id(0) + {last})"
+    )
     text = text.replace("OUT + rows * N", f"OUT + (rows * N - {first_row * n})")
     out = torch.zeros(tile.m, n, device=triton_device)
     launch.load(text).gemm[(1,)](x, weight, None, out, m, n, 16, 0, 1, 0, 1, num_warps=tile.warps)

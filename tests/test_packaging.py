@@ -28,7 +28,9 @@ print(out.dtype, sys.modules["fxprecision.passes.lower"].__file__.startswith(sys
 def repository(tmp_path_factory):
     copy = tmp_path_factory.mktemp("source")
     for name in ("fxprecision", "passes"):
-        shutil.copytree(ROOT / name, copy / name, symlinks=True, ignore=shutil.ignore_patterns("__pycache__"))
+        shutil.copytree(
+            ROOT / name, copy / name, symlinks=True, ignore=shutil.ignore_patterns("__pycache__")
+        )
     for name in ("pyproject.toml", "README.md"):
         shutil.copy(ROOT / name, copy)
     identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
@@ -46,11 +48,30 @@ def test_an_installed_copy_runs(repository, tmp_path, source):
         (requirement,) = tmp_path.glob("*.whl")
         names = zipfile.ZipFile(requirement).namelist()
         assert all(name.startswith("fxprecision") for name in names)
-        assert {"sample.txt", "report.html.jinja", "vector.h"} <= {n.rpartition("/")[2] for n in names}
+        assert {"sample.txt", "report.html.jinja", "vector.h"} <= {
+            n.rpartition("/")[2] for n in names
+        }
     venv.create(tmp_path / "env")
     interpreter = tmp_path / "env/bin/python"
-    python("-m", "pip", "--python", interpreter, "install", "-q", "--no-deps", requirement, cwd=tmp_path)
+    python(
+        "-m",
+        "pip",
+        "--python",
+        interpreter,
+        "install",
+        "-q",
+        "--no-deps",
+        requirement,
+        cwd=tmp_path,
+    )
     site = next((tmp_path / "env").glob("lib/*/site-packages"))
-    (site / "borrowed.pth").write_text(sysconfig.get_path("purelib"))  # torch, but not its .pth files
-    done = subprocess.run([interpreter, "-W", "error::RuntimeWarning", "-c", _USE], cwd=tmp_path, capture_output=True, text=True)
+    (site / "borrowed.pth").write_text(
+        sysconfig.get_path("purelib")
+    )  # torch, but not its .pth files
+    done = subprocess.run(
+        [interpreter, "-W", "error::RuntimeWarning", "-c", _USE],
+        cwd=tmp_path,
+        capture_output=True,
+        text=True,
+    )
     assert done.stdout.split() == ["torch.float32", "True"], done.stderr

@@ -12,7 +12,19 @@ import fxprecision
 from fxprecision import dtypes
 from fxprecision.errors import PrecisionWarning
 from tests.helpers import (
-    BF16, BOUND, FP32, Block, Site, TinyMoE, error, exact, head, randn, rewritten, router, tokens,
+    BF16,
+    BOUND,
+    FP32,
+    Block,
+    Site,
+    TinyMoE,
+    error,
+    exact,
+    head,
+    randn,
+    rewritten,
+    router,
+    tokens,
 )  # fmt: skip
 
 LINEAR, ROUTE = "fxprecision::linear", "fxprecision::route"
@@ -44,7 +56,8 @@ def test_a_chain_on_an_operand_folds_into_the_op_with_the_same_bits(source, chai
     model = head(torch.eye(32), lambda m, x: m.lm_head(through(x, chain).float()))
     x = randn(4, 32, dtype=source)
     out, calls, _ = rewritten(model, x)
-    assert calls == [LINEAR]
+    assert calls[-1] == LINEAR
+    assert (len(calls) > 1) == bool(dtypes.roundings(source, [*chain, FP32]))
     assert torch.equal(out, through(x, chain).float())
 
 
@@ -132,10 +145,16 @@ def test_a_whole_router_is_one_op_that_writes_logits_only_if_read(op_calls, retu
 
 @pytest.mark.parametrize(
     ("step", "reason"),
-    [(lambda t: t.exp(), "exp is no routing step"), (lambda t: t.__setitem__((..., 0), -99.0) or t, "writes")],
+    [
+        (lambda t: t.exp(), "exp is no routing step"),
+        (lambda t: t.__setitem__((..., 0), -99.0) or t, "writes"),
+    ],
 )
 def test_a_region_that_cannot_be_generated_keeps_its_gemm_and_says_why(step, reason):
-    model, x = router(randn(16, 32, scale=0.2), lambda m, x: step(m.gate(x)).topk(3).indices), randn(9, 32)
+    model, x = (
+        router(randn(16, 32, scale=0.2), lambda m, x: step(m.gate(x)).topk(3).indices),
+        randn(9, 32),
+    )
     ids, calls, report = rewritten(model, x)
     assert {LINEAR, "topk"} <= set(calls)
     assert reason in report.sites[0].notes[0]

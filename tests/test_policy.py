@@ -32,13 +32,20 @@ def load(tmp_path, content):
 @pytest.mark.parametrize(
     "content",
     [
-        *(TEXT.encode(e) for e in ("utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-16-le", "utf-32")),
+        *(
+            TEXT.encode(e)
+            for e in ("utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-16-le", "utf-32")
+        ),
         TEXT.replace("\n", "\r\n"),
         TEXT.replace("\n", " \t\n"),
         "# caf\u00e9\n---\n" + TEXT.replace("lm_head", "LM_HEAD  # the head"),
         json.dumps(yaml.safe_load(TEXT), indent="\t"),
-        TEXT.replace("bfloat16", "BF16").replace("[float16", "[half").replace("float32", "torch.Float32"),
-        TEXT.replace("- role: lm_head", "- {role: lm_head, weight_dtype: keep, output_dtype: [fp32]}"),
+        TEXT.replace("bfloat16", "BF16")
+        .replace("[float16", "[half")
+        .replace("float32", "torch.Float32"),
+        TEXT.replace(
+            "- role: lm_head", "- {role: lm_head, weight_dtype: keep, output_dtype: [fp32]}"
+        ),
         TEXT.replace("- role: lm_head", "- <<: {role: router}\n    role: lm_head"),
     ],
     ids=range(13),
@@ -71,7 +78,13 @@ def test_files_as_people_save_them_mean_the_same(tmp_path, content):
         (TEXT, "rules: " + "[" * 5000, 1, "nesting"),
         (TEXT, "rules: &a [*a]", 1, "no finished anchor"),
         (TEXT, "#" * 300_000, 1, "256 KiB"),
-        (TEXT, "a0: &a0 [x]\n" + "".join(f"a{i + 1}: &a{i + 1} [{f'*a{i},' * 9}]\n" for i in range(12)), 6, "aliases expanded"),
+        (
+            TEXT,
+            "a0: &a0 [x]\n"
+            + "".join(f"a{i + 1}: &a{i + 1} [{f'*a{i},' * 9}]\n" for i in range(12)),
+            6,
+            "aliases expanded",
+        ),
     ],
     ids=range(22),
 )
@@ -101,7 +114,9 @@ def test_fingerprints_follow_meaning():
     changes = [{}, {"weight_dtype": torch.bfloat16}, {"batch_invariant": True}, {"ignore": ["a"]}]
     changes += [{"grad_dtype": "bf16"}, {"output_dtype": "keep"}, {"bias_dtype": "keep"}]
     assert len({Policy.load(policy(**change)).fingerprint for change in changes}) == len(changes)
-    assert Policy.load({"rules": [{"role": "lm_head"}, {"role": "router"}]}) == Policy.load("accurate")
+    assert Policy.load({"rules": [{"role": "lm_head"}, {"role": "router"}]}) == Policy.load(
+        "accurate"
+    )
     assert Policy.load("fp32-lm-head").fingerprint != Policy.load("native-lm-head").fingerprint
     assert Policy.load("accurate").fingerprint == "d6d0c6698d297bd0"  # users store and compare it
 

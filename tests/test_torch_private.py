@@ -12,7 +12,9 @@ from tests.helpers import BF16, head, randn
 
 def seen_by_backend(look, function, *inputs, **options):
     seen = []
-    torch.compile(function, backend=lambda m, _: seen.append(look(m.graph)) or m, **options)(*inputs)
+    torch.compile(function, backend=lambda m, _: seen.append(look(m.graph)) or m, **options)(
+        *inputs
+    )
     return seen
 
 
@@ -36,7 +38,11 @@ def test_assert_on_device():
 
 
 def test_op_names_and_arguments():
-    assert private.op_name(torch.ops.aten.add.Tensor) == private.op_name(torch.ops.aten.add) == "aten::add"
+    assert (
+        private.op_name(torch.ops.aten.add.Tensor)
+        == private.op_name(torch.ops.aten.add)
+        == "aten::add"
+    )
     assert private.op_name(torch.add) is None
     assert private.op_arguments("aten::topk")[:2] == ["self", "k"]
     assert private.op_arguments("nobody::nothing") is None
@@ -56,7 +62,9 @@ def test_a_mode_can_be_pushed_inside_a_compiled_checkpoint():
         private.change_mode_stack(lambda: mode.__exit__(None, None, None))
         return x
 
-    function = torch.compile(lambda x: checkpoint(inner, x, use_reentrant=False), backend="eager", fullgraph=True)
+    function = torch.compile(
+        lambda x: checkpoint(inner, x, use_reentrant=False), backend="eager", fullgraph=True
+    )
     assert function(torch.ones(1)) == -2
 
 
@@ -105,7 +113,9 @@ def test_what_a_backend_can_learn_of_its_frame():
 def test_inductor_entry_points():
     assert "max_autotune" in private.inductor_options()
     assert private.inductor_patches("reduce-overhead", {}) == {"triton.cudagraphs": True}
-    function = torch.compile(lambda x: x.t(), backend=lambda m, i: private.compile_with_inductor(m, i, {}))
+    function = torch.compile(
+        lambda x: x.t(), backend=lambda m, i: private.compile_with_inductor(m, i, {})
+    )
     assert function(torch.ones(1, 2)).shape == (2, 1)
     private.reset_cuda_graphs()
     assert private.is_restart(torch._dynamo.exc.RestartAnalysis())

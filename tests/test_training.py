@@ -8,14 +8,30 @@ import torch.nn.functional as F
 
 import fxprecision
 from tests.helpers import (
-    BF16, BOUND, FP32, TinyMoE, compiled, error, exact, head, policy, randn, rewritten, router, tokens,
+    BF16,
+    BOUND,
+    FP32,
+    TinyMoE,
+    compiled,
+    error,
+    exact,
+    head,
+    policy,
+    randn,
+    rewritten,
+    router,
+    tokens,
 )  # fmt: skip
 from tests.training import by_hand, losses_of
 
 LOSSES = {
     "mean": lambda z, y: F.cross_entropy(z.float().view(-1, z.size(-1)), y.view(-1)),
-    "shifted": lambda z, y: F.cross_entropy(z[:, :-1].contiguous().flatten(0, 1) / 0.7, y[:, 1:].flatten(), reduction="sum"),
-    "ignored": lambda z, y: F.cross_entropy(z.flatten(0, 1), y.flatten(), ignore_index=3, reduction="none"),
+    "shifted": lambda z, y: F.cross_entropy(
+        z[:, :-1].contiguous().flatten(0, 1) / 0.7, y[:, 1:].flatten(), reduction="sum"
+    ),
+    "ignored": lambda z, y: F.cross_entropy(
+        z.flatten(0, 1), y.flatten(), ignore_index=3, reduction="none"
+    ),
     "gather": lambda z, y: z.log_softmax(-1).gather(-1, y.unsqueeze(-1)).squeeze(-1),
     "nll": lambda z, y: F.nll_loss(F.log_softmax(z, dim=-1).view(-1, 50), y.view(-1)),
 }
@@ -29,7 +45,9 @@ KEPT = {
 @pytest.mark.parametrize("dynamic", [False, True])
 @pytest.mark.parametrize("form", LOSSES)
 def test_a_head_that_feeds_only_a_loss_stores_no_logits(op_calls, form, dynamic):
-    model = head(randn(50, 32, dtype=FP32, scale=0.3), lambda m, x, y: LOSSES[form](m.lm_head(x.float()), y))
+    model = head(
+        randn(50, 32, dtype=FP32, scale=0.3), lambda m, x, y: LOSSES[form](m.lm_head(x.float()), y)
+    )
     x, labels = randn(2, 6, 32), torch.arange(12).view(2, 6)
     out, calls, report = rewritten(model, x, labels, dynamic=dynamic)
     assert "fxprecision::linear" not in calls
@@ -61,13 +79,18 @@ def test_a_tied_weight_gets_both_gradients_and_stays_one_parameter():
     assert list(model.state_dict()) == keys
 
 
-@pytest.mark.parametrize(("grad_dtype", "low", "high"), [("float32", 0, 2e-5), ("bfloat16", 1e-4, 4e-3)])
+@pytest.mark.parametrize(
+    ("grad_dtype", "low", "high"), [("float32", 0, 2e-5), ("bfloat16", 1e-4, 4e-3)]
+)
 def test_fp32_masters_under_autocast_with_an_auxiliary_loss(grad_dtype, low, high):
     def loss(logits):
         weights = logits.softmax(-1).topk(2).values.to(torch.promote_types(logits.dtype, FP32))
         return weights[:, 0].sum() + logits.logsumexp(-1).square().mean()
 
-    model, x = router(randn(8, 32, dtype=FP32, scale=0.2), lambda m, x: loss(m.gate(x).float())), randn(9, 32)
+    model, x = (
+        router(randn(8, 32, dtype=FP32, scale=0.2), lambda m, x: loss(m.gate(x).float())),
+        randn(9, 32),
+    )
     with torch.autocast("cpu", BF16):
         out = compiled(model, policy=policy(grad_dtype=grad_dtype))(x)
     weight = model.gate.weight.detach().double().requires_grad_()

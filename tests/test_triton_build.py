@@ -8,12 +8,19 @@ from tests.helpers import python
 
 pytest.importorskip("triton")
 
-_ROWS = r"(deepseek-v3/router(-invariant)?/fp32|granite.*/router/bf16|gemma.*/(head|log-probs.*|head-backward/x))/M=(1|4096)$"
+_ROWS = (
+    r"(deepseek-v3/router(-invariant)?/fp32|granite.*/router/bf16"
+    r"|gemma.*/(head|log-probs.*|head-backward/x))/M=(1|4096)$"
+)
 
 
 @pytest.mark.parametrize("target", ["sm_80", "sm_90", "sm_100", "gfx942"])
 def test_kernels_build_within_each_cards_limits(target):
-    rows = json.loads(python("-m", "benchmarks.kernel_report", "--target", target, "--json", "--only", _ROWS).stdout)
+    rows = json.loads(
+        python(
+            "-m", "benchmarks.kernel_report", "--target", target, "--json", "--only", _ROWS
+        ).stdout
+    )
     assert len(rows) >= 11
     for row in rows:
         assert (row["spill_bytes"], row["uses_tf32"]) == (0, False), row
@@ -29,8 +36,8 @@ from fxprecision.kernels.gpu import source
 
 case = next(c for c in kernel_report.cases() if c.name == "deepseek-v3/head/M=4096")
 generate = source.generate
-for edit in (lambda text: text, lambda text: re.sub(r"acc = tl.fma\\((.*), 1.0, acc\\)", r"acc += \\1", text)):
-    source.generate = lambda *arguments: edit(generate(*arguments))
+for form in (r"\\g<0>", r"acc += \\1"):
+    source.generate = lambda *a: re.sub(r"acc = tl.fma\\((.*), 1.0, acc\\)", form, generate(*a))
     _, tile, binary = next(kernel_report.compiled(case, "sm_90"))
     adds = re.findall(r"\\b(?:fma|add)(?:\\.rn)?\\.f32\\b", binary.asm["ptx"])
     print(len(adds) / (tile.m * tile.n / tile.warps / 32))

@@ -9,8 +9,21 @@ import torch.nn.functional as F
 import fxprecision
 from fxprecision.errors import PrecisionWarning
 from tests.helpers import (
-    BF16, BOUND, FP16, FP32, TinyMoE, compiled, error, exact, head, padded, policy, python, randn,
-    router, tokens,
+    BF16,
+    BOUND,
+    FP16,
+    FP32,
+    TinyMoE,
+    compiled,
+    error,
+    exact,
+    head,
+    padded,
+    policy,
+    python,
+    randn,
+    router,
+    tokens,
 )  # fmt: skip
 
 
@@ -227,7 +240,12 @@ def test_a_lossy_cast_that_the_model_puts_on_an_operand_stays(prepare):
     [
         ({"weight_dtype": "bf16"}, FP32, BF16, FP32),
         ({"compute_dtype": "fp16"}, FP16, FP16, FP32),
-        ({"weight_dtype": "bf16", "compute_dtype": "native", "output_dtype": "keep"}, BF16, BF16, FP32),
+        (
+            {"weight_dtype": "bf16", "compute_dtype": "native", "output_dtype": "keep"},
+            BF16,
+            BF16,
+            FP32,
+        ),
         ({"compute_dtype": "fp64", "output_dtype": "fp64"}, FP32, FP32, torch.float64),
     ],
     ids=str,
@@ -240,14 +258,18 @@ def test_rule_fields(prepare, fields, x_dtype, w_dtype, out_dtype):
     assert error(logits, want) < (BOUND if out_dtype == FP32 else 1e-14)
 
 
-@pytest.mark.parametrize(("bias_dtype", "expert"), [("float32", 1), ("logits", 1), ("bf16", 0), ("keep", 0)])
+@pytest.mark.parametrize(
+    ("bias_dtype", "expert"), [("float32", 1), ("logits", 1), ("bf16", 0), ("keep", 0)]
+)
 def test_bias_dtype(bias_dtype, expert):
     model, x = biased_router()
     assert compiled(model, policy=policy(bias_dtype=bias_dtype))(x)[1][0] == expert
 
 
 def test_a_model_with_no_site_gives_stock_inductors_bits():
-    model = torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.GELU(), torch.nn.Linear(64, 9)).to(BF16)
+    model = torch.nn.Sequential(
+        torch.nn.Linear(64, 64), torch.nn.GELU(), torch.nn.Linear(64, 9)
+    ).to(BF16)
     x = randn(7, 64)
     with torch.no_grad():
         assert torch.equal(compiled(model)(x), torch.compile(model)(x))
@@ -258,7 +280,10 @@ def test_a_whole_model_on_the_triton_kernels(triton_device, op_calls):
     model, ids = TinyMoE(layers=1).to(triton_device), tokens(1, 5).to(triton_device)
     with torch.no_grad():
         logits = compiled(model, kernel="triton")(ids)
-    assert [(call.tail, call.spec.kernel) for call in op_calls] == [("route", "triton"), ("store", "triton")]
+    assert [(call.tail, call.spec.kernel) for call in op_calls] == [
+        ("route", "triton"),
+        ("store", "triton"),
+    ]
     routed = exact(op_calls[0].x, model.layers[0].gate.weight).topk(2).indices
     assert torch.equal(op_calls[0].result[1], routed)
     assert error(logits[0], exact(op_calls[1].x, model.lm_head.weight)) < BOUND

@@ -71,7 +71,9 @@ def test_explain(name):
 @pytest.mark.parametrize("name", ["mixtral", "deepseek_v3", "llama"])
 def test_renamed_modules_are_found_alike(name):
     model, inputs = zoo.build(name)
-    weights = {role: {model.get_parameter(n) for n in names} for role, names in zoo.truth(model).items()}
+    weights = {
+        role: {model.get_parameter(n) for n in names} for role, names in zoo.truth(model).items()
+    }
     for parent in list(model.modules()):
         for old in {"gate", "lm_head"} & set(parent._modules):
             child = parent._modules["thing"] = parent._modules.pop(old)
@@ -94,7 +96,9 @@ def watch(model):
             module.register_forward_hook(
                 lambda m, args, kwargs, out: routed.append((m, args, kwargs, out)), with_kwargs=True
             )
-        elif path.endswith((".experts", ".norm", ".final_layer_norm", ".final_layernorm", ".ln_f", ".norm_f")):
+        elif path.endswith(
+            (".experts", ".norm", ".final_layer_norm", ".final_layernorm", ".ln_f", ".norm_f")
+        ):
             module.register_forward_hook(lambda m, args, out: seen.append(dtypes_of((args, out))))
     return routed, seen
 
@@ -104,11 +108,15 @@ def check_router(module, args, kwargs, output):
     twin = copy.deepcopy(module).float()
     twin._forward_hooks.clear()
     wide = [a.float() if torch.is_tensor(a) and a.is_floating_point() else a for a in args]
+    if type(module).__name__ == "ErgoTopkRouter":  # it is fp32 already, and rounds to x's dtype
+        wide = args
     outputs = [o if isinstance(o, tuple) else (o,) for o in (output, twin(*wide, **kwargs))]
     for got, want in zip(*outputs, strict=True):
         if torch.is_tensor(got):  # sorted, since `topk(sorted=False)` promises no order
             limit = 1e-5 if got.dtype == FP32 and got.shape[-1] >= 8 else 4e-3
-            assert error(got.sort(-1).values, want.sort(-1).values) <= limit * got.is_floating_point()
+            assert (
+                error(got.sort(-1).values, want.sort(-1).values) <= limit * got.is_floating_point()
+            )
 
 
 @pytest.mark.parametrize("route", ["compiled", "applied"])

@@ -16,7 +16,19 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 import fxprecision
 from fxprecision.errors import PrecisionWarning
 from fxprecision.ops import witness
-from tests.helpers import BF16, BOUND, FP32, TinyMoE, compiled, error, exact, head, randn, rewritten, tokens
+from tests.helpers import (
+    BF16,
+    BOUND,
+    FP32,
+    TinyMoE,
+    compiled,
+    error,
+    exact,
+    head,
+    randn,
+    rewritten,
+    tokens,
+)
 from tests.training import by_hand, losses_of
 
 
@@ -89,7 +101,9 @@ def sharded_log_probs(mesh):
     shard = distribute_tensor(weight, mesh, [Shard(0)]).requires_grad_()
     with torch.profiler.profile(record_shapes=True) as profile:
         got = fxprecision.log_probs(x, shard, labels, entropy=True)
-    sent = [e.input_shapes[0] for e in profile.events() if e.name.startswith("_c10d_functional::all")]
+    sent = [
+        e.input_shapes[0] for e in profile.events() if e.name.startswith("_c10d_functional::all")
+    ]
     assert sent == [[1, 4, 6]]
     wide = [t.detach().double().requires_grad_() for t in (x, weight)]
     log_p, kept = exact(*wide).log_softmax(-1), labels >= 0

@@ -33,7 +33,9 @@ def _say(message: str) -> None:
 
 
 def explain(model: Model, policy: str | None, as_json: bool) -> tuple[str, int]:
-    *_, report = weightless.survey(model.name, resolve(policy), model.dtype, model.trust_remote_code, _say)
+    *_, report = weightless.survey(
+        model.name, resolve(policy), model.dtype, model.trust_remote_code, _say
+    )
     return report.to_json() if as_json else str(report), 0
 
 
@@ -45,7 +47,9 @@ def check(model: Model, policy: str, as_json: bool) -> tuple[str, int]:
             raise
         return _verdict([str(error)], [], as_json)
     try:
-        built, whole, report = weightless.survey(model.name, loaded, model.dtype, model.trust_remote_code, _say)
+        built, whole, report = weightless.survey(
+            model.name, loaded, model.dtype, model.trust_remote_code, _say
+        )
     except PolicyError as error:
         return _verdict([str(error)], [], as_json)
     findings = weightless.findings(model.name, built, whole, report)
@@ -79,7 +83,12 @@ def _with_progress(batches: Iterable[Batch], total: int, label: str) -> Iterator
 
 
 def compare(
-    model: Model, path: Path | None, tokens: int, policies: list[str], html: Path | None, as_json: bool
+    model: Model,
+    path: Path | None,
+    tokens: int,
+    policies: list[str],
+    html: Path | None,
+    as_json: bool,
 ) -> tuple[str, int]:
     named = comparison.named(policies or comparison.DEFAULT_POLICIES)
     if html is not None:
@@ -91,7 +100,9 @@ def compare(
     for batch in _with_progress(text.batches(loaded, path, tokens, _WINDOW), tokens, "comparing"):
         measurement.add(batch)
     if measurement.tokens < tokens and (path or loaded.inputs is None):
-        measurement.notes.append(f"The text ended after {measurement.tokens} of the {tokens} tokens asked for.")
+        measurement.notes.append(
+            f"The text ended after {measurement.tokens} of the {tokens} tokens asked for."
+        )
     result = comparison.summarise(measurement, model.name)
     if html is not None:
         html.write_text(html_report.render(result), encoding="utf-8", errors="replace")
@@ -114,7 +125,8 @@ def tune(
         """Every other window of the text, or one half of a factory's batch."""
         if own_inputs:
             halves = torch_private.tree_map(
-                lambda v: v.tensor_split(2)[index] if isinstance(v, Tensor) and v.dim() else v, own_inputs
+                lambda v: v.tensor_split(2)[index] if isinstance(v, Tensor) and v.dim() else v,
+                own_inputs,
             )
             sizes = [v.numel() for v in torch_private.tree_leaves(halves) if isinstance(v, Tensor)]
             return [text.of_inputs(halves)] * all(sizes)

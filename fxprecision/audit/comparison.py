@@ -12,7 +12,7 @@ from fxprecision import trace
 from fxprecision.audit import text
 from fxprecision.audit.measurement import UNCHANGED, Measurement
 from fxprecision.audit.verdict import percent, verdict
-from fxprecision.policy import Policy, PolicySource
+from fxprecision.policy import Policy
 
 DEFAULT_POLICIES = ("bf16", "accurate")
 OCTAVES = (-8, 10)  # the range of the margin histogram, in powers of two
@@ -31,7 +31,12 @@ class Comparison:
         """Return each table's title, header and rows."""
         data = self.data
         summary = [
-            [name, _rate(s["wrong_in_any_layer"]), *_logit_cells(s["head"]), f"{s['milliseconds']:.1f}"]
+            [
+                name,
+                _rate(s["wrong_in_any_layer"]),
+                *_logit_cells(s["head"]),
+                f"{s['milliseconds']:.1f}",
+            ]
             for name, s in data["summary"].items()
         ]
         routers = [
@@ -53,13 +58,22 @@ class Comparison:
         ]
         logit_header = ["changed greedy tokens", "KL", "log-prob error: mean / p99 / max"]
         tables = [
-            ("Each router, on its own input", ["router", "policy", "wrong expert sets", "ties", "margin: median / p1", "ms"], routers),
             (
-                f"At the sites, against float64 on the same input (time: eager, {data['timed_tokens']} tokens)",
+                "Each router, on its own input",
+                ["router", "policy", "wrong expert sets", "ties", "margin: median / p1", "ms"],
+                routers,
+            ),
+            (
+                "At the sites, against float64 on the same input "
+                f"(time: eager, {data['timed_tokens']} tokens)",
                 ["policy", "wrong experts in any layer", *logit_header, "ms"],
                 summary,
             ),
-            ("End to end, against the model with float64 sites", ["policy", *logit_header, "perplexity"], drift),
+            (
+                "End to end, against the model with float64 sites",
+                ["policy", *logit_header, "perplexity"],
+                drift,
+            ),
         ]
         return [table for table in tables if table[2]]
 
@@ -86,13 +100,13 @@ def _logit_cells(errors: dict[str, Any] | None) -> list[str]:
     return [_rate(errors["changed_tokens"]), f"{errors['kl']:.1e}", spread]
 
 
-def named(policies: "Iterable[PolicySource] | Mapping[str, PolicySource] | PolicySource") -> dict[str, Policy]:
+def named(policies: Any) -> dict[str, Policy]:
     """Load policies under distinct names, after the model as it is."""
     if isinstance(policies, Mapping) and not {"rules", "contracts", "version"} & set(policies):
         pairs = [(name, Policy.load(source)) for name, source in policies.items()]
     else:
         several = isinstance(policies, Iterable) and not isinstance(policies, str | Mapping)
-        loaded = [Policy.load(source) for source in (policies if several else [policies])]  # type: ignore[union-attr,list-item]
+        loaded = [Policy.load(source) for source in (policies if several else [policies])]
         pairs = [(policy.name, policy) for policy in loaded]
     result = {UNCHANGED: Policy.load({"rules": []})}
     for i, (name, policy) in enumerate(pairs, 1):
@@ -134,8 +148,12 @@ def summarise(measured: Measurement, model_name: str) -> Comparison:
     summary = {
         name: {
             "fingerprint": policy.fingerprint,
-            "wrong_in_any_layer": measured.any_layer[name].summary() if measured.any_layer else None,
-            "head": max((h[name] for h in heads), key=lambda r: r["log_prob_error"]["mean"], default=None),
+            "wrong_in_any_layer": measured.any_layer[name].summary()
+            if measured.any_layer
+            else None,
+            "head": max(
+                (h[name] for h in heads), key=lambda r: r["log_prob_error"]["mean"], default=None
+            ),
             "milliseconds": sum(site["policies"][name]["milliseconds"] for site in sites),
         }
         for name, policy in measured.policies.items()
@@ -147,7 +165,10 @@ def summarise(measured: Measurement, model_name: str) -> Comparison:
         "summary": summary,
         "sites": sites,
         "end_to_end": {name: errors.summary() for name, errors in measured.drift.items()},
-        "margin_in_bf16_steps": {"from_octave": OCTAVES[0], "counts": measured.margins_in_steps.by_octave(*OCTAVES)},
+        "margin_in_bf16_steps": {
+            "from_octave": OCTAVES[0],
+            "counts": measured.margins_in_steps.by_octave(*OCTAVES),
+        },
         "examples": dict(measured.examples),
         "notes": measured.notes,
     }

@@ -112,7 +112,9 @@ def with_weights(name: str, dtype: str | None, device: str | None, trust: bool) 
         return from_factory(name)
     config, auto, chosen = _configure(name, dtype, trust)
     try:
-        tokenizer = need("transformers", "hf").AutoTokenizer.from_pretrained(name, trust_remote_code=trust)
+        tokenizer = need("transformers", "hf").AutoTokenizer.from_pretrained(
+            name, trust_remote_code=trust
+        )
         model = auto.from_pretrained(name, config=config, dtype=chosen, trust_remote_code=trust)
         model.to(device or ("cuda" if torch.cuda.is_available() else "cpu"))
     except Exception as error:

@@ -11,7 +11,7 @@ from fxprecision import torch_private, trace
 from fxprecision.audit.replay import Outcome, Replay, modules_of
 from fxprecision.audit.tallies import LogitErrors, Rate, Spread
 from fxprecision.audit.text import Batch
-from fxprecision.binding import handle, placement
+from fxprecision.binding import placement, wrapper
 from fxprecision.errors import InputError
 from fxprecision.passes.context import Found
 from fxprecision.policy import ROLES, Policy, rule_for
@@ -58,7 +58,9 @@ class Measurement:
         first = not self.found
         if first:
             self._prepare(batch)
-        recorder, output = trace.record(self.model, batch.inputs, FLOAT64, self._modules.__contains__)
+        recorder, output = trace.record(
+            self.model, batch.inputs, FLOAT64, self._modules.__contains__
+        )
         labels = None
         if batch.ids is not None:
             labels = nn.functional.pad(batch.ids[:, 1:], (0, 1), value=-1).flatten()
@@ -141,7 +143,9 @@ class Measurement:
                 right, taken = (batch.decode([top]) for top in tops)
             else:
                 sets = [set(o.ids[row].tolist()) for o in (want, got) if o.ids is not None]
-                right, taken = (f"expert {', '.join(map(str, a - b))}" for a, b in (sets, sets[::-1]))
+                right, taken = (
+                    f"expert {', '.join(map(str, a - b))}" for a, b in (sets, sets[::-1])
+                )
             context = batch.decode(ids[max(0, at - 12) : at])
             where = {"role": kind, "site": found.site.weight, "context": context}
             self.examples[name].append(
@@ -151,14 +155,21 @@ class Measurement:
     def _add_drift(self, batch: Batch, unchanged: Any, labels: Tensor | None) -> None:
         widths = {f.site.shape[0] for f in self.found.values() if f.site.role == "lm_head"}
 
-        def logits_in(output: Any) -> Tensor | None:
+        def logits_in(output: Any) -> Any:
             leaves = torch_private.tree_leaves(getattr(output, "logits", output))
-            return next((t for t in leaves if isinstance(t, Tensor) and t.shape[-1:] and t.shape[-1] in widths), None)
+            return next(
+                (
+                    t
+                    for t in leaves
+                    if isinstance(t, Tensor) and t.shape[-1:] and t.shape[-1] in widths
+                ),
+                None,
+            )
 
         def run(name: str) -> Any:
             with (
                 trace.rehearsal(self.model, batch.inputs) as (args, kwargs),
-                handle.installed(self.model, self._bindings[name]),
+                wrapper.installed(self.model, self._bindings[name]),
                 torch.compiler.set_stance("force_eager"),
             ):
                 return logits_in(self.model(*args, **kwargs))

@@ -21,7 +21,9 @@ def _wrong_by_layer(data: dict[str, Any], figure: Any) -> bool:
         rates = [router[name]["wrong_experts"] for router in routers]
         axes.plot([100 * rate["rate"] for rate in rates], label=name, linewidth=1, **_style(i))
         low, high = ([100 * rate["interval"][end] for rate in rates] for end in (0, 1))
-        axes.fill_between(range(len(rates)), low, high, color=_COLOURS[i % 6], alpha=0.1, linewidth=0)
+        axes.fill_between(
+            range(len(rates)), low, high, color=_COLOURS[i % 6], alpha=0.1, linewidth=0
+        )
     axes.set(xlabel="router, in the order run", ylabel="tokens with a wrong expert set (%)")
     axes.xaxis.get_major_locator().set_params(integer=True)
     figure.legend(loc="outside upper center", ncols=4, frameon=False)
@@ -36,21 +38,29 @@ def _margins(data: dict[str, Any], figure: Any) -> bool:
     axes.bar(octaves, shares, width=0.94, align="edge", color=colours)
     axes.axvline(0, color="black", linewidth=1)
     axes.set_xticks(octaves[::2], [f"1/{2**-o}" if o < 0 else str(2**o) for o in octaves[::2]])
-    axes.set(xlabel="gap from the last chosen expert to the next, in bf16 steps", ylabel="choices (%)")
+    axes.set(
+        xlabel="gap from the last chosen expert to the next, in bf16 steps", ylabel="choices (%)"
+    )
     axes.set_title(f"{sum(shares[:-start]):.1f}% of choices lie within one step", fontsize=10)
     return any(counts)
 
 
 def _accuracy_and_cost(data: dict[str, Any], figure: Any) -> bool:
-    roles = [role for role in ("router", "lm_head") if any(s["role"] == role for s in data["sites"])]
+    roles = [
+        role for role in ("router", "lm_head") if any(s["role"] == role for s in data["sites"])
+    ]
     for role, axes in zip(roles, figure.subplots(1, len(roles), squeeze=False)[0], strict=True):
         for i, (name, summary) in enumerate(data["summary"].items()):
-            cost = sum(s["policies"][name]["milliseconds"] for s in data["sites"] if s["role"] == role)
+            cost = sum(
+                s["policies"][name]["milliseconds"] for s in data["sites"] if s["role"] == role
+            )
             if role == "router":
                 error = 100 * (summary["wrong_in_any_layer"] or {"rate": 0})["rate"]
             else:
                 error = max(summary["head"]["log_prob_error"]["mean"], 1e-16)
-            axes.plot([cost], [error], linestyle="", label=name if role == roles[0] else None, **_style(i))
+            axes.plot(
+                [cost], [error], linestyle="", label=name if role == roles[0] else None, **_style(i)
+            )
         axes.set_xlim(0, axes.get_xlim()[1] * 1.1)
         if role == "router":
             axes.set(xlabel="all routers (ms)", ylabel="wrong experts in any layer (%)")

@@ -68,7 +68,7 @@ class Replay:
         own = Found(
             copy.deepcopy(found.site),
             copies[found.gemm],
-            Gemm(*(copies.get(part, part) for part in found.parts)),
+            Gemm._make(torch.fx.map_arg(tuple(found.parts), copies.__getitem__)),
             copies.get(found.leaf, found.leaf),
             {copies[n]: p for n, p in found.region.items() if n in copies},
             bias=copies.get(found.bias) if found.bias else None,
@@ -123,7 +123,11 @@ class Replay:
             return Outcome()  # its experts are given, not chosen
         picks = [ids.reshape(-1, self._chosen) for ids in results[: self._count]]
         ranked = None if self._selection is None else values[self._selection.args[0]]  # type: ignore[index]
-        return Outcome(None, torch.cat(picks, 1), None if ranked is None else ranked.reshape(-1, ranked.shape[-1]))
+        return Outcome(
+            None,
+            torch.cat(picks, 1),
+            None if ranked is None else ranked.reshape(-1, ranked.shape[-1]),
+        )
 
     @torch.no_grad()
     def milliseconds(self) -> float:

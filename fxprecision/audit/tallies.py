@@ -78,7 +78,9 @@ class LogitErrors:
         if labels is None or len(labels) != len(logits):
             labels = torch.full((len(logits),), -1, device=logits.device)
         flags = []
-        for got, want, label in zip(*(t.split(_ROWS) for t in (logits, reference, labels)), strict=True):
+        for got, want, label in zip(
+            *(t.split(_ROWS) for t in (logits, reference, labels)), strict=True
+        ):
             got, want = got.double().log_softmax(-1), want.double().log_softmax(-1)
             top, greedy = want.max(-1)
             flags.append(want.gather(1, got.argmax(-1, keepdim=True))[:, 0] < top)

@@ -30,7 +30,9 @@ class Budget(NamedTuple):
     log_prob_error: float  # the mean
 
 
-def _measure(model: nn.Module, policies: dict[str, Policy], batches: Iterable[Batch]) -> Measurement:
+def _measure(
+    model: nn.Module, policies: dict[str, Policy], batches: Iterable[Batch]
+) -> Measurement:
     measurement = Measurement(model, policies, end_to_end=False)
     for batch in batches:
         measurement.add(batch)
@@ -54,13 +56,17 @@ def _choose(measured: Measurement, budget: Budget) -> dict[str, str]:
             site = measured.found[weight].site
             if site.role == "router":
                 routers = [w for w in chosen if measured.found[w].site.role == "router"]
-                total = sum(_error(measured, w, tier if w == weight else chosen[w]) for w in routers)
+                total = sum(
+                    _error(measured, w, tier if w == weight else chosen[w]) for w in routers
+                )
                 # Hashed experts cannot change, so nothing here would show their weights' error.
                 allowed = total <= budget.wrong_experts and weight in measured.margins
             else:
                 allowed = _error(measured, weight, tier) <= budget.log_prob_error
             narrow = {site.before["input"], site.before["weight"]} <= {"bfloat16", "float16"}
-            if allowed and not (narrow and "output_dtype" not in TIERS[tier]):  # else nothing is saved
+            if allowed and not (
+                narrow and "output_dtype" not in TIERS[tier]
+            ):  # else nothing is saved
                 chosen[weight] = tier
     return chosen
 
@@ -80,17 +86,23 @@ def _write(measured: Measurement, chosen: dict[str, str]) -> str:
             if measured.found[weight].site.role == role:
                 groups.setdefault((tier, _is_free_to_halve(measured, weight)), []).append(weight)
         for (tier, free), weights in groups.items():
-            lines.append(f"  # {_comment(shared_name(weights) if len({w.count('.') for w in weights}) == 1 else role)}: {tier}.")
+            alike = len({weight.count(".") for weight in weights}) == 1
+            lines.append(f"  # {_comment(shared_name(weights) if alike else role)}: {tier}.")
             for each in TIERS:
                 errors = [_error(measured, weight, each) for weight in weights]
                 if role == "router":
-                    found = f"{percent(min(errors))} to {percent(max(errors))} wrong expert sets a layer"
+                    span = dict.fromkeys(map(percent, (min(errors), max(errors))))
+                    found = f"{' to '.join(span)} wrong expert sets a layer"
                 else:
                     found = f"mean log-prob error {max(errors):.1e}"
                 lines.append(f"  #   {each}: {found}")
             if free:
-                lines.append("  # Every value of the fp32 weight fits bf16, so storing it at half the size")
-                lines.append("  # loses nothing: apply(convert_weights=True). Tune again after training.")
+                lines.append(
+                    "  # Every value of the fp32 weight fits bf16, so storing it at half the size"
+                )
+                lines.append(
+                    "  # loses nothing: apply(convert_weights=True). Tune again after training."
+                )
             rule: dict[str, Any] = {"role": role}
             if len(groups) > 1:
                 paths = [measured.found[weight].site.module for weight in weights]
@@ -113,7 +125,10 @@ def tune(
     `part(0)` is tuned on and `part(1)` held out. A role that fails the check falls back to the
     exact rule, which owes nothing to either part.
     """
-    tiers = {t: Policy.load({"rules": [{"role": r, **fields} for r in ROLES]}) for t, fields in TIERS.items()}
+    tiers = {
+        t: Policy.load({"rules": [{"role": r, **fields} for r in ROLES]})
+        for t, fields in TIERS.items()
+    }
     tuned = _measure(model, tiers, part(0))
     chosen, notes = _choose(tuned, budget), []
     while True:
@@ -122,15 +137,22 @@ def tune(
         heads = [w for w in held.found if held.found[w].site.role == "lm_head"]
         wrong = held.any_layer["tuned"].summary()
         error = max((_error(held, weight, "tuned") for weight in heads), default=0.0)
-        over = {"router": wrong["rate"] > budget.wrong_experts, "lm_head": error > budget.log_prob_error}
-        cheap = [w for w, tier in chosen.items() if tier != "exact" and over[tuned.found[w].site.role]]
+        over = {
+            "router": wrong["rate"] > budget.wrong_experts,
+            "lm_head": error > budget.log_prob_error,
+        }
+        cheap = [
+            w for w, tier in chosen.items() if tier != "exact" and over[tuned.found[w].site.role]
+        ]
         if not cheap:
             break
         notes.append("# A cheaper choice passed in tuning but failed on the held-out text.")
         chosen |= dict.fromkeys(cheap, "exact")
     results = [f"mean log-prob error {error:.1e}"] * bool(heads)
     if wrong["total"]:
-        results.insert(0, f"{percent(wrong['rate'])} wrong experts (95% limit {percent(wrong['interval'][1])})")
+        results.insert(
+            0, f"{percent(wrong['rate'])} wrong experts (95% limit {percent(wrong['interval'][1])})"
+        )
     header = [
         f"# Tuned for {_comment(name)} on {tuned.tokens} tokens, against float64 at each site.",
         f"# Budget: {percent(budget.wrong_experts)} of tokens with a wrong expert in any layer; "

@@ -24,22 +24,29 @@ def verdict(data: dict[str, Any]) -> str:
                 f"a wrong expert in some layer.{_remedy(cures, 'that falls to none')}"
             )
         else:
-            harms = [f"{n} would misroute {percent(r['rate'])}" for n, r in wrong.items() if r["count"]]
+            harms = [
+                f"{n} would misroute {percent(r['rate'])}" for n, r in wrong.items() if r["count"]
+            ]
             lines.append(
                 "The routers are right as they are: no token went to a wrong expert (the true rate "
-                f"is under {percent(rate['interval'][1])})." + "".join(f" Policy {h}." for h in harms)
+                f"is under {percent(rate['interval'][1])})."
+                + "".join(f" Policy {h}." for h in harms)
             )
     if (head := own["head"]) is not None:
-        error = head["log_prob_error"]["mean"]
+        error, changed = head["log_prob_error"]["mean"], percent(head["changed_tokens"]["rate"])
         if error > _EXACT:
-            cures = [name for name, s in others.items() if s["head"]["log_prob_error"]["mean"] <= _EXACT]
+            cures = [
+                name for name, s in others.items() if s["head"]["log_prob_error"]["mean"] <= _EXACT
+            ]
             lines.append(
                 "The head needs fp32 wherever log-probs or greedy tokens must match: unchanged, a "
-                f"log-prob is off by {error:.2g} on average and {percent(head['changed_tokens']['rate'])} "
-                f"of greedy tokens change.{_remedy(cures, f'the error is under {_EXACT:g}')}"
+                f"log-prob is off by {error:.2g} on average and {changed} of greedy tokens "
+                f"change.{_remedy(cures, f'the error is under {_EXACT:g}')}"
             )
         else:
-            lines.append(f"The head is right as it is: a log-prob is off by {error:.1g} on average.")
+            lines.append(
+                f"The head is right as it is: a log-prob is off by {error:.1g} on average."
+            )
     drift = data["end_to_end"]
     if drift and drift["float64"]["perplexity"]:
         shift = abs(drift[UNCHANGED]["perplexity"] / drift["float64"]["perplexity"] - 1)

@@ -51,7 +51,9 @@ def _fill_with_zeros(model: nn.Module) -> None:
     for tensor in (*model.parameters(), *model.buffers()):
         zeros = torch.zeros(tensor.shape, dtype=tensor.dtype)
         is_parameter = isinstance(tensor, nn.Parameter)
-        torch.utils.swap_tensors(tensor, nn.Parameter(zeros, tensor.requires_grad) if is_parameter else zeros)
+        torch.utils.swap_tensors(
+            tensor, nn.Parameter(zeros, tensor.requires_grad) if is_parameter else zeros
+        )
 
 
 def survey(
@@ -81,10 +83,16 @@ def survey(
     except Exception as error:  # the model's own code
         raise InputError(f"cannot run {name} to find its sites: {first_line(error)}") from None
     if getattr(getattr(model, "config", None), "quantization_config", None):
-        whole.notes.append("the checkpoint is quantised; a site whose own weight is will be skipped")
+        whole.notes.append(
+            "the checkpoint is quantised; a site whose own weight is will be skipped"
+        )
     say("tracing it with Dynamo")
     try:
-        return model, whole, explanation.combine(model, whole, explanation.in_graphs(model, inputs, policy))
+        return (
+            model,
+            whole,
+            explanation.combine(model, whole, explanation.in_graphs(model, inputs, policy)),
+        )
     except Exception as error:
         if not on_meta:
             raise InputError(f"Dynamo cannot trace {name}: {first_line(error)}") from None
@@ -102,7 +110,9 @@ def findings(name: str, model: nn.Module, whole: Context, report: Report) -> lis
         if site.status == "skipped" and site.reason != NO_RULE:
             unreached.setdefault((_family(site.weight), site.reason or ""), []).append(site.weight)
     lines = unmatched_rules(whole)
-    lines += [f"{shared_name(names)} is skipped: {reason}" for (_, reason), names in unreached.items()]
+    lines += [
+        f"{shared_name(names)} is skipped: {reason}" for (_, reason), names in unreached.items()
+    ]
     if loading.is_factory(name):
         return lines + rounded_biases(whole)
     return lines + _rounded_by_loading(model, _checkpoint(name, report))
@@ -122,7 +132,7 @@ def _checkpoint(name: str, report: Report) -> dict[str, tuple[str, tuple[int, ..
                 files = hub.get_safetensors_metadata(name).files_metadata.values()
                 return {k: (t.dtype, tuple(t.shape)) for f in files for k, t in f.tensors.items()}
             name = str(Path(single).parent)
-        stored = {}
+        stored: dict[str, tuple[str, tuple[int, ...]]] = {}
         for path in sorted(Path(name).glob("*.safetensors")):
             with loading.need("safetensors", "hf").safe_open(path, "numpy") as file:
                 slices = {key: file.get_slice(key) for key in list(file.keys())}
@@ -145,7 +155,11 @@ def _rounded_by_loading(model: Any, stored: dict[str, tuple[str, tuple[int, ...]
         if kind != "F32" or key.endswith(("_scale_inv", "_scale", "inv_freq")):
             continue  # a quantiser keeps its scales, and rotary tables are computed again
         tensor = own.get(key, alike.get(likeness(key, shape)))
-        dtype = loading.loaded_dtype(model, key, model.dtype, model.dtype) if tensor is None else tensor.dtype
+        dtype = (
+            loading.loaded_dtype(model, key, model.dtype, model.dtype)
+            if tensor is None
+            else tensor.dtype
+        )
         if dtype in dtypes.HALVES:
             families.setdefault((_family(key), dtype), []).append(key)
     return [

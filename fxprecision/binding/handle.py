@@ -1,16 +1,14 @@
 """`apply`, and the handle that undoes it."""
 
-import contextlib
-import functools
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from torch import nn
 
 from fxprecision import torch_private, trace
-from fxprecision.binding import placement, scope, storage
-from fxprecision.binding.scope import Binding
+from fxprecision.binding import placement, storage, wrapper
+from fxprecision.binding.wrapper import Binding
 from fxprecision.coverage import unmatched_rules
 from fxprecision.errors import PolicyError, PrecisionWarning
 from fxprecision.passes import runner
@@ -29,7 +27,7 @@ class Handle:
 
     def remove(self) -> None:
         for binding in self._bindings:
-            _uninstall(binding)
+            wrapper.uninstall(binding)
         storage.restore(self._conversions)
         self._bindings, self._conversions = [], []
 
@@ -60,54 +58,19 @@ def apply(
     for found in context.found:
         if not context.names.homes(found.leaf):
             raise PolicyError(
-                f"cannot bind the {found.site.role} at {'/'.join(found.gemm.meta['modules'][-1:])!r}: "
-                "its weight is no parameter or buffer of the model"
+                f"cannot bind a {found.site.role} of shape {found.site.shape}: its weight is no "
+                "parameter or buffer of the model"
             )
     bindings = placement.plan(inner, context)
     runner.run(context, runner.REWRITES)  # on the record only: it checks contracts, and reports
     runner.warn(context)
-    for finding in unmatched_rules(context) or ([] if bindings else ["no router or head was found"]):
+    for finding in unmatched_rules(context) or (
+        [] if bindings else ["no router or head was found"]
+    ):
         warnings.warn(f"fxprecision: {finding}", PrecisionWarning, stacklevel=2)
     conversions = storage.convert(context) if convert_weights else []
-    for earlier in scope.bindings_in(inner):
-        _uninstall(earlier)
+    for earlier in wrapper.bindings_in(inner):
+        wrapper.uninstall(earlier)
     for binding in bindings:
-        _install(binding)
+        wrapper.install(binding)
     return Handle(bindings, conversions, context.report())
-
-
-@contextlib.contextmanager
-def installed(model: nn.Module, bindings: list[Binding]) -> Iterator[None]:
-    """Put `bindings` in the place of the model's own, for the length of a block."""
-    with scope.unbound(model):
-        own = [vars(binding.module).get("_fxprecision_binding") for binding in bindings]
-        for binding in bindings:
-            _install(binding)
-        try:
-            yield
-        finally:
-            for binding, earlier in zip(bindings, own, strict=True):
-                _uninstall(binding)
-                if earlier is not None:
-                    vars(binding.module)["_fxprecision_binding"] = earlier
-
-
-def _install(binding: Binding) -> None:
-    module = binding.module
-    binding.inner, binding.active = vars(module).get("forward"), True
-    wrapper = functools.partial(scope.bound_forward, binding)
-    # `generate` reads the signature of `forward`.
-    functools.update_wrapper(wrapper, module.forward, assigned=("__name__", "__doc__"), updated=())
-    vars(module).update(forward=wrapper, _fxprecision_binding=binding)
-
-
-def _uninstall(binding: Binding) -> None:
-    """If something has wrapped our wrapper since, ours stays in place and does nothing."""
-    binding.active = False
-    attributes = vars(binding.module)
-    if attributes.get("_fxprecision_binding") is binding:
-        del attributes["_fxprecision_binding"]
-    if getattr(attributes.get("forward"), "args", None) == (binding,):
-        del attributes["forward"]
-        if binding.inner is not None:
-            attributes["forward"] = binding.inner

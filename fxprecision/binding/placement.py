@@ -1,14 +1,14 @@
 """Deciding, from one recorded run, which modules' forwards a policy must wrap."""
 
 import itertools
-import os
 from collections import Counter
 
 from torch import nn
 from torch.fx import Node
 
 from fxprecision import calls, contracts, dtypes, region
-from fxprecision.binding.scope import Binding, BoundSite, recipe_key
+from fxprecision.binding.scope import BoundSite, recipe_key
+from fxprecision.binding.wrapper import Binding
 from fxprecision.passes import nodes
 from fxprecision.passes.context import Context, Found
 
@@ -30,36 +30,21 @@ def plan(model: nn.Module, context: Context) -> list[Binding]:
     everything = [node for node in context.graphs[0].nodes if node.meta.get("modules")]
     terms = contracts.terms_of(context.policy)
     contracted = [node for node in everything if nodes.call_of(node).name in terms]
-    spans = [_span(found, contracted) for found in context.found]
-    owners = [_common(span) for span in spans]
-    inner = [{s[:i] for s in span for i in range(len(o), len(s) + 1)} for span, o in zip(spans, owners, strict=True)]
-    for i, j in itertools.permutations(range(len(spans)), 2):  # regions that nest share one scope
-        if owners[j] in inner[i] and len(owners[i]) < len(owners[j]):
-            inner[j] |= {owners[j][:n] for n in range(len(owners[i]), len(owners[j]))}
-
+    scopes = _scopes([_span(found, contracted) for found in context.found])
     sites: dict[str, BoundSite] = {}
-    for found, stacks in zip(context.found, inner, strict=True):
+    for found, stacks in zip(context.found, scopes, strict=True):
         site = sites.setdefault(found.site.weight, _bound_site(context, found))
-        for stack in stacks:
-            # Every forward down to the GEMM is wrapped, since each can be called on its own.
-            if _stack(found.gemm)[: len(stack)] == stack and site not in binding(stack[-1]).sites:
+        # Every forward down to the GEMM is wrapped, since each can be called on its own.
+        for stack in stacks.intersection(_prefixes(_stack(found.gemm))):
+            if site not in binding(stack[-1]).sites:
                 binding(stack[-1]).sites.append(site)
-    covered = set().union(*inner)
-    for node in contracted:
-        if _stack(node) not in covered:
-            covered.add(_stack(node))
-            binding(_stack(node)[-1])
+    for stack in {_stack(node) for node in contracted}.difference(*scopes):
+        scopes.append({stack})
+        binding(stack[-1])
     for each in bindings.values():
         each.terms = terms
-
-    in_regions = {stack[-1] for stack in covered}
-    sizes = Counter(_stack(n)[:i] for n in everything for i in range(2, len(_stack(n)) + 1))
-    for stack, size in sizes.items():
-        holds_a_site = any(other[: len(stack)] == stack for other in owners) if stack[:-1] in covered else False
-        own_scope = stack in owners and not any(stack in s and stack[:-1] in s for s in inner)
-        outside = stack[-1] not in in_regions or own_scope
-        if stack[:-1] in covered and outside and (size >= _WORTH_PAUSING or holds_a_site):
-            binding(stack[-1]).pauses = True
+    for path in _paused(scopes, everything):
+        binding(path).pauses = True
     return list(bindings.values())
 
 
@@ -67,15 +52,44 @@ def _stack(node: Node) -> Stack:
     return node.meta.get("modules") or ("",)
 
 
-def _common(stacks: list[Stack]) -> Stack:
-    return tuple(os.path.commonprefix(stacks))  # type: ignore[arg-type]
+def _prefixes(stack: Stack) -> set[Stack]:
+    return {stack[:length] for length in range(1, len(stack) + 1)}
+
+
+def _scopes(spans: list[list[Stack]]) -> list[set[Stack]]:
+    """Return, for each site, the forwards from the innermost that holds all of it downwards."""
+    owners, scopes = [], []
+    for span in spans:
+        above = [_prefixes(stack) for stack in span]
+        owners.append(max(set.intersection(*above), key=len, default=("",)))
+        scopes.append({stack for stack in set.union(*above) if len(stack) >= len(owners[-1])})
+    for outer, inner in itertools.permutations(range(len(spans)), 2):
+        if owners[inner] in scopes[outer]:  # regions that nest share the outer one's mode
+            scopes[inner] |= _prefixes(owners[inner]) & scopes[outer]
+    return scopes
+
+
+def _paused(scopes: list[set[Stack]], everything: list[Node]) -> set[str]:
+    """Return the modules that are called from a scope but are no part of it."""
+    covered = set().union(*scopes)
+    continuing = {stack[-1] for scope in scopes for stack in scope if stack[:-1] in scope}
+    above_a_scope = set().union(*map(_prefixes, covered))
+    sizes = Counter(stack for node in everything for stack in _prefixes(_stack(node)))
+    return {
+        stack[-1]
+        for stack, size in sizes.items()
+        if stack[:-1] in covered and (size >= _WORTH_PAUSING or stack in above_a_scope)
+    } - continuing
 
 
 def _span(found: Found, contracted: list[Node]) -> list[Stack]:
     """Return where the site's calls ran, from those that prepare its weight and bias on."""
     members = [found.gemm]
     if found.site.status == "applied" and found.parts is not None:
-        members += [*found.region, *(n for n in contracted if set(n.all_input_nodes) & set(found.region))]
+        members += [
+            *found.region,
+            *(n for n in contracted if set(n.all_input_nodes) & set(found.region)),
+        ]
         pending = [n for n in (found.parts.weight, found.bias) if n is not None]
         while pending:
             node = pending.pop()

@@ -1,12 +1,8 @@
-"""What a bound model does at run time: a torch function mode around each site's region.
+"""The rule of `region` over real tensors: a torch function mode that lasts for one `forward`.
 
-A `Binding` takes the place of a module's `forward`. The mode is on only within the modules that a
-region spans, and off again within their other children, so the rest of the model pays nothing.
-Dynamo traces all of this, which is how the policy reaches any backend.
+Dynamo traces all of this, which is how a bound policy reaches any backend.
 """
 
-import contextlib
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -43,18 +39,6 @@ def recipe_key(weight: torch.dtype, result: torch.dtype) -> str:
     return str(weight) + str(result)
 
 
-class Binding:
-    """The wrapper of one module's `forward`. It survives `deepcopy` and pickling."""
-
-    def __init__(self, module: nn.Module, policy: Policy) -> None:
-        self.module, self.policy = module, policy
-        self.inner: Any = None  # an earlier wrapper, such as accelerate's
-        self.sites: list[BoundSite] = []
-        self.terms: dict[str, Terms] = {}
-        self.pauses = False  # whether this module runs inside a region without being part of it
-        self.active = True
-
-
 def tensor_of(value: Any) -> Tensor | None:
     return value if isinstance(value, Tensor) else None
 
@@ -63,73 +47,6 @@ def autocast_dtype(x: Tensor) -> torch.dtype | None:
     kind = x.device.type
     on = kind != "meta" and x.dtype != torch.float64 and torch.is_autocast_enabled(kind)
     return torch.get_autocast_dtype(kind) if on else None
-
-
-def bound_forward(binding: Binding, /, *args: Any, **kwargs: Any) -> Any:
-    outer = torch_private.current_function_mode()
-    if not binding.active or not isinstance(outer, Scope):
-        return _scoped(binding, args, kwargs)
-    if not binding.pauses:
-        if binding.sites and any(site is binding.sites[0] for site in outer.sites):
-            return _forward(binding, args, kwargs)
-        return _scoped(binding, args, kwargs)
-    torch_private.change_mode_stack(_pop, outer)
-    try:
-        return _scoped(binding, outer.release(args), outer.release(kwargs))
-    finally:
-        torch_private.change_mode_stack(_push, outer)
-
-
-def _scoped(binding: Binding, args: Any, kwargs: Any) -> Any:
-    if not binding.active or not (binding.sites or binding.terms):
-        return _forward(binding, args, kwargs)
-    scope = Scope(binding.sites, binding.terms)
-    torch_private.change_mode_stack(_push, scope)
-    try:
-        result = _forward(binding, args, kwargs)
-    finally:
-        torch_private.change_mode_stack(_pop, scope)
-    return scope.release(result)
-
-
-def _forward(binding: Binding, args: Any, kwargs: Any) -> Any:
-    if binding.inner is not None:
-        return binding.inner(*args, **kwargs)
-    return type(binding.module).forward(binding.module, *args, **kwargs)
-
-
-def _push(scope: "Scope") -> None:
-    scope.__enter__()
-
-
-def _pop(scope: "Scope") -> None:
-    scope.__exit__(None, None, None)
-
-
-def bindings_in(model: nn.Module) -> list[Binding]:
-    found = [vars(module).get("_fxprecision_binding") for module in model.modules()]
-    return [binding for binding in found if binding is not None and binding.active]
-
-
-def sites_in(model: nn.Module) -> list[BoundSite]:
-    return list({id(s): s for binding in bindings_in(model) for s in binding.sites}.values())
-
-
-def policy_of(model: nn.Module) -> Policy | None:
-    return next((binding.policy for binding in bindings_in(model)), None)
-
-
-@contextlib.contextmanager
-def unbound(model: nn.Module) -> Iterator[None]:
-    """Let the model run as it is written, for the length of a block."""
-    bindings = bindings_in(model)
-    for binding in bindings:
-        binding.active = False
-    try:
-        yield
-    finally:
-        for binding in bindings:
-            binding.active = True
 
 
 class _Origin(NamedTuple):
@@ -303,12 +220,14 @@ class Scope(TorchFunctionMode, Region):
         return origin.source if origin is not None and origin.kind == "bias" else None
 
 
-_PLAIN_VIEWS = calls.RESHAPES | calls.TRANSPOSES | calls.COPIES | {"getitem", "move", "data", "detach"}
+_PLAIN_VIEWS = (
+    calls.RESHAPES | calls.TRANSPOSES | calls.COPIES | {"getitem", "move", "data", "detach"}
+)
 
 
 def _hollow(like: Tensor, dtype: torch.dtype) -> Tensor:
     return torch.full((), float("nan"), dtype=dtype, device=like.device).expand(like.shape)
 
 
-# After a graph break these run eagerly. As frames they would be compiled again for every torch call.
-torch_private.inline_only(Scope.__init__, Scope.__torch_function__, Scope.release, _push, _pop)
+# After a graph break these run eagerly. As frames they would be compiled anew for each torch call.
+torch_private.inline_only(Scope.__init__, Scope.__torch_function__, Scope.release)

@@ -30,8 +30,8 @@ def convert(context: Context) -> list[Conversion]:
             continue
         refusal = f"cannot store {found.site.weight} as {dtypes.name(dtype)}"
         others = [home.name for home in context.names.homes(found.leaf)[1:]]
-        reads = nodes.downstream(found.leaf, lambda n: nodes.call_of(n).name != "embedding" and n is not found.gemm and nodes.is_cast(n))  # noqa: B023
-        if others or any(nodes.call_of(n).name == "embedding" for n in reads):
+        reads = nodes.downstream(found.leaf, nodes.is_cast)
+        if others or any(nodes.call_of(node).name == "embedding" for node in reads):
             raise PolicyError(
                 f"{refusal}: it is tied to {others[0] if others else 'the embedding'}, and "
                 "converting would break the tie; leave convert_weights off"

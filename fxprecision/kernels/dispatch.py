@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from fxprecision.errors import KernelWarning, first_line
-from fxprecision.kernels import reference, softmax_stats
+from fxprecision.kernels import softmax_stats
 from fxprecision.kernels.cpu.launch import FORMATS, CpuKernel
 from fxprecision.kernels.gpu import launch, selfcheck, tiles, tuning
 from fxprecision.kernels.gpu.tiles import Problem, Tile
@@ -93,9 +93,9 @@ def problem_of(
     tail: str, spec: Spec, x: Tensor, weight: Tensor, bias: Tensor | None, *extra: Any
 ) -> Problem:
     selection_bias = extra[0] if tail == "route" else None
-    bias_dtypes = (None if b is None else b.dtype for b in (bias, selection_bias))
+    own, selection = (None if b is None else b.dtype for b in (bias, selection_bias))
     m, n, k, whole_k = _sizes(spec, x, weight)
-    return Problem(spec, tail, m, n, k, x.dtype, weight.dtype, *bias_dtypes, whole_k=whole_k)
+    return Problem(spec, tail, m, n, k, x.dtype, weight.dtype, own, selection, whole_k)
 
 
 def _choose(tail: str, spec: Spec, operands: tuple[Any, ...]) -> tuple[Kernel, bool]:

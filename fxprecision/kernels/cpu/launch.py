@@ -46,9 +46,7 @@ def _encode(steps: Steps) -> _Steps:
 class CpuKernel:
     """The kernel for one spec and one set of operand dtypes."""
 
-    def __init__(
-        self, spec: Spec, x: Tensor, weight: Tensor, *biases: Tensor | None
-    ) -> None:
+    def __init__(self, spec: Spec, x: Tensor, weight: Tensor, *biases: Tensor | None) -> None:
         self._x_roundings = spec.x_roundings(x.dtype)
         self._w_roundings = spec.w_roundings(weight.dtype)
         self._routing = routing = spec.routing or Routing(0)

@@ -52,7 +52,7 @@ def logits(problem: Problem, with_slope: bool = False) -> list[str]:
     """The spec's steps, in order; `slope` becomes their derivative."""
     lines = ["slope = 1.0"] if with_slope else []
     for step in problem.spec.steps:
-        lines += _step_lines((step,), "z", problem.bias_dtype and "BIAS")
+        lines += _step_lines((step,), "z", "BIAS" if problem.bias_dtype else None)
         if with_slope and step.op in _SLOPES:
             lines.append("slope = slope * " + _SLOPES[step.op].format(c=_literal(step.value)))
     if problem.spec.out_dtype != "float32":
@@ -84,7 +84,7 @@ def store(problem: Problem) -> list[str]:
 def route(problem: Problem, width: int) -> list[str]:
     routing = problem.spec.routing
     assert routing is not None
-    bias = problem.selection_bias_dtype and "SELECTION_BIAS"
+    bias = "SELECTION_BIAS" if problem.selection_bias_dtype else None
     lines = store(problem) if routing.keep_logits else []
     shared = 0  # steps that ranking and weights have in common run once
     for ours, theirs in zip(routing.choice, routing.values or (), strict=False):
@@ -145,7 +145,10 @@ def stats_store() -> list[str]:
     return [
         "total = tl.where(total == 0.0, 1.0, total)  # nothing but -inf",
         "part = tl.program_id(0).to(tl.int64) * 4",
-        *(f"tl.store(OUT + (part + {i}) * M + row, {v}, mask=row < M)" for i, v in enumerate(values)),
+        *(
+            f"tl.store(OUT + (part + {i}) * M + row, {v}, mask=row < M)"
+            for i, v in enumerate(values)
+        ),
     ]
 
 

@@ -99,7 +99,11 @@ def _finish(problem: Problem, tile: Tile) -> list[str]:
     whole = problem.tail == "route"
     return [
         "row = tl.program_id(0).to(tl.int64) + tl.arange(0, 1)",
-        *(epilogue.expert_columns(problem, width) if whole else _columns("tl.program_id(1)", width)),
+        *(
+            epilogue.expert_columns(problem, width)
+            if whole
+            else _columns("tl.program_id(1)", width)
+        ),
         _ROWS_2D,
         _COLUMNS_2D,
         f"z = tl.zeros((1, {width}), tl.float32)",
