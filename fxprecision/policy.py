@@ -269,6 +269,8 @@ def _contract(node: Located) -> Contract:
 
 
 def _version(node: Located) -> int:
+    if node.value == str(FORMAT_VERSION):
+        return FORMAT_VERSION
     if isinstance(node.value, bool) or not isinstance(node.value, int | float):
         raise node.error(f"'version' must be the number {FORMAT_VERSION}, got {_shown(node)}")
     if node.value != FORMAT_VERSION:

@@ -62,7 +62,7 @@ def read_file(path: str | os.PathLike[str]) -> Located:
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise PolicyError(f"{path}:{line}: the file is neither UTF-8 nor UTF-16 text") from None
-    text = _without_harmless_tabs(text)
+    text = _tidied(text)
     try:
         _check_limits(text, str(path))
         root = yaml.compose(text, Loader=yaml.SafeLoader)
@@ -98,13 +98,18 @@ def read_dict(source: Mapping[str, Any]) -> Located:
     return convert(source, "policy", 0)
 
 
-def _without_harmless_tabs(text: str) -> str:
-    """PyYAML refuses tabs that JSON and YAML allow: as JSON's layout, and at a line's end."""
+def _tidied(text: str) -> str:
+    """Remove what PyYAML refuses though it means nothing, keeping every line in its place.
+
+    That is no-break spaces, tabs at a line's end, and JSON's tabs and `//` comment lines.
+    """
+    lines = [line.rstrip(" \t\r") for line in text.replace("\u00a0", " ").split("\n")]
+    as_json = "\n".join("" if line.lstrip().startswith("//") else line for line in lines)
     try:
-        json.loads(text)
+        json.loads(as_json)
     except (ValueError, RecursionError):
-        return "\n".join(line.rstrip(" \t\r") for line in text.split("\n"))
-    return text.replace("\t", " ")
+        return "\n".join(lines)
+    return as_json.replace("\t", " ")
 
 
 def _check_limits(text: str, path: str) -> None:

@@ -92,6 +92,12 @@ def local_shard(tensor: Tensor) -> Tensor:
     return getattr(tensor, "_local_tensor", tensor)
 
 
+def is_wrapper(tensor: Tensor) -> bool:
+    """Whether a subclass stands between this tensor and its values, as a quantised one does."""
+    own = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+    return own and not is_fake(tensor)
+
+
 def is_fake(tensor: Tensor) -> bool:
     return isinstance(tensor, FakeTensor)
 

@@ -18,7 +18,7 @@ from fxprecision.passes.naming import module_path
 from fxprecision.passes.nodes import call_of, tensor_of
 from fxprecision.passes.structure import Reach, Structure
 from fxprecision.sites import SPLIT, Site
-from fxprecision.torch_private import is_fake, local_shard
+from fxprecision.torch_private import is_wrapper, local_shard
 
 _HEAD = re.compile(
     r"(^|\.)((lm|vocab|token|output)_?(head|layer|proj\w*)|embed_out|unembed\w*|head|output)$", re.I
@@ -75,8 +75,7 @@ def _candidate(context: Context, facts: Structure, node: Node) -> Found | None:
 def _is_quantised(context: Context, leaf: Node) -> bool:
     stored = context.stored(leaf)
     tensor: Tensor = local_shard(tensor_of(leaf) if stored is None else stored)
-    plain = type(tensor) in (Tensor, nn.Parameter) or is_fake(tensor)
-    return tensor.dtype not in dtypes.FLOATS or not plain or tensor.layout != torch.strided
+    return tensor.dtype not in dtypes.FLOATS or is_wrapper(tensor) or tensor.layout != torch.strided
 
 
 def _classify(context: Context, facts: Structure, found: Found) -> bool:

@@ -217,3 +217,19 @@ def test_an_all_zero_router_under_checkpointing_picks_the_same_experts_twice(rou
     (model.experts[ids] * chosen[..., None]).sum().backward()
     assert error(model.gate.weight.grad, weight.grad) < 1e-2
     fxprecision.verify(function, (x,))
+
+
+def test_bound_logits_can_be_changed_in_place_while_training_and_under_inference_mode():
+    model, x = head(randn(40, 32), lambda m, x: m.lm_head(x).div_(2)), randn(2, 3, 32)
+    with torch.inference_mode():
+        want = compiled(model)(x)
+        fxprecision.apply(model, (x,))
+        assert torch.equal(model(x), want)
+    model(x).sum().backward()
+    assert error(model.lm_head.weight.grad[0], x.double().sum((0, 1)) / 2) < 4e-3
+
+
+def test_a_compiled_step_names_layers_by_their_place_in_the_model(op_calls):
+    model, ids = TinyMoE(), tokens()
+    compiled(lambda: model(ids, ids), policy=policy(targets=["layers.1.gate"]))()
+    assert weights_of(op_calls, model) == ["layers.1.gate.weight"]

@@ -37,9 +37,9 @@ def load(tmp_path, content):
             for e in ("utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-16-le", "utf-32")
         ),
         TEXT.replace("\n", "\r\n"),
-        TEXT.replace("\n", " \t\n"),
+        TEXT.replace("\n", " \t\n").replace(": 1", ':\u00a0"1"'),
         "# caf\u00e9\n---\n" + TEXT.replace("lm_head", "LM_HEAD  # the head"),
-        json.dumps(yaml.safe_load(TEXT), indent="\t"),
+        "// a comment\n" + json.dumps(yaml.safe_load(TEXT), indent="\t"),
         TEXT.replace("bfloat16", "BF16")
         .replace("[float16", "[half")
         .replace("float32", "torch.Float32"),

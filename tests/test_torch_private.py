@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
+from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils.checkpoint import checkpoint
 
 from fxprecision import torch_private as private
@@ -126,6 +127,8 @@ def test_wrappers_and_plain_tensors():
     model, tensor = nn.Linear(1, 1), torch.ones(1, dtype=BF16)
     assert private.uncompiled(torch.compile(model)) is model
     assert private.local_shard(tensor) is tensor
+    assert not private.is_wrapper(model.weight)
+    assert private.is_wrapper(TwoTensor(tensor, tensor))
     assert private.tree_leaves(private.tree_map(abs, {"a": [-1, (-2,)]})) == [1, 2]
     assert private.statically_known_true(True)
 

@@ -1,7 +1,6 @@
 """Real architectures. The default run takes one of each routing family; `make zoo` takes all."""
 
 import copy
-import functools
 
 import pytest
 import torch
@@ -10,10 +9,11 @@ import fxprecision
 from fxprecision import explanation, policy
 from fxprecision.kernels import steps
 from fxprecision.sites import NO_GRAPH
-from tests.helpers import BOUND, FP32, compiled, error, exact
+from tests.helpers import BOUND, FP32, ROOT, compiled, error, exact
 
 pytest.importorskip("transformers", minversion="5.27")
 from tests import zoo
+from tests.zoo_table import is_one_op, surveyed, table, true_sites
 
 pytestmark = pytest.mark.filterwarnings("ignore::fxprecision.errors.PrecisionWarning")
 
@@ -32,22 +32,6 @@ def by_role(sites):
     return {role: sorted({s.weight for s in sites if s.role == role}) for role in policy.ROLES}
 
 
-def true_sites(model):
-    return {role: sorted(names) for role, names in zoo.truth(model).items()}
-
-
-@functools.cache
-def surveyed(name):
-    model, inputs = zoo.build(name)
-    report = explanation.whole_model(model, ((), inputs), policy.resolve(None)).report()
-    return report.sites, true_sites(model)
-
-
-def is_one_op(sites):
-    routers = [site for site in sites if site.role == "router"]
-    return all(s.op == "route" and not any("Inductor" in n for n in s.notes) for s in routers)
-
-
 def test_every_architecture_has_exactly_its_true_sites_and_most_routers_are_one_op():
     for name in zoo.ALL:
         sites, truth = surveyed(name)
@@ -55,6 +39,7 @@ def test_every_architecture_has_exactly_its_true_sites_and_most_routers_are_one_
     whole = {name for name in zoo.MOE if is_one_op(surveyed(name)[0])}
     assert whole >= set(ONE_OP.split())
     assert len(whole) >= 40
+    assert table() in (ROOT / "docs/models.md").read_text()
 
 
 @pytest.mark.parametrize("name", some(("granitemoe", "switch_transformers", "zaya")))

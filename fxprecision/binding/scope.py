@@ -104,7 +104,7 @@ class Scope(TorchFunctionMode, Region):
         elif isinstance(value, (tuple, list)):
             items = [self.release(item) for item in value]
             if any(new is not old for new, old in zip(items, value, strict=True)):
-                return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+                return type(value)(*items) if hasattr(value, "_make") else type(value)(items)
         elif hasattr(value, "__dataclass_fields__"):
             for name in value.__dataclass_fields__:
                 item = self.release(getattr(value, name))

@@ -17,6 +17,11 @@ def as_rows(x: Tensor) -> Tensor:
     return x if x.dim() == 2 else x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
 
 
+def with_rows_of(x: Tensor, result: Tensor) -> Tensor:
+    """Undo `as_rows` in place: autograd would forbid the caller to modify a view made in an op."""
+    return result.resize_((*x.shape[:-1], result.shape[1]))
+
+
 def check_operands(x: Tensor, weight: Tensor, *biases: Tensor | None) -> None:
     """The kernels take raw pointers, so nothing reaches them unchecked."""
     shape, device = weight.shape, x.device
@@ -40,7 +45,7 @@ def _compute(x: Tensor, weight: Tensor, bias: Tensor | None, spec: str) -> Tenso
     if witness.watchers:
         witness.note(weight, spec)
     out = dispatch.run("store", spec, as_rows(x), weight, bias)
-    return out if x.dim() == 2 else out.view(*x.shape[:-1], len(weight))
+    return out if x.dim() == 2 else with_rows_of(x, out)
 
 
 def _fake(x: Tensor, weight: Tensor, bias: Tensor | None, spec: str) -> Tensor:

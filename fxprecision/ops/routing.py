@@ -36,7 +36,7 @@ def _compute(
     if witness.watchers:
         witness.note(weight, spec)
     results = dispatch.run("route", spec, gemm.as_rows(x), weight, bias, selection_bias)
-    return results if x.dim() == 2 else tuple(r.view(*x.shape[:-1], r.shape[1]) for r in results)
+    return results if x.dim() == 2 else tuple(gemm.with_rows_of(x, r) for r in results)
 
 
 def _fake(
