@@ -111,7 +111,13 @@ def _classify(context: Context, facts: Structure, found: Found) -> bool:
         if context.names.whole:
             found.obstacle = 'nothing selects from its logits; annotate("router") makes it a site'
         return True
-    if (named and site.shape[0] <= site.shape[1]) or found.selections:
+    vocabularies = [tensor_of(table).shape[0] for table in facts.embedded[node]]
+    if node not in facts.before_gemm and site.shape[0] == max(vocabularies, default=0):
+        context.notes.append(
+            f"{site.weight}: left alone. It may be a head, but it is neither shaped like the "
+            'embedding nor named as one; annotate("lm_head") makes it a site'
+        )
+    elif (named and site.shape[0] <= site.shape[1]) or found.selections:
         context.notes.append(
             f"{site.weight}: left alone. It may be a router, but no choice of experts from its "
             'logits is in sight; annotate("router") makes it a site'

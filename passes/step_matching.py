@@ -61,7 +61,7 @@ def _arithmetic(node: Node, call: Call) -> Link | None:
             step = Step("add", -constant) if call.name == "sub" else Step(call.name, constant)
             return Link(source, (step,))
         if call.name == "add" and (bias := _vector(other, node)) is not None:
-            if tensor_of(source).dim() == tensor_of(node).dim() and _vector(source, node) is None:
+            if tensor_of(source).dim() == tensor_of(node).dim() and not _vector(source, node):
                 return Link(source, (BIAS,), bias)
     return None
 
@@ -71,9 +71,10 @@ def _vector(value: Any, reader: Node) -> Node | None:
     if not nodes.is_float(value) or width(value) != width(reader):
         return None
     found = nodes.operand(value, reader)
-    if found.base.op != "placeholder" or tensor_of(found.base).dim() != 1:
+    leading = tensor_of(found.base).shape[:-1]
+    if found.base.op != "placeholder" or not all(isinstance(n, int) and n == 1 for n in leading):
         return None
-    if any(call_of(n).name == "getitem" and width(n) != width(found.base) for n in found.path):
+    if any(width(node) != width(found.base) for node in found.path):
         return None
     casts = [n for n in found.path if nodes.is_cast(n)]
     exact = found.holder() == tensor_of(found.base).dtype

@@ -68,6 +68,15 @@ def test_renamed_modules_are_found_alike(name):
     assert {r: {model.get_parameter(n) for n in ns} for r, ns in by_role(sites).items()} == weights
 
 
+@pytest.mark.parametrize("name", ["olmoe", "jamba", "ernie4_5_moe", "hunyuan_v1_moe", "afmoe"])
+def test_architectures_outside_the_zoo(name):
+    model, inputs = zoo.build(name)
+    sites = fxprecision.apply(model, kwargs=inputs).report.sites
+    sparse = [m for m in model.modules() if type(m).__name__.endswith("Experts")]
+    assert [site.op for site in sites] == ["route"] * len(sparse) + ["linear"]
+    assert model(**inputs).logits.dtype == FP32
+
+
 def watch(model):
     """Record what goes into and out of routers, and the dtypes around experts and layers."""
     routed, seen = [], []

@@ -210,7 +210,7 @@ def _warps(
 ) -> int:
     """Return the fewest warps whose registers hold the tile, or 0 if it is too large."""
     x_terms, w_terms = problem.terms()
-    accumulators = 2 + (x_terms + w_terms > 2) + has_total + problem.tail.startswith("stats")
+    accumulators = 2 + (x_terms + w_terms > 2) + has_total + (problem.tail == "stats_grad")
     words = accumulators * m * n
     x_dtype, w_dtype = problem.operand_dtypes()
     for rows, terms, converted in (
