@@ -59,7 +59,8 @@ def op_calls(monkeypatch):
 
     def spy(tail, text, x, weight, bias, *extra):
         result = run(tail, text, x, weight, bias, *extra)
-        seen.append(OpCall(tail, decode(text), x.clone(), weight, bias, result))
+        rows = tuple(r.detach() for r in result) if tail == "route" else result.detach()
+        seen.append(OpCall(tail, decode(text), x.clone(), weight, bias, rows))
         return result
 
     monkeypatch.setattr(dispatch, "run", spy)

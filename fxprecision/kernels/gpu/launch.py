@@ -63,8 +63,11 @@ class TritonKernel:
         self._width = source.finish_width(problem)
         self._finish_warps = tiles.finish_warps(self._width, card)
         self._out_dtype = dtypes.BY_NAME[problem.spec.out_dtype]
-        # Contraction depends on the code around an expression, which differs between token counts.
-        self.options = {"enable_fp_fusion": False} if problem.spec.batch_invariant else {}
+        self.options: dict[str, Any] = {}
+        if problem.spec.batch_invariant:  # contraction would depend on the tile's code
+            self.options["enable_fp_fusion"] = False
+        if problem.tail.startswith("stats") and card.name.startswith("sm_"):
+            self.options["maxnreg"] = 255  # or ptxas spills a little to fit a second program
 
     def __call__(self, x: Tensor, weight: Tensor, *rest: Tensor | None) -> Any:
         launches, result = self.prepare(x, weight, *rest)

@@ -210,7 +210,9 @@ def _warps(
 ) -> int:
     """Return the fewest warps whose registers hold the tile, or 0 if it is too large."""
     x_terms, w_terms = problem.terms()
-    accumulators = 2 + (x_terms + w_terms > 2) + has_total + (problem.tail == "stats_grad")
+    hopper = card.name == "sm_90"  # other cards also hold the operands in registers
+    epilogue = problem.tail == "stats_grad" or (problem.tail == "stats" and not hopper)
+    accumulators = 2 + (x_terms + w_terms > 2) + has_total + epilogue
     words = accumulators * m * n
     x_dtype, w_dtype = problem.operand_dtypes()
     for rows, terms, converted in (
@@ -219,7 +221,7 @@ def _warps(
     ):
         if terms > 1 or converted or not problem.on_tensor_cores():
             words += rows * k * (terms + 1) // 2
-    budget = 160 if card.name == "sm_90" else 128  # other cards also hold operands in registers
+    budget = 160 if hopper else 128
     if not problem.on_tensor_cores():
         budget = 40
     for warps in (4, 8):
