@@ -68,7 +68,7 @@ static void finish(const Problem& p, float* sums, int64_t stride, int64_t m0, in
 // ---- Few tokens, few experts, or batch invariance: dot products along K. ----
 // Every output is summed in the same order whatever tile it falls in.
 
-constexpr int DOT_M = MANY_REGISTERS ? 4 : 2, DOT_N = 4, DOT_K = 2048, DOT_BLOCK = 32;
+constexpr int DOT_M = MANY_REGISTERS ? 4 : 2, DOT_N = 4, DOT_K = 1024, DOT_BLOCK = 32;
 
 template <int ROWS>
 static void dot_tile(const float* x, int64_t x_stride, const char* const (&w)[DOT_N], int64_t depth,
@@ -249,7 +249,7 @@ template <class Task> static bool share(int64_t tasks, int threads, int64_t floa
 
 static bool multiply(const Problem& p, int threads) {
   if (p.m * p.n * p.k < (1 << 17)) threads = 1;
-  const bool dots = p.plan.invariant || p.m < 24 || p.n < PAIR || p.k == 0;
+  const bool dots = p.plan.invariant || p.m < (W == FLOAT32 ? 12 : 24) || p.n < PAIR || p.k == 0;
   const int64_t unit = dots ? DOT_M : PANEL_M;
   const int64_t tallest = dots ? std::clamp<int64_t>((1 << 17) / (p.k + 1) / unit, 2, 32) * unit : PANEL_ROWS;
   int64_t row_blocks = (p.m + tallest - 1) / tallest;
@@ -257,7 +257,8 @@ static bool multiply(const Problem& p, int threads) {
   const int64_t height = round_up((p.m + row_blocks - 1) / row_blocks, unit);
   row_blocks = (p.m + height - 1) / height;
   const int64_t shares = (threads + row_blocks - 1) / row_blocks;
-  const int64_t width = std::min<int64_t>(PANEL_COLUMNS, round_up((p.n + shares - 1) / shares, DOT_BLOCK));
+  const int64_t cuts = round_up((p.n + PANEL_COLUMNS - 1) / PANEL_COLUMNS, shares);
+  const int64_t width = round_up((p.n + cuts - 1) / cuts, DOT_BLOCK);
   const int64_t column_blocks = (p.n + width - 1) / width;
   const int64_t floats = dots ? height * (DOT_BLOCK + dot_stride(p.k))
                               : PANEL_K * PAIR + PANEL_ROWS * (PANEL_STRIDE + SUM_STRIDE);
