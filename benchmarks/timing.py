@@ -94,10 +94,11 @@ def peak_bytes(run: Run, device: str) -> int | None:
 
 
 def ceilings(device: str) -> dict[str, float]:
-    """The machine's measured memory bandwidth and bf16 matrix rate, per microsecond."""
-    size, side = (1 << 30, 8192) if device == "cuda" else (1 << 26, 256)
+    """The machine's measured memory bandwidth and matrix rate (bf16, or fp32 on a CPU), per microsecond."""
+    size, side = (1 << 30, 8192) if device == "cuda" else (1 << 26, 1024)
     source = torch.randn(size // 4, device=device)
-    target, matrix = torch.empty_like(source), torch.randn(side, side, device=device).bfloat16()
+    target, matrix = torch.empty_like(source), torch.randn(side, side, device=device)
+    matrix = matrix.bfloat16() if device == "cuda" else matrix
     runs: dict[str, Run] = {"copy": lambda: target.copy_(source), "mm": lambda: matrix @ matrix}
     times = wall_times(runs, device, 0.1)
     return {"bytes_per_us": 2 * size / times["copy"], "flops_per_us": 2 * side**3 / times["mm"]}

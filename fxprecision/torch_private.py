@@ -29,6 +29,9 @@ __all__ = [
 
 F = TypeVar("F", bound=Callable[..., Any])
 
+# Takes sizes, strides and a dtype, at a fifth of the cost of `torch.empty`.
+empty_on_cpu = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
+
 
 def constant(function: F) -> F:
     """Make Dynamo call `function` while tracing, and keep the result."""

@@ -34,6 +34,17 @@ def test_linear_on_seeded_random_shapes(kernel_on, dtypes):
         assert error(got, exact(x, weight, bias)) < BOUND
 
 
+@pytest.mark.parametrize(
+    "shape", [(48, 64, 100), (600, 576, 700), (301, 1000, 2100), (13, 770, 1030)]
+)
+def test_the_cpu_kernel_across_its_blocks(shape):
+    for dtypes in PAIRS[:3]:
+        x, weight = operands(*shape, "cpu", *dtypes)
+        bias = randn(len(weight))
+        got = fxprecision.linear(x, weight, bias, scale=0.5)
+        assert error(got, exact(x, weight, bias) / 2) < BOUND
+
+
 @pytest.mark.parametrize("w_dtype", [BF16, FP32], ids=str)
 @pytest.mark.parametrize("tokens", [3, 70])
 def test_every_candidate_tile(triton_device, tokens, w_dtype):

@@ -131,6 +131,7 @@ def test_wrappers_and_plain_tensors():
     assert private.is_wrapper(TwoTensor(tensor, tensor))
     assert private.tree_leaves(private.tree_map(abs, {"a": [-1, (-2,)]})) == [1, 2]
     assert private.statically_known_true(True)
+    assert private.empty_on_cpu((3, 2), (2, 1), BF16).resize_(1, 3, 2).stride() == (6, 2, 1)
 
 
 def test_borrowed_dynamo_leaves_no_code_and_no_sizes_behind():

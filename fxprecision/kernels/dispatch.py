@@ -14,7 +14,7 @@ from torch import Tensor
 
 from fxprecision.errors import KernelWarning, first_line
 from fxprecision.kernels import softmax_stats
-from fxprecision.kernels.cpu.launch import FORMATS, CpuKernel
+from fxprecision.kernels.cpu.launch import FORMATS, CpuKernel, CpuSoftmax
 from fxprecision.kernels.gpu import launch, selfcheck, tiles, tuning
 from fxprecision.kernels.gpu.tiles import Problem, Tile
 from fxprecision.kernels.spec import Spec, decode
@@ -60,12 +60,10 @@ def run(tail: str, text: str, x: Tensor, weight: Tensor, bias: Tensor | None, *e
         weight.dtype,
         None if bias is None else bias.dtype,
         extra[0].dtype if extra and extra[0] is not None else None,
-        x.device,
-        x.stride(1) == 1,
-        weight.stride(1) == 1,
+        weight.stride()[1] == 1,
     )
-    if not x.is_cpu or '"triton"' in text:
-        key += _sizes(decode(text), x, weight)
+    if not x.is_cpu or '"triton"' in text:  # the CPU kernel needs no more, and its calls are short
+        key += (x.device, x.stride()[1] == 1, *_sizes(decode(text), x, weight))
     if (kernel := _kernels.get(key)) is None:
         kernel, settled = _choose(tail, decode(text), (x, weight, bias, *extra))
         if settled:
@@ -133,9 +131,11 @@ def _choose(tail: str, spec: Spec, operands: tuple[Any, ...]) -> tuple[Kernel, b
 def _cpu(tail: str, spec: Spec, operands: tuple[Any, ...]) -> Kernel | None:
     x, weight = operands[:2]
     if tail == "stats":
-        return functools.partial(softmax_stats.forward_by_tiles, linear, spec)
+        stats = CpuSoftmax(spec, weight).stats
+        return functools.partial(softmax_stats.forward_by_tiles, linear, spec, tile_stats=stats)
     if tail == "stats_grad":
-        return functools.partial(softmax_stats.tile_grad, linear, spec)
+        grad = CpuSoftmax(spec, weight).grad
+        return functools.partial(softmax_stats.tile_grad, linear, spec, logit_grad=grad)
     if weight.stride(1) != 1 and not spec.batch_invariant:
         return None  # a transposed weight, as in backward, is widened block by block instead
     kernel = CpuKernel(spec, x, weight, *operands[2:])

@@ -30,13 +30,14 @@ def product(x: Tensor, weight: Tensor, spec: Spec) -> Tensor:
     (m, k), n = x.shape, weight.shape[0]
     depth = max(1, min(k, 8192))  # a long reduction is cut too, which keeps its error low
     rows = max(1, _BLOCK_ELEMENTS // depth)
-    out = x.new_zeros((m, n), dtype=work)
+    out = x.new_empty((m, n), dtype=work) if k else x.new_zeros((m, n), dtype=work)
     for k0 in range(0, k, depth):
         left = rounded(x[:, k0 : k0 + depth], spec.x_roundings(x.dtype)).to(work)
         for n0 in range(0, n, rows):
             block = weight[n0 : n0 + rows, k0 : k0 + depth]
             block = rounded(block, spec.w_roundings(weight.dtype)).to(work)
-            out[:, n0 : n0 + rows].addmm_(left, block.T)  # autocast leaves in-place ops alone
+            # In place, which autocast leaves alone.
+            out[:, n0 : n0 + rows].addmm_(left, block.T, beta=int(k0 > 0))
     return out.to(accumulate)
 
 

@@ -21,7 +21,8 @@ from fxprecision.kernels.spec import Spec
 Linear = Callable[[Spec, Tensor, Tensor, Tensor | None], Tensor]
 
 _LOWEST = torch.finfo(torch.float32).min
-_ROWS, _COLUMNS = 1024, 1024  # a tile of logits that stays in cache
+# A tile of logits that stays in cache. Rows a power of two apart would evict each other.
+_ROWS, _COLUMNS = 1024, 1056
 
 
 def merge(parts: Tensor) -> Tensor:
@@ -66,21 +67,34 @@ def _label_columns(labels: Tensor, width: int) -> tuple[Tensor, Tensor]:
     return labels.clamp(0, width - 1)[:, None], (labels >= 0) & (labels < width)
 
 
-def _tile_stats(logits: Tensor, labels: Tensor, with_mean: bool) -> Tensor:
+def _tile_stats(logits: Tensor, labels: Tensor) -> Tensor:
     columns, inside = _label_columns(labels, logits.shape[1])
     picked = logits.gather(1, columns)[:, 0].where(inside, 0.0)
     top = logits.amax(1).clamp_(min=_LOWEST)
     shifted = logits.sub_(top[:, None])
-    weights = shifted.exp() if with_mean else shifted.exp_()
+    weights = shifted.exp()
     total = weights.sum(1).clamp_(min=1.0)  # only a tile of nothing but -inf sums to less
-    mean = torch.zeros_like(total)
-    if with_mean:
-        mean = weights.mul_(shifted.clamp_(min=_LOWEST)).sum(1) / total
+    mean = weights.mul_(shifted.clamp_(min=_LOWEST)).sum(1) / total
     return torch.stack([top, total.log(), picked, mean])
 
 
+def _logit_grad(logits: Tensor, labels: Tensor, factors: Tensor) -> Tensor:
+    top, log_sum, g_picked, g_share, g_shifted = factors.split(1, dim=1)
+    shifted = logits.sub_(top)
+    scale = shifted.clamp(min=-1e4).mul_(g_shifted).add_(g_share)
+    grad = shifted.sub_(log_sum).exp_().mul_(scale)
+    columns, inside = _label_columns(labels, grad.shape[1])
+    return grad.scatter_add_(1, columns, g_picked.where(inside[:, None], 0.0))
+
+
 def forward_by_tiles(
-    linear: Linear, spec: Spec, x: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor
+    linear: Linear,
+    spec: Spec,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    labels: Tensor,
+    tile_stats: Callable[[Tensor, Tensor], Tensor] = _tile_stats,
 ) -> Tensor:
     """Return the statistics [4, tokens], holding one tile of logits at a time."""
     width = _COLUMNS * max(1, _ROWS // max(1, len(x)))
@@ -92,7 +106,8 @@ def forward_by_tiles(
         for part, start in zip(parts, starts, strict=True):
             span = slice(start, start + width)
             logits = linear(spec, rows, weight[span], None if bias is None else bias[span])
-            part.copy_(_tile_stats(steps.widened(logits), wanted - start, spec.entropy))
+            part.copy_(tile_stats(steps.widened(logits), wanted - start))
+            del logits
         blocks.append(merge(parts))
     return torch.cat(blocks, dim=1)
 
@@ -105,21 +120,16 @@ def tile_grad(
     bias: Tensor | None,
     labels: Tensor,
     factors: Tensor,
+    logit_grad: Callable[[Tensor, Tensor, Tensor], Tensor] = _logit_grad,
 ) -> Tensor:
     """Return the gradient at the logits of one tile, pulled back through `spec.steps`."""
-    top, log_sum, g_picked, g_share, g_shifted = factors.split(1, dim=1)
     raw = None
     if steps.is_affine(spec.steps):
         logits = steps.widened(linear(spec, x, weight, bias))
     else:
         raw = linear(raw_spec(spec), x, weight, None)
         logits = steps.run(spec.steps, raw, bias)
-    shifted = logits - top if raw is not None else logits.sub_(top)
-    scale = shifted.clamp(min=-1e4).mul_(g_shifted).add_(g_share) if spec.entropy else g_share
-    grad = shifted.sub_(log_sum).exp_().mul_(scale)
-    columns, inside = _label_columns(labels, grad.shape[1])
-    grad.scatter_add_(1, columns, g_picked.where(inside[:, None], 0.0))
-    return steps.pull_back(spec.steps, grad, raw, bias)[0]
+    return steps.pull_back(spec.steps, logit_grad(logits, labels, factors), raw, bias)[0]
 
 
 def backward_by_tiles(
@@ -161,6 +171,7 @@ def backward_by_tiles(
                 g_block = part if g_block is None else g_block.add_(part)
             if wanted[2]:
                 g_bias[span] += g.sum(0)
+            del g  # so that the next tile can take its memory
         if g_block is not None:
             g_weight[span] = g_block
     return [g_x.to(x.dtype), g_weight, g_bias if bias is None else g_bias.to(bias.dtype)]

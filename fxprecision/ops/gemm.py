@@ -12,6 +12,8 @@ from fxprecision.kernels.spec import Spec, decode
 from fxprecision.ops import witness
 from fxprecision.ops.library import define
 
+_FLOATS = frozenset(dtypes.FLOATS)
+
 
 def as_rows(x: Tensor) -> Tensor:
     return x if x.dim() == 2 else x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
@@ -24,20 +26,21 @@ def with_rows_of(x: Tensor, result: Tensor) -> Tensor:
 
 def check_operands(x: Tensor, weight: Tensor, *biases: Tensor | None) -> None:
     """The kernels take raw pointers, so nothing reaches them unchecked."""
-    shape, device = weight.shape, x.device
-    if len(shape) != 2 or x.dim() == 0 or x.shape[-1] != shape[1]:
-        shapes = f"x is {tuple(x.shape)} and the weight {tuple(shape)}"
+    shape, lead = weight.shape, x.shape
+    if len(shape) != 2 or not lead or lead[-1] != shape[1]:
+        shapes = f"x is {tuple(lead)} and the weight {tuple(shape)}"
         raise ValueError(f"expected x as [..., K] and the weight as [N, K], but {shapes}")
-    for bias in biases:
-        if bias is not None and bias.shape != shape[:1]:
-            raise ValueError(f"expected a bias of shape ({shape[0]},), got {tuple(bias.shape)}")
-    for tensor in (x, weight, *biases):
+    if x.dtype not in _FLOATS:
+        raise TypeError(f"expected {', '.join(dtypes.BY_NAME)} operands, got {x.dtype}")
+    for tensor in (weight, *biases):
         if tensor is None:
             continue
-        if tensor.dtype not in dtypes.FLOATS:
+        if tensor is not weight and tensor.shape != (shape[0],):
+            raise ValueError(f"expected a bias of shape ({shape[0]},), got {tuple(tensor.shape)}")
+        if tensor.dtype not in _FLOATS:
             raise TypeError(f"expected {', '.join(dtypes.BY_NAME)} operands, got {tensor.dtype}")
-        if tensor.device != device:
-            raise ValueError(f"operands are on both {device} and {tensor.device}")
+        if not (x.is_cpu and tensor.is_cpu) and tensor.device != x.device:
+            raise ValueError(f"operands are on both {x.device} and {tensor.device}")
 
 
 def _compute(x: Tensor, weight: Tensor, bias: Tensor | None, spec: str) -> Tensor:

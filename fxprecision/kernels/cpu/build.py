@@ -23,8 +23,8 @@ _NATIVE = "-mcpu=native" if platform.machine() in ("arm64", "aarch64") else "-ma
 
 
 @functools.cache
-def load(weight_format: int, target: str = _NATIVE) -> Callable[[bytes], int]:
-    """Return the kernel's entry point. Raises `OSError` with the cause if it cannot be built."""
+def load(weight_format: int, target: str = _NATIVE) -> ctypes.CDLL:
+    """Return the library. Raises `OSError` with the cause if it cannot be built."""
     found = (name for name in ("g++", "clang++", "c++") if shutil.which(name))
     compiler = os.environ.get("CXX") or next(found, None)
     if compiler is None:
@@ -42,9 +42,7 @@ def load(weight_format: int, target: str = _NATIVE) -> Callable[[bytes], int]:
             _run([*command, str(_HERE / "gemm.cpp"), "-o", f"{scratch}/gemm.so"])
             built = Path(scratch, "gemm.so").read_bytes()
         cache.write(library, built + hashlib.sha256(built).digest())
-    entry = ctypes.CDLL(str(library)).fxprecision_run
-    entry.argtypes = [ctypes.c_char_p]
-    return entry
+    return ctypes.CDLL(str(library))
 
 
 def _intact(library: Path) -> bool:

@@ -5,6 +5,7 @@
 
 #include "vector.h"
 #include "epilogue.h"
+#include "softmax.h"
 
 constexpr int W = WEIGHT_FORMAT, W_SIZE = size_of(W);
 constexpr int PAIR = 2 * VL;  // K advances two vectors at a time
@@ -61,7 +62,8 @@ static void finish(const Problem& p, float* sums, int64_t stride, int64_t m0, in
   const char* bias = p.bias ? p.bias + n0 * size_of(p.plan.bias_format) : nullptr;
   for (int r = 0; r < rows; ++r, sums += stride) {
     run_steps(p.plan.steps, sums, columns, bias, p.plan.bias_format);
-    store_row(p.out_format, p.out + ((m0 + r) * p.n + n0) * size_of(p.out_format), sums, columns);
+    char* to = p.out + ((m0 + r) * p.n + n0) * size_of(p.out_format);
+    if (to != (char*)sums) store_row(p.out_format, to, sums, columns);
   }
 }
 
@@ -169,8 +171,10 @@ static void pack_panel(const Problem& p, int64_t n0, int64_t k0, int64_t depth, 
   }
 }
 
+// Writes the tile's products to `to`, plus the `earlier` sums unless those are null.
 template <int ROWS>
-static void panel_tile(const float* x, const Floats* panel, int64_t depth, bool first, float* sums) {
+static void panel_tile(const float* x, const Floats* panel, int64_t depth, const float* earlier,
+                       float* to, int64_t stride) {
   Floats acc[ROWS][2] = {};
   _Pragma("GCC unroll 4") for (int64_t k = 0; k < depth; ++k) {
     UNROLL for (int r = 0; r < ROWS; ++r) {
@@ -180,9 +184,10 @@ static void panel_tile(const float* x, const Floats* panel, int64_t depth, bool 
     }
   }
   UNROLL for (int r = 0; r < ROWS; ++r) {
-    Floats* to = (Floats*)(sums + r * SUM_STRIDE);
-    to[0] = first ? acc[r][0] : to[0] + acc[r][0];
-    to[1] = first ? acc[r][1] : to[1] + acc[r][1];
+    UNROLL for (int half = 0; half < 2; ++half) {
+      if (earlier) acc[r][half] += load<Floats>(earlier + r * SUM_STRIDE + half * VL);
+      store(to + r * stride + half * VL, acc[r][half]);
+    }
   }
 }
 
@@ -191,9 +196,15 @@ static void panel_task(const Problem& p, int64_t m0, int rows, int64_t n0, int64
   Floats* panel = (Floats*)scratch;
   float *x = scratch + PANEL_K * PAIR, *sums = x + PANEL_ROWS * PANEL_STRIDE;
   const int tiles = (rows + PANEL_M - 1) / PANEL_M, fetches = (PAIR + tiles - 1) / tiles;
+  // With whole tiles and an fp32 result, the last products go straight there, under the arithmetic.
+  const bool direct = p.out_format == FLOAT32 && rows % THIRD == 0 && (n1 - n0) % PAIR == 0;
+  float* result = direct ? (float*)p.out + m0 * p.n + n0 : sums;
+  const int64_t result_stride = direct ? p.n : SUM_STRIDE;
   std::fill(x + rows * PANEL_STRIDE, x + round_up(rows, THIRD) * PANEL_STRIDE, 0.0f);
   for (int64_t k0 = 0; k0 < p.k; k0 += PANEL_K) {
     const int64_t depth = std::min<int64_t>(PANEL_K, p.k - k0), padded = round_up(depth, PAIR);
+    float* to = k0 + depth == p.k ? result : sums;
+    const int64_t stride = to == result ? result_stride : SUM_STRIDE;
     pack_x(p, m0, rows, k0, depth, x, PANEL_STRIDE);
     for (int64_t n = n0; n < n1; n += PAIR) {
       pack_panel(p, n, k0, depth, panel);
@@ -206,11 +217,12 @@ static void panel_task(const Problem& p, int64_t m0, int rows, int64_t n0, int64
         auto tile = rows - r > 2 * THIRD ? panel_tile<PANEL_M>
                     : rows - r > THIRD   ? panel_tile<2 * THIRD>
                                          : panel_tile<THIRD>;
-        tile(x + r * PANEL_STRIDE, panel, padded, k0 == 0, sums + r * SUM_STRIDE + (n - n0));
+        const float* earlier = k0 ? sums + r * SUM_STRIDE + (n - n0) : nullptr;
+        tile(x + r * PANEL_STRIDE, panel, padded, earlier, to + r * stride + (n - n0), stride);
       }
     }
   }
-  finish(p, sums, SUM_STRIDE, m0, rows, n0, n1 - n0);
+  finish(p, result, result_stride, m0, rows, n0, n1 - n0);
 }
 
 // ---- Sharing the work among threads. ----
@@ -299,4 +311,21 @@ extern "C" int fxprecision_run(const void* words) {
       route_row(plan, (float*)out + r * c.n, c.n, c.selection_bias,
                 c.weights + r * plan.top_k * size_of(plan.weights_format), c.ids + r * plan.top_k, scratch);
   });
+}
+
+struct SoftmaxCall {
+  float* logits;
+  const int64_t* labels;
+  float *stats, *factors;  // one of the two: write statistics, or turn logits into their gradient
+  int64_t m, n, threads;
+};
+
+extern "C" int fxprecision_softmax(const void* words) {
+  const SoftmaxCall c = load<SoftmaxCall>(words);
+#pragma omp parallel for num_threads(c.threads) if (c.m > 1)
+  for (int64_t r = 0; r < c.m; ++r) {
+    if (c.stats) stats_row(c.logits + r * c.n, c.n, c.labels[r], c.stats + r, c.m);
+    else grad_row(c.logits + r * c.n, c.n, c.labels[r], c.factors + 5 * r);
+  }
+  return 1;
 }

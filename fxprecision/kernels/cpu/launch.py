@@ -11,10 +11,11 @@ from fxprecision.kernels import reference
 from fxprecision.kernels.cpu import build
 from fxprecision.kernels.spec import Routing, Spec, Steps
 from fxprecision.kernels.steps import FORMULAS
+from fxprecision.torch_private import empty_on_cpu
 
 FORMATS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 _OPS = list(FORMULAS)  # in the order of `enum Op` in epilogue.h
-_pack_call = struct.Struct("14Q").pack
+_pack_call, _pack_softmax = struct.Struct("14Q").pack, struct.Struct("7Q").pack
 
 
 class _Step(ctypes.Structure):
@@ -52,7 +53,7 @@ class CpuKernel:
         self._routing = routing = spec.routing or Routing(0)
         self._out_dtype = dtypes.BY_NAME[spec.out_dtype]
         self._weights_dtype = dtypes.BY_NAME[routing.out_dtype]
-        self._entry = build.load(FORMATS[[weight.dtype, *self._w_roundings][-1]])
+        self._entry = build.load(FORMATS[[weight.dtype, *self._w_roundings][-1]]).fxprecision_run
         bias_dtypes = [torch.float32 if b is None else b.dtype for b in (*biases, None)[:2]]
         x_dtype = [x.dtype, *self._x_roundings][-1]
         formats = (x_dtype, *bias_dtypes, self._out_dtype, self._weights_dtype)
@@ -68,22 +69,25 @@ class CpuKernel:
         self._address = ctypes.addressof(self._plan)
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        out = x.new_empty((x.shape[0], weight.shape[0]), dtype=self._out_dtype)
+        n = weight.shape[0]
+        out = empty_on_cpu((x.shape[0], n), (n, 1), self._out_dtype)
         self._run(x, weight, bias, out.data_ptr(), (0, 0, 0))
         return out
 
     def route(
         self, x: Tensor, weight: Tensor, bias: Tensor | None, selection_bias: Tensor | None
     ) -> tuple[Tensor, Tensor, Tensor]:
-        m, routing = x.shape[0], self._routing
-        weights = x.new_empty((m, routing.top_k), dtype=self._weights_dtype)
-        ids = x.new_empty((m, routing.top_k), dtype=torch.int64)
-        logits = x.new_empty((m, weight.shape[0] * routing.keep_logits), dtype=torch.float32)
+        m, k = x.shape[0], self._routing.top_k
+        n = weight.shape[0] if self._routing.keep_logits else 0
+        weights = empty_on_cpu((m, k), (k, 1), self._weights_dtype)
+        ids = empty_on_cpu((m, k), (k, 1), torch.int64)
+        logits = empty_on_cpu((m, n), (n or 1, 1), torch.float32)
         shift = 0
         if selection_bias is not None:
             selection_bias = selection_bias.contiguous()
             shift = selection_bias.data_ptr()
-        self._run(x, weight, bias, logits.data_ptr(), (shift, weights.data_ptr(), ids.data_ptr()))
+        routed = (shift, weights.data_ptr(), ids.data_ptr())
+        self._run(x, weight, bias, logits.data_ptr() if n else 0, routed)
         if self._out_dtype is not torch.float32:
             logits = logits.to(self._out_dtype)
         return weights, ids, logits
@@ -117,3 +121,26 @@ class CpuKernel:
         )
         if not self._entry(call):
             raise MemoryError("fxprecision's CPU kernel could not allocate its scratch space")
+
+
+class CpuSoftmax:
+    """The two row functions of `softmax_stats`, each as one pass over a tile of fp32 logits."""
+
+    def __init__(self, spec: Spec, weight: Tensor) -> None:
+        stored = [weight.dtype, *spec.w_roundings(weight.dtype)][-1]
+        self._entry = build.load(FORMATS[stored]).fxprecision_softmax
+
+    def stats(self, logits: Tensor, labels: Tensor) -> Tensor:
+        out = logits.new_empty((4, len(logits)))
+        self._run(logits.contiguous(), labels, out.data_ptr(), 0)
+        return out
+
+    def grad(self, logits: Tensor, labels: Tensor, factors: Tensor) -> Tensor:
+        logits, factors = logits.contiguous(), factors.contiguous()
+        self._run(logits, labels, 0, factors.data_ptr())
+        return logits
+
+    def _run(self, logits: Tensor, labels: Tensor, stats: int, factors: int) -> None:
+        labels = labels.to(torch.int64).contiguous()
+        pointers = (logits.data_ptr(), labels.data_ptr(), stats, factors)
+        self._entry(_pack_softmax(*pointers, *logits.shape, torch.get_num_threads()))
