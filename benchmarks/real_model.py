@@ -14,6 +14,7 @@ from torch import Tensor
 import fxprecision
 from benchmarks import timing
 from fxprecision.audit import loading, text
+from fxprecision.binding import wrapper
 from fxprecision.kernels import dispatch, steps
 from fxprecision.kernels.spec import decode
 
@@ -96,12 +97,17 @@ def overhead(loaded: loading.Loaded, ids: Tensor) -> None:
         model(input_ids=ids[:, 32:33], past_key_values=cache)
         cache.crop(-1)
 
-    ratios = []
-    for _ in range(5):
-        plain = timing.wall_times({"": step}, "cpu", 1.0)[""]
-        with fxprecision.apply(model):
-            ratios.append(timing.wall_times({"": step}, "cpu", 1.0)[""] / plain)
-    print(f"decode step: {plain / 1e3:.0f} ms; with apply {statistics.median(ratios):.3f}x")
+    with fxprecision.apply(model):
+        bindings = wrapper.bindings_in(model)
+    times: dict[str, list[float]] = {"plain": [], "bound": []}
+    for _ in range(100):
+        for name, chosen in (("plain", []), ("bound", bindings)):
+            with wrapper.installed(model, chosen):
+                start = time.perf_counter()
+                step()
+                times[name].append(time.perf_counter() - start)
+    plain, bound = map(statistics.median, times.values())
+    print(f"decode step: {plain * 1e3:.0f} ms; with apply {bound / plain:.3f}x")
 
 
 def gap(loaded: loading.Loaded, ids: Tensor) -> None:

@@ -94,7 +94,7 @@ def peak_bytes(run: Run, device: str) -> int | None:
 
 
 def ceilings(device: str) -> dict[str, float]:
-    """The machine's measured memory bandwidth and matrix rate (bf16, or fp32 on a CPU), per microsecond."""
+    """Measured memory bandwidth and matrix rate (bf16, or fp32 on a CPU), per microsecond."""
     size, side = (1 << 30, 8192) if device == "cuda" else (1 << 26, 1024)
     source = torch.randn(size // 4, device=device)
     target, matrix = torch.empty_like(source), torch.randn(side, side, device=device)

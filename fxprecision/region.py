@@ -156,13 +156,20 @@ class Region:
 
     def step(self, call: Call, run: Callable[[Call], Any]) -> Any:
         """Carry out `call`, which has a tagged operand, through `run`."""
-        floats = [v for v in calls.operands(call) if self.dtype(v) is not None]
-        tags = [tag for tag in [self.tag(v) for v in floats] if tag is not None]
-        recipe, phase = tags[0].recipe, max([tag.phase for tag in tags])
         if call.name in calls.CASTS:
             return self._cast(call, run)
-        own: list[Any] = [self.tensor(v) for v in floats if self.tag(v) is not None]
-        others: list[Any] = [self.tensor(v) for v in floats if self.tag(v) is None]
+        floats, tags, own, others = [], [], [], []
+        for value in calls.operands(call):
+            tensor = self.tensor(value)
+            if tensor is not None and tensor.is_floating_point():
+                floats.append(value)
+                tag = self.tag(value)
+                if tag is None:
+                    others.append(tensor)
+                else:
+                    own.append(tensor)
+                    tags.append(tag)
+        recipe, phase = tags[0].recipe, max([tag.phase for tag in tags])
         result = outcome(recipe.role, call, phase, own, others)
         target = call.args[0] if call.in_place or call.name in calls.SCATTERS else None
         if call.name in calls.SCATTERS and result != BACK:
@@ -175,7 +182,7 @@ class Region:
             if result == DERIVED and target is None:
                 self.mark(value, Tag(recipe, DERIVED, self._original(call, floats, own[0])))
             return value
-        if result == LOGITS and any(self.unrounded_bias(v) is not None for v in floats):
+        if result == LOGITS and others and any(self.unrounded_bias(v) is not None for v in floats):
             result = SCORES
         original = tags[0].original if call.in_place else self._original(call, floats, own[0])
         return self._inside(call, run, Tag(recipe, result, original))
@@ -208,17 +215,20 @@ class Region:
         def operand(value: Any) -> Any:
             if isinstance(value, torch.dtype):
                 return dtype if recipe.replaces_casts and value in dtypes.FLOATS else value
+            if self.tensor(value) is None:
+                return value
             if recipe.bias_dtype is not None and (bias := self.unrounded_bias(value)) is not None:
                 return self._as(bias, recipe.bias_dtype)
             written = call.in_place and value is call.args[0]
             return value if written or tag.phase == LOGITS else self.finished(value)
 
         value = run(calls.with_operands(call, operand))
+        held = self.dtype(value)
         computed = call.name not in calls.VIEWS and call.name not in calls.LIKES
-        if recipe.replaces_casts and computed and self.dtype(value) is not None:
-            if tag.phase == LOGITS and self.dtype(value) != dtype:
+        if recipe.replaces_casts and computed and held is not None:
+            if tag.phase == LOGITS and held != dtype:
                 value = self._as(value, dtype)
-            elif self.dtype(value) in dtypes.HALVES and not call.in_place:
+            elif held in dtypes.HALVES and not call.in_place:
                 value = self.convert(value, dtype, True)
         self.mark(value, tag)
         return value

@@ -35,7 +35,9 @@ def prepare(request):
         if request.param == "compiled":
             return compiled(model, policy=policy, fullgraph=True)(*inputs)
         fxprecision.apply(model, inputs, policy=policy)
-        return model(*inputs)
+        first, second = model(*inputs), model(*inputs)  # the second takes remembered decisions
+        torch.testing.assert_close(first, second, rtol=0, atol=0)
+        return second
 
     return by_route
 

@@ -70,7 +70,7 @@ def test_renamed_modules_are_found_alike(name):
 
 @pytest.mark.parametrize("name", ["olmoe", "jamba", "ernie4_5_moe", "hunyuan_v1_moe", "afmoe"])
 def test_architectures_outside_the_zoo(name):
-    model, inputs = zoo.build(name)
+    model, inputs = zoo.build(name, **{"attn_layer_offset": 1} if name == "jamba" else {})
     sites = fxprecision.apply(model, kwargs=inputs).report.sites
     sparse = [m for m in model.modules() if type(m).__name__.endswith("Experts")]
     assert [site.op for site in sites] == ["route"] * len(sparse) + ["linear"]
@@ -122,6 +122,8 @@ def test_values_and_dtypes(name, route, op_calls):
     model(**inputs)
     dtypes_before = dtypes.copy()
     handle = fxprecision.apply(model, kwargs=inputs) if route == "applied" else None
+    if handle:
+        model(**inputs)  # so that the run below takes remembered decisions
     for record in (routed, dtypes, op_calls):
         record.clear()
     logits = (model if handle else compiled(model))(**inputs).logits

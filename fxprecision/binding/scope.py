@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from fxprecision import calls, contracts, dtypes, region, torch_private
+from fxprecision.binding import shortcuts
 from fxprecision.calls import Call, Gemm
 from fxprecision.contracts import Terms
 from fxprecision.ops import sharded
@@ -72,25 +73,47 @@ class Scope(TorchFunctionMode, Region):
         self.narrowest: list[tuple[Recipe, torch.dtype]] = []
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        call = calls.parse(func, args, kwargs or {})
+        kwargs = kwargs or {}
+        key = None if torch.compiler.is_compiling() else self._describe(func, args, kwargs)
+        if key is not None and (shortcut := shortcuts.known.get(key)) is not None:
+            result = shortcuts.take(shortcut, func, args, kwargs)
+            self.mark(result, shortcut.tag)
+            return result
+        call = calls.parse(func, args, kwargs)
         if call.name in calls.QUERIES:
-            return func(*args, **call.kwargs)
+            return func(*args, **kwargs)
+        ran: list[tuple[Call, Any]] = []
 
         def run(each: Call) -> Any:
             if each.name in self.terms:
                 terms = self.terms[each.name]
                 for name, value, _, wanted in contracts.mismatches(terms, each, tensor_of):
                     each = contracts.replaced(terms, each, name, self.convert(value, wanted, True))
-            return func(*each.args, **each.kwargs)
+            ran.append((each, func(*each.args, **each.kwargs)))
+            return ran[-1][1]
 
         gemm = calls.gemm(call, tensor_of)
         if gemm is not None:
             weight = self._origin(gemm.weight)
             if weight is not None and weight.kind == "weight" and weight.site is not None:
                 return self._multiply(call, gemm, weight.source, weight.site)
-        if any(self.tag(value) is not None for value in calls.operands(call)):
-            return self.step(calls.with_operands(call, self._filled), run)
-        return self._follow(call, run)
+        if all(self.tag(value) is None for value in calls.operands(call)):
+            return self._follow(call, run)
+        result = self.step(calls.with_operands(call, self._filled), run)
+        if key is not None and "::" not in call.name:
+            first = result[0] if isinstance(result, tuple) and result else result
+            shortcuts.learn(key, call, ran, result, self.tag(first))
+        return result
+
+    def _describe(self, func: Any, args: Any, kwargs: Any) -> tuple[Any, ...] | None:
+        """Return the key of a call on the region's values that involves no weight or bias."""
+        if not self.tags or not args or self.tag(args[0]) is None:
+            return None
+        for value in (*args[1:], *kwargs.values()):
+            if isinstance(value, Tensor) and self._origin(value) is not None:
+                return None
+        parts = shortcuts.describe(func, args, kwargs, self.tag)
+        return None if parts is None else (*parts, *self.narrowest)
 
     def release(self, value: Any) -> Any:
         """Prepare what leaves the scope. A container that needs no change is not rebuilt."""
@@ -139,8 +162,10 @@ class Scope(TorchFunctionMode, Region):
         return None
 
     def _filled(self, value: Any) -> Any:
-        origin = self._origin(value)
-        return origin.source.to(value.dtype) if origin is not None and origin.hollow else value
+        for origin in self.origins:
+            if origin.value is value and origin.hollow:
+                return origin.source.to(value.dtype)
+        return value
 
     def _follow(self, call: Call, run: Any) -> Any:
         """Run a call outside any region, and keep track of what becomes of a site's operands."""
@@ -206,7 +231,7 @@ class Scope(TorchFunctionMode, Region):
                 tag = Tag(tag.recipe, tag.phase, dtype)
         for item in value if isinstance(value, (tuple, list)) else (value,):
             if self.dtype(item) is not None:
-                self.tags = [(item, tag), *[pair for pair in self.tags if pair[0] is not item]]
+                self.tags = [(item, tag), *self.tags]  # the newest is found first
 
     def convert(self, value: Any, dtype: torch.dtype, firmly: bool) -> Tensor:
         compiled = torch.compiler.is_compiling() and not sharded.is_sharded(value)
@@ -216,7 +241,7 @@ class Scope(TorchFunctionMode, Region):
         return value.clone() if device is None or device == value.device else value.to(device)
 
     def unrounded_bias(self, value: Any) -> Tensor | None:
-        origin = self._origin(value)
+        origin = self._origin(value) if self.tag(value) is None else None
         return origin.source if origin is not None and origin.kind == "bias" else None
 
 

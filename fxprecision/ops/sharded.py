@@ -12,7 +12,10 @@ from fxprecision.ops.token_stats import token_stats
 
 
 def is_sharded(tensor: object) -> bool:
-    if type(tensor) is Tensor or "torch.distributed.tensor" not in sys.modules:
+    if (
+        type(tensor) in (Tensor, torch.nn.Parameter)
+        or "torch.distributed.tensor" not in sys.modules
+    ):
         return False
     return isinstance(tensor, torch.distributed.tensor.DTensor)  # type: ignore[attr-defined]
 
@@ -89,7 +92,9 @@ def _from_local(local: Tensor, mesh: Any, placements: list[Any], shape: tuple[in
 def linear(x: Any, weight: Any, bias: Any, spec: str) -> Tensor:
     """`fxprecision::linear` for plain tensors and DTensors alike."""
     if not is_sharded(weight):
-        return gemm.linear(x, weight, bias, spec)
+        full = torch.is_grad_enabled() or torch.compiler.is_compiling()  # a graph may be trained
+        op = gemm.linear if full else torch.ops.fxprecision.linear.inference
+        return op(x, weight, bias, spec)
     from torch.distributed.tensor import Shard
 
     x, *shards = _locals(x, weight, bias)
