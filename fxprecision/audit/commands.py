@@ -18,7 +18,7 @@ from fxprecision.audit.text import Batch
 from fxprecision.errors import InputError, PolicyError
 from fxprecision.policy import resolve
 
-_WINDOW = 512  # tokens that the model sees at once
+_WINDOW = 256  # tokens that the model sees at once
 
 
 class Model(NamedTuple):

@@ -147,7 +147,7 @@ class Measurement:
                     f"expert {', '.join(map(str, a - b))}" for a, b in (sets, sets[::-1])
                 )
             context = batch.decode(ids[max(0, at - 12) : at])
-            where = {"role": kind, "site": found.site.weight, "context": context}
+            where = {"role": kind, "site": found.site.module, "context": context}
             self.examples[name].append(
                 {**where, "token": batch.decode(ids[at : at + 1]), "float64": right, "got": taken}
             )

@@ -8,7 +8,7 @@ _EXACT = 1e-4  # a mean log-prob error below this is fp32's own
 
 
 def percent(rate: float) -> str:
-    return "0" if rate == 0 else f"{rate:.1%}" if rate >= 0.001 else f"{rate:.3%}"
+    return "0" if rate == 0 else f"{rate:.1%}" if rate >= 0.001 else f"{100 * rate:.2g}%"
 
 
 def verdict(data: dict[str, Any]) -> str:
