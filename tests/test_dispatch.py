@@ -92,10 +92,9 @@ def test_the_default_choice_of_kernel():
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="names x86 targets")
 @pytest.mark.parametrize("target", ["-march=x86-64", "-march=x86-64-v3"])
 def test_the_cpu_kernel_on_narrower_vectors(monkeypatch, target):
-    load = build.load
-    monkeypatch.setattr(build, "load", lambda weight_format: load(weight_format, target))
+    monkeypatch.setattr(build, "TARGET", target)
     on_cpu = ("auto", "cpu")
-    for dtypes in ((FP32, BF16), (FP16, FP16)):
+    for dtypes in ((BF16, BF16), (FP32, BF16), (FP16, FP16)):
         test_kernels.test_linear_on_seeded_random_shapes(on_cpu, dtypes)
     test_kernels.test_route(on_cpu, "odd-groups", 19, 96, BF16)
     test_kernels.test_ties_go_to_the_lowest_id_and_nan_ranks_first(on_cpu, 1)

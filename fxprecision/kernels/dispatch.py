@@ -131,10 +131,10 @@ def _choose(tail: str, spec: Spec, operands: tuple[Any, ...]) -> tuple[Kernel, b
 def _cpu(tail: str, spec: Spec, operands: tuple[Any, ...]) -> Kernel | None:
     x, weight = operands[:2]
     if tail == "stats":
-        stats = CpuSoftmax(spec, weight).stats
+        stats = CpuSoftmax(spec, x, weight).stats
         return functools.partial(softmax_stats.forward_by_tiles, linear, spec, tile_stats=stats)
     if tail == "stats_grad":
-        grad = CpuSoftmax(spec, weight).grad
+        grad = CpuSoftmax(spec, x, weight).grad
         return functools.partial(softmax_stats.tile_grad, linear, spec, logit_grad=grad)
     if weight.stride(1) != 1 and not spec.batch_invariant:
         return None  # a transposed weight, as in backward, is widened block by block instead

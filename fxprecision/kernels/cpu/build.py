@@ -18,22 +18,34 @@ from fxprecision.kernels import cache
 
 _HERE = Path(__file__).parent
 _FLAGS = ("-O2", "-std=c++17", "-shared", "-fPIC", "-fopenmp", "-ffp-contract=fast")
-_NATIVE = "-mcpu=native" if platform.machine() in ("arm64", "aarch64") else "-march=native"
+TARGET = "-mcpu=native" if platform.machine() in ("arm64", "aarch64") else "-march=native"
+
+
+def load(weight_format: int, all_bfloat16: bool = False) -> ctypes.CDLL:
+    """Return the library. Raises `OSError` with the cause if it cannot be built."""
+    macros = _compiler(TARGET)[1]
+    # AMD's cores run the bf16 dot product at twice the rate of FMA. Intel's gain nothing by it.
+    packed = all_bfloat16 and "__AVX512BF16__" in macros and "__znver" in macros
+    return _build(TARGET, f"-DWEIGHT_FORMAT={weight_format}", f"-DPER_LANE={1 + packed}")
 
 
 @functools.cache
-def load(weight_format: int, target: str = _NATIVE) -> ctypes.CDLL:
-    """Return the library. Raises `OSError` with the cause if it cannot be built."""
+def _compiler(target: str) -> tuple[list[str], str]:
+    """Return the command, and its predefined macros: the compiler's and processor's features."""
     found = (name for name in ("g++", "clang++", "c++") if shutil.which(name))
     compiler = os.environ.get("CXX") or next(found, None)
     if compiler is None:
         raise OSError("no C++ compiler was found; install g++ or set CXX")
     command = [*shlex.split(compiler), *_FLAGS, "-fno-strict-aliasing", target]
-    command.append(f"-DWEIGHT_FORMAT={weight_format}")
-    # The predefined macros name the compiler and this processor's features: a cache folder that
-    # unlike machines share must not hand one of them another's instructions.
-    macros = _run([*command, "-dM", "-E", "-x", "c++", os.devnull])
+    return command, _run([*command, "-dM", "-E", "-x", "c++", os.devnull])
+
+
+@functools.cache
+def _build(target: str, *defines: str) -> ctypes.CDLL:
+    command, macros = _compiler(target)
+    command = [*command, *defines]
     sources = [path.read_text() for path in sorted([*_HERE.glob("*.h"), _HERE / "gemm.cpp"])]
+    # A cache folder that unlike machines share must not hand one of them another's instructions.
     key = hashlib.sha256("\0".join([*command, *sorted(macros.splitlines()), *sources]).encode())
     library = cache.directory() / f"gemm-{key.hexdigest()[:24]}.so"
     if not _intact(library):

@@ -1,14 +1,16 @@
 // x @ weight.T with fp32 accumulation, built once for each WEIGHT_FORMAT.
-// The weight is widened in registers or in one cache-sized panel, never as a whole.
+// The weight is widened in registers or in one cache-sized panel, never as a whole. With PER_LANE=2
+// both operands are bf16 and stay so: the processor multiplies two values in each 32-bit lane.
 #include <atomic>
 #include <cstdlib>
+#include <sys/mman.h>
 
 #include "vector.h"
 #include "epilogue.h"
 #include "softmax.h"
 
 constexpr int W = WEIGHT_FORMAT, W_SIZE = size_of(W);
-constexpr int PAIR = 2 * VL;  // K advances two vectors at a time
+constexpr int PAIR = 2 * VL * PER_LANE;  // K advances two vectors at a time
 
 struct Problem {
   const Plan& plan;
@@ -18,9 +20,21 @@ struct Problem {
   int64_t m, n, k, x_stride, w_stride;  // strides in bytes
 };
 
+#if PER_LANE == 2
+INLINE Floats add_products(Floats sum, Floats a, Floats b) {
+  return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b);
+}
+#else
+INLINE Floats add_products(Floats sum, Floats a, Floats b) { return sum + a * b; }
+#endif
+
 // A bf16 pair splits into even and odd elements with one instruction each, so for bf16 weights
 // both operands use that order along K.
 INLINE void load_pair(int format, const char* from, Floats& a, Floats& b) {
+  if (PER_LANE == 2) {
+    a = load<Floats>(from), b = load<Floats>(from + sizeof a);
+    return;
+  }
   if (W == BFLOAT16 && format == BFLOAT16) {
     Words words = load<Words>(from);
     a = (Floats)(words << 16), b = (Floats)(words & 0xffff0000u);
@@ -41,7 +55,7 @@ load_last_pair(int format, const char* from, int64_t count, Floats* pair) {
   load_pair(format, padded, pair[0], pair[1]);
 }
 
-// Widens `rows` rows of x from column k0 on, `depth` values each, zero-padded to whole pairs.
+// Loads `rows` rows of x from column k0 on, `depth` values each, zero-padded to whole pairs.
 static void pack_x(const Problem& p, int64_t m0, int rows, int64_t k0, int64_t depth, float* to,
                    int64_t stride) {
   const int format = p.plan.x_format, size = size_of(format);
@@ -49,11 +63,11 @@ static void pack_x(const Problem& p, int64_t m0, int rows, int64_t k0, int64_t d
     const char* from = p.x + (m0 + r) * p.x_stride + k0 * size;
     int64_t k = 0;
     for (; k + PAIR <= depth; k += PAIR) {
-      Floats* pair = (Floats*)(to + k);
+      Floats* pair = (Floats*)(to + k / PER_LANE);
       __builtin_prefetch(from + k * size + 4 * p.x_stride, 0, 2);
       load_pair(format, from + k * size, pair[0], pair[1]);
     }
-    if (k < depth) load_last_pair(format, from + k * size, depth - k, (Floats*)(to + k));
+    if (k < depth) load_last_pair(format, from + k * size, depth - k, (Floats*)(to + k / PER_LANE));
   }
 }
 
@@ -70,7 +84,7 @@ static void finish(const Problem& p, float* sums, int64_t stride, int64_t m0, in
 // ---- Few tokens, few experts, or batch invariance: dot products along K. ----
 // Every output is summed in the same order whatever tile it falls in.
 
-constexpr int DOT_M = MANY_REGISTERS ? 4 : 2, DOT_N = 4, DOT_K = 1024, DOT_BLOCK = 32;
+constexpr int DOT_M = MANY_REGISTERS ? 4 : 2, DOT_N = 4, DOT_K = 1024 * PER_LANE, DOT_BLOCK = 32;
 
 template <int ROWS>
 static void dot_tile(const float* x, int64_t x_stride, const char* const (&w)[DOT_N], int64_t depth,
@@ -80,16 +94,15 @@ static void dot_tile(const float* x, int64_t x_stride, const char* const (&w)[DO
   auto step = [&](int64_t k, auto load_weight) __attribute__((always_inline)) {
     Floats left[ROWS][2];
     UNROLL for (int r = 0; r < ROWS; ++r) {
-      left[r][0] = load<Floats>(x + r * x_stride + k);
-      left[r][1] = load<Floats>(x + r * x_stride + k + VL);
+      left[r][0] = load<Floats>(x + r * x_stride + k / PER_LANE);
+      left[r][1] = load<Floats>(x + r * x_stride + k / PER_LANE + VL);
     }
     UNROLL for (int c = 0; c < DOT_N; ++c) {
       Floats a, b;
       load_weight(c, a, b);
       UNROLL for (int r = 0; r < ROWS; ++r) {
         Floats& sum = acc[(r * DOT_N + c) / VL][(r * DOT_N + c) % VL];
-        sum += left[r][0] * a;
-        sum += left[r][1] * b;
+        sum = add_products(add_products(sum, left[r][0], a), left[r][1], b);
       }
     }
   };
@@ -117,7 +130,7 @@ template <int ROWS, class... Arguments> INLINE void dot_rows(int rows, Arguments
   if constexpr (ROWS > 1) dot_rows<ROWS - 1>(rows, arguments...);
 }
 
-INLINE int64_t dot_stride(int64_t k) { return round_up(k, PAIR) + VL; }
+INLINE int64_t dot_stride(int64_t k) { return round_up(k, PAIR) / PER_LANE + VL; }
 
 static void dot_task(const Problem& p, int64_t m0, int rows, int64_t n0, int64_t n1, float* scratch,
                      bool packed) {
@@ -135,7 +148,7 @@ static void dot_task(const Problem& p, int64_t m0, int rows, int64_t n0, int64_t
             w[i] = p.w + std::min(n0 + c + i, p.n - 1) * p.w_stride + k0 * W_SIZE;
           // Each pass over the block fetches the tile that follows it; the last looks a block on.
           const int64_t ahead = (r == 0 ? 2 * DOT_N : r + DOT_M >= rows ? DOT_BLOCK : 0) * p.w_stride;
-          dot_rows<DOT_M>(rows - r, x + r * stride + k0, stride, w,
+          dot_rows<DOT_M>(rows - r, x + r * stride + k0 / PER_LANE, stride, w,
                           std::min<int64_t>(DOT_K, p.k - k0), ahead, sums + r * DOT_BLOCK + c);
         }
     finish(p, sums, DOT_BLOCK, m0, rows, n0, columns);
@@ -144,7 +157,8 @@ static void dot_task(const Problem& p, int64_t m0, int rows, int64_t n0, int64_t
 
 // ---- Many tokens: outer products with a widened, transposed panel of the weight. ----
 
-constexpr int PANEL_M = MANY_REGISTERS ? 12 : 6, PANEL_K = 256, PANEL_STRIDE = PANEL_K + VL;
+constexpr int PANEL_M = MANY_REGISTERS ? 12 : 6, PANEL_N = 2 * VL, PANEL_DEPTH = 256;
+constexpr int PANEL_K = PANEL_DEPTH * PER_LANE, PANEL_STRIDE = PANEL_DEPTH + VL;
 constexpr int PANEL_ROWS = 264, PANEL_COLUMNS = 256, SUM_STRIDE = PANEL_COLUMNS + VL;
 
 static void pack_panel(const Problem& p, int64_t n0, int64_t k0, int64_t depth, Floats* panel) {
@@ -165,27 +179,26 @@ static void pack_panel(const Problem& p, int64_t n0, int64_t k0, int64_t depth, 
           rows[i] = whole ? pair[part] : last[i][part];
         }
         transpose(rows);
-        UNROLL for (int i = 0; i < VL; ++i) panel[2 * (k + part * VL + i) + half] = rows[i];
+        UNROLL for (int i = 0; i < VL; ++i) panel[2 * (k / PER_LANE + part * VL + i) + half] = rows[i];
       }
     }
   }
 }
 
-// Writes the tile's products to `to`, plus the `earlier` sums unless those are null.
 template <int ROWS>
-static void panel_tile(const float* x, const Floats* panel, int64_t depth, const float* earlier,
-                       float* to, int64_t stride) {
+static void panel_tile(const float* x, const Floats* panel, int64_t depth, bool adds, float* to,
+                       int64_t stride) {
   Floats acc[ROWS][2] = {};
   _Pragma("GCC unroll 4") for (int64_t k = 0; k < depth; ++k) {
     UNROLL for (int r = 0; r < ROWS; ++r) {
-      Floats value = splat(x[r * PANEL_STRIDE + k]);
-      acc[r][0] += value * panel[2 * k];
-      acc[r][1] += value * panel[2 * k + 1];
+      Floats value = (Floats)(load<uint32_t>(x + r * PANEL_STRIDE + k) + Words{});
+      acc[r][0] = add_products(acc[r][0], value, panel[2 * k]);
+      acc[r][1] = add_products(acc[r][1], value, panel[2 * k + 1]);
     }
   }
   UNROLL for (int r = 0; r < ROWS; ++r) {
     UNROLL for (int half = 0; half < 2; ++half) {
-      if (earlier) acc[r][half] += load<Floats>(earlier + r * SUM_STRIDE + half * VL);
+      if (adds) acc[r][half] += load<Floats>(to + r * stride + half * VL);
       store(to + r * stride + half * VL, acc[r][half]);
     }
   }
@@ -194,35 +207,33 @@ static void panel_tile(const float* x, const Floats* panel, int64_t depth, const
 static void panel_task(const Problem& p, int64_t m0, int rows, int64_t n0, int64_t n1, float* scratch) {
   constexpr int THIRD = PANEL_M / 3;
   Floats* panel = (Floats*)scratch;
-  float *x = scratch + PANEL_K * PAIR, *sums = x + PANEL_ROWS * PANEL_STRIDE;
-  const int tiles = (rows + PANEL_M - 1) / PANEL_M, fetches = (PAIR + tiles - 1) / tiles;
-  // With whole tiles and an fp32 result, the last products go straight there, under the arithmetic.
-  const bool direct = p.out_format == FLOAT32 && rows % THIRD == 0 && (n1 - n0) % PAIR == 0;
+  float *x = scratch + PANEL_DEPTH * PANEL_N, *sums = x + PANEL_ROWS * PANEL_STRIDE;
+  const int tiles = (rows + PANEL_M - 1) / PANEL_M, fetches = (PANEL_N + tiles - 1) / tiles;
+  // Where K is short, copying the result would cost much, so whole fp32 tiles go straight there.
+  const bool direct = p.k <= PANEL_K && p.out_format == FLOAT32 && rows % THIRD == 0 &&
+                      (n1 - n0) % PANEL_N == 0;
   float* result = direct ? (float*)p.out + m0 * p.n + n0 : sums;
-  const int64_t result_stride = direct ? p.n : SUM_STRIDE;
+  const int64_t stride = direct ? p.n : SUM_STRIDE;
   std::fill(x + rows * PANEL_STRIDE, x + round_up(rows, THIRD) * PANEL_STRIDE, 0.0f);
   for (int64_t k0 = 0; k0 < p.k; k0 += PANEL_K) {
-    const int64_t depth = std::min<int64_t>(PANEL_K, p.k - k0), padded = round_up(depth, PAIR);
-    float* to = k0 + depth == p.k ? result : sums;
-    const int64_t stride = to == result ? result_stride : SUM_STRIDE;
+    const int64_t depth = std::min<int64_t>(PANEL_K, p.k - k0), padded = round_up(depth, PAIR) / PER_LANE;
     pack_x(p, m0, rows, k0, depth, x, PANEL_STRIDE);
-    for (int64_t n = n0; n < n1; n += PAIR) {
+    for (int64_t n = n0; n < n1; n += PANEL_N) {
       pack_panel(p, n, k0, depth, panel);
-      const char* next = n + PAIR < n1 ? p.w + (n + PAIR) * p.w_stride + k0 * W_SIZE
-                                       : p.w + n0 * p.w_stride + (k0 + PANEL_K) * W_SIZE;
+      const char* next = n + PANEL_N < n1 ? p.w + (n + PANEL_N) * p.w_stride + k0 * W_SIZE
+                                          : p.w + n0 * p.w_stride + (k0 + PANEL_K) * W_SIZE;
       for (int r = 0, fetched = 0; r < rows; r += PANEL_M) {
-        for (int i = 0; i < fetches && fetched < PAIR; ++i, ++fetched)
+        for (int i = 0; i < fetches && fetched < PANEL_N; ++i, ++fetched)
           for (int line = 0; line < PANEL_K * W_SIZE; line += 64)
             __builtin_prefetch(next + fetched * p.w_stride + line, 0, 2);
         auto tile = rows - r > 2 * THIRD ? panel_tile<PANEL_M>
                     : rows - r > THIRD   ? panel_tile<2 * THIRD>
                                          : panel_tile<THIRD>;
-        const float* earlier = k0 ? sums + r * SUM_STRIDE + (n - n0) : nullptr;
-        tile(x + r * PANEL_STRIDE, panel, padded, earlier, to + r * stride + (n - n0), stride);
+        tile(x + r * PANEL_STRIDE, panel, padded, k0 > 0, result + r * stride + (n - n0), stride);
       }
     }
   }
-  finish(p, result, result_stride, m0, rows, n0, n1 - n0);
+  finish(p, result, stride, m0, rows, n0, n1 - n0);
 }
 
 // ---- Sharing the work among threads. ----
@@ -261,11 +272,11 @@ template <class Task> static bool share(int64_t tasks, int threads, int64_t floa
 
 static bool multiply(const Problem& p, int threads) {
   if (p.m * p.n * p.k < (1 << 17)) threads = 1;
-  const bool dots = p.plan.invariant || p.m < (W == FLOAT32 ? 12 : 24) || p.n < PAIR || p.k == 0;
+  const bool dots = p.plan.invariant || p.m < (W == FLOAT32 ? 12 : 24) || p.n < PANEL_N || p.k == 0;
   const int64_t unit = dots ? DOT_M : PANEL_M;
   const int64_t tallest = dots ? std::clamp<int64_t>((1 << 17) / (p.k + 1) / unit, 2, 32) * unit : PANEL_ROWS;
   int64_t row_blocks = (p.m + tallest - 1) / tallest;
-  if (row_blocks > 1 || (p.n <= PAIR && p.m >= threads)) row_blocks = round_up(row_blocks, threads);
+  if (row_blocks > 1 || (p.n <= PANEL_N && p.m >= threads)) row_blocks = round_up(row_blocks, threads);
   const int64_t height = round_up((p.m + row_blocks - 1) / row_blocks, unit);
   row_blocks = (p.m + height - 1) / height;
   const int64_t shares = (threads + row_blocks - 1) / row_blocks;
@@ -273,7 +284,7 @@ static bool multiply(const Problem& p, int threads) {
   const int64_t width = round_up((p.n + cuts - 1) / cuts, DOT_BLOCK);
   const int64_t column_blocks = (p.n + width - 1) / width;
   const int64_t floats = dots ? height * (DOT_BLOCK + dot_stride(p.k))
-                              : PANEL_K * PAIR + PANEL_ROWS * (PANEL_STRIDE + SUM_STRIDE);
+                              : PANEL_DEPTH * PANEL_N + PANEL_ROWS * (PANEL_STRIDE + SUM_STRIDE);
   return share(row_blocks * column_blocks, threads, floats, [&](int64_t i, int64_t previous, float* scratch) {
     const int64_t m0 = i / column_blocks * height, n0 = i % column_blocks * width;
     const int rows = std::min(height, p.m - m0);
@@ -281,6 +292,15 @@ static bool multiply(const Problem& p, int threads) {
     const bool packed = previous >= 0 && previous / column_blocks == i / column_blocks;
     dots ? dot_task(p, m0, rows, n0, n1, scratch, packed) : panel_task(p, m0, rows, n0, n1, scratch);
   });
+}
+
+// Faulting in a large result 4 KiB at a time can cost a third as much as computing it.
+static void prefer_huge_pages(char* data, int64_t bytes) {
+#if defined(MADV_HUGEPAGE)
+  constexpr int64_t PAGE = 2 << 20;
+  const int64_t skipped = round_up((intptr_t)data, PAGE) - (intptr_t)data;
+  if (bytes >= 8 * PAGE) madvise(data + skipped, (bytes - skipped) / PAGE * PAGE, MADV_HUGEPAGE);
+#endif
 }
 
 // The arguments come as one block of 64-bit words, which costs the caller least.
@@ -303,7 +323,9 @@ extern "C" int fxprecision_run(const void* words) {
   char* out = c.out ? c.out : (char*)own.at_least(c.m * c.n);
   const Problem p{plan, c.x, c.w, c.bias, out, plan.top_k ? FLOAT32 : plan.out_format, c.m, c.n, c.k,
                   c.x_stride * size_of(plan.x_format), c.w_stride * W_SIZE};
-  if (!out || !multiply(p, c.threads)) return 0;
+  if (!out) return 0;
+  prefer_huge_pages(out, c.m * c.n * size_of(p.out_format));
+  if (!multiply(p, c.threads)) return 0;
   if (!plan.top_k) return 1;
   constexpr int ROWS = 16;
   return share((c.m + ROWS - 1) / ROWS, c.threads, route_scratch(c.n), [&](int64_t i, int64_t, float* scratch) {

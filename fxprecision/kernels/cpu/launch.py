@@ -44,6 +44,12 @@ def _encode(steps: Steps) -> _Steps:
     return _Steps(len(items), (_Step * len(items))(*items))
 
 
+def _library(spec: Spec, x: Tensor, weight: Tensor) -> ctypes.CDLL:
+    x_dtype = [x.dtype, *spec.x_roundings(x.dtype)][-1]
+    w_dtype = [weight.dtype, *spec.w_roundings(weight.dtype)][-1]
+    return build.load(FORMATS[w_dtype], x_dtype == w_dtype == torch.bfloat16)
+
+
 class CpuKernel:
     """The kernel for one spec and one set of operand dtypes."""
 
@@ -53,7 +59,7 @@ class CpuKernel:
         self._routing = routing = spec.routing or Routing(0)
         self._out_dtype = dtypes.BY_NAME[spec.out_dtype]
         self._weights_dtype = dtypes.BY_NAME[routing.out_dtype]
-        self._entry = build.load(FORMATS[[weight.dtype, *self._w_roundings][-1]]).fxprecision_run
+        self._entry = _library(spec, x, weight).fxprecision_run
         bias_dtypes = [torch.float32 if b is None else b.dtype for b in (*biases, None)[:2]]
         x_dtype = [x.dtype, *self._x_roundings][-1]
         formats = (x_dtype, *bias_dtypes, self._out_dtype, self._weights_dtype)
@@ -126,9 +132,8 @@ class CpuKernel:
 class CpuSoftmax:
     """The two row functions of `softmax_stats`, each as one pass over a tile of fp32 logits."""
 
-    def __init__(self, spec: Spec, weight: Tensor) -> None:
-        stored = [weight.dtype, *spec.w_roundings(weight.dtype)][-1]
-        self._entry = build.load(FORMATS[stored]).fxprecision_softmax
+    def __init__(self, spec: Spec, x: Tensor, weight: Tensor) -> None:
+        self._entry = _library(spec, x, weight).fxprecision_softmax
 
     def stats(self, logits: Tensor, labels: Tensor) -> Tensor:
         out = logits.new_empty((4, len(logits)))
