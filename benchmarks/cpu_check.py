@@ -13,12 +13,11 @@ from benchmarks.shapes import MOE_MODELS, TOKENS, Model
 _UPCAST, _MIB = "upcast, Inductor", 1 << 20
 _HEAD = Model("49152x1024", hidden=1024, vocabulary=49152)
 _LOSS = Model("151936x128", hidden=128, vocabulary=151936)
+_HEAD_RIVALS = (OURS, INVARIANT, _UPCAST, "bf16, eager")
 
 JOBS = {
-    "head": [
-        Job(contests.heads, _HEAD, (1, 4, 16, 128, 512), (OURS, INVARIANT, _UPCAST, "bf16, eager"))
-    ],
-    "routers": [Job(contests.routers, model, TOKENS, (OURS, _UPCAST)) for model in MOE_MODELS],
+    "head": [Job(contests.heads, _HEAD, (1, 4, 16, 128, 512), _HEAD_RIVALS, seconds=4)],
+    "routers": [Job(contests.routers, model, TOKENS, (OURS, _UPCAST), 0.5) for model in MOE_MODELS],
     "log-probs": [Job(contests.training, _LOSS, (4096,), (OURS, _UPCAST))],
 }
 TARGETS = [

@@ -21,6 +21,7 @@ class Job(NamedTuple):
     model: Model
     tokens: Sequence[int]
     only: Sequence[str] = ()  # the rivals to run, if not all
+    seconds: float = 0.005  # of timing, for each rival in each contest
 
 
 class Target(NamedTuple):
@@ -164,7 +165,7 @@ def run(
         title = f"{job.contests.__name__} of {job.model.name}, M={list(job.tokens)}"
         try:
             for contest in contests_of(job, device) if time.monotonic() < deadline else ():
-                row = _measure(contest, device, ceilings, 0.005 if device == "cuda" else 0.15)
+                row = _measure(contest, device, ceilings, job.seconds)
                 results["rows"].append(row)
                 rivals = ", ".join(
                     f"{r} {gain_over(r)(row):.2f}x" for r in row["rivals"] if r != OURS

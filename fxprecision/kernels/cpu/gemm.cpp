@@ -64,7 +64,7 @@ static void pack_x(const Problem& p, int64_t m0, int rows, int64_t k0, int64_t d
     int64_t k = 0;
     for (; k + PAIR <= depth; k += PAIR) {
       Floats* pair = (Floats*)(to + k / PER_LANE);
-      __builtin_prefetch(from + k * size + 4 * p.x_stride, 0, 2);
+      if (m0 + r + 4 < p.m) __builtin_prefetch(from + k * size + 4 * p.x_stride, 0, 2);
       load_pair(format, from + k * size, pair[0], pair[1]);
     }
     if (k < depth) load_last_pair(format, from + k * size, depth - k, (Floats*)(to + k / PER_LANE));
@@ -147,7 +147,9 @@ static void dot_task(const Problem& p, int64_t m0, int rows, int64_t n0, int64_t
           for (int i = 0; i < DOT_N; ++i)
             w[i] = p.w + std::min(n0 + c + i, p.n - 1) * p.w_stride + k0 * W_SIZE;
           // Each pass over the block fetches the tile that follows it; the last looks a block on.
-          const int64_t ahead = (r == 0 ? 2 * DOT_N : r + DOT_M >= rows ? DOT_BLOCK : 0) * p.w_stride;
+          // A prefetch past the weight's end would cost a page walk.
+          const int skip = r == 0 ? 2 * DOT_N : r + DOT_M >= rows ? DOT_BLOCK : 0;
+          const int64_t ahead = n0 + c + skip < p.n ? skip * p.w_stride : 0;
           dot_rows<DOT_M>(rows - r, x + r * stride + k0 / PER_LANE, stride, w,
                           std::min<int64_t>(DOT_K, p.k - k0), ahead, sums + r * DOT_BLOCK + c);
         }

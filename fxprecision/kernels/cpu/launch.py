@@ -56,7 +56,8 @@ class CpuKernel:
     def __init__(self, spec: Spec, x: Tensor, weight: Tensor, *biases: Tensor | None) -> None:
         self._x_roundings = spec.x_roundings(x.dtype)
         self._w_roundings = spec.w_roundings(weight.dtype)
-        self._routing = routing = spec.routing or Routing(0)
+        routing = spec.routing or Routing(0)
+        self._top_k, self._keep_logits = routing.top_k, routing.keep_logits
         self._out_dtype = dtypes.BY_NAME[spec.out_dtype]
         self._weights_dtype = dtypes.BY_NAME[routing.out_dtype]
         self._entry = _library(spec, x, weight).fxprecision_run
@@ -83,10 +84,11 @@ class CpuKernel:
     def route(
         self, x: Tensor, weight: Tensor, bias: Tensor | None, selection_bias: Tensor | None
     ) -> tuple[Tensor, Tensor, Tensor]:
-        m, k = x.shape[0], self._routing.top_k
-        n = weight.shape[0] if self._routing.keep_logits else 0
-        weights = empty_on_cpu((m, k), (k, 1), self._weights_dtype)
-        ids = empty_on_cpu((m, k), (k, 1), torch.int64)
+        m, k = x.shape[0], self._top_k
+        n = weight.shape[0] if self._keep_logits else 0
+        shape, strides = (m, k), (k, 1)
+        weights = empty_on_cpu(shape, strides, self._weights_dtype)
+        ids = empty_on_cpu(shape, strides, torch.int64)
         logits = empty_on_cpu((m, n), (n or 1, 1), torch.float32)
         shift = 0
         if selection_bias is not None:
