@@ -159,7 +159,7 @@ static void dot_task(const Problem& p, int64_t m0, int rows, int64_t n0, int64_t
 
 // ---- Many tokens: outer products with a widened, transposed panel of the weight. ----
 
-constexpr int PANEL_M = MANY_REGISTERS ? 12 : 6, PANEL_N = 2 * VL, PANEL_DEPTH = 256;
+constexpr int PANEL_M = MANY_REGISTERS ? 12 : 6, PANEL_N = 2 * VL, PANEL_DEPTH = 128;
 constexpr int PANEL_K = PANEL_DEPTH * PER_LANE, PANEL_STRIDE = PANEL_DEPTH + VL;
 constexpr int PANEL_ROWS = 264, PANEL_COLUMNS = 256, SUM_STRIDE = PANEL_COLUMNS + VL;
 
