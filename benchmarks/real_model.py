@@ -66,17 +66,12 @@ def compiled(loaded: loading.Loaded, ids: Tensor) -> None:
     start = time.perf_counter()
     model(input_ids=ids, use_cache=False)
     first = time.perf_counter() - start
-    seconds = (
-        first
-        - timing.wall_times({"": lambda: model(input_ids=ids, use_cache=False)}, "cpu", 0)[""] / 1e6
-    )
+    later = timing.wall_times({"": lambda: model(input_ids=ids, use_cache=False)}, "cpu", 0)[""]
+    seconds = first - later / 1e6
     print(f"compile: {seconds:.0f} s, of which the passes {sum(passes) / 1e3:.2f} s")
     print(site_errors(model, ids))
-    print(
-        str(fxprecision.verify(model, kwargs={"input_ids": ids, "use_cache": False})).splitlines()[
-            0
-        ]
-    )
+    report = fxprecision.verify(model, kwargs={"input_ids": ids, "use_cache": False})
+    print(str(report).splitlines()[0])
 
 
 def generated(loaded: loading.Loaded, _: Tensor) -> None:
@@ -100,14 +95,14 @@ def overhead(loaded: loading.Loaded, ids: Tensor) -> None:
     with fxprecision.apply(model):
         bindings = wrapper.bindings_in(model)
     times: dict[str, list[float]] = {"plain": [], "bound": []}
-    for _ in range(100):
+    for _ in range(200):
         for name, chosen in (("plain", []), ("bound", bindings)):
             with wrapper.installed(model, chosen):
                 start = time.perf_counter()
                 step()
                 times[name].append(time.perf_counter() - start)
-    plain, bound = map(statistics.median, times.values())
-    print(f"decode step: {plain * 1e3:.0f} ms; with apply {bound / plain:.3f}x")
+    ratio = statistics.median(bound / plain for plain, bound in zip(*times.values(), strict=True))
+    print(f"decode step: {statistics.median(times['plain']) * 1e3:.0f} ms; with apply {ratio:.3f}x")
 
 
 def gap(loaded: loading.Loaded, ids: Tensor) -> None:

@@ -10,6 +10,7 @@ BY_NAME = {
     "bfloat16": torch.bfloat16,
     "float16": torch.float16,
 }
+_NAMES = {dtype: name for name, dtype in BY_NAME.items()}
 FLOATS = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
 HALVES = (torch.bfloat16, torch.float16)
 SPELLINGS = {
@@ -23,7 +24,7 @@ SPELLINGS = {
 
 def name(dtype: torch.dtype) -> str:
     """Return `bfloat16` for `torch.bfloat16`."""
-    return str(dtype)[len("torch.") :]
+    return _NAMES.get(dtype) or str(dtype)[len("torch.") :]
 
 
 def holds(wide: torch.dtype, narrow: torch.dtype) -> bool:

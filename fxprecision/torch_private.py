@@ -32,6 +32,9 @@ F = TypeVar("F", bound=Callable[..., Any])
 # Takes sizes, strides and a dtype, at a fifth of the cost of `torch.empty`.
 empty_on_cpu = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
 
+# Whether autocast is on for any kind of device, without the cost of naming one.
+any_autocast = torch._C._is_any_autocast_enabled
+
 
 def constant(function: F) -> F:
     """Make Dynamo call `function` while tracing, and keep the result."""

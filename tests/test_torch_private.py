@@ -32,6 +32,12 @@ def test_constant_and_specialised():
     assert all(torch.equal(traced(torch.ones(2), n), function(torch.ones(2), n)) for n in (0.5, 3))
 
 
+def test_any_autocast():
+    assert not private.any_autocast()
+    with torch.autocast("cpu"):
+        assert private.any_autocast()
+
+
 def test_assert_on_device():
     private.assert_on_device(torch.tensor(True), "fine")
     with pytest.raises(RuntimeError, match="the cause"):

@@ -6,6 +6,7 @@ Dynamo traces all of this, which is how a bound policy reaches any backend.
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
@@ -37,7 +38,7 @@ class BoundSite:
 
 
 def recipe_key(weight: torch.dtype, result: torch.dtype) -> str:
-    return str(weight) + str(result)
+    return dtypes.name(weight) + dtypes.name(result)
 
 
 def tensor_of(value: Any) -> Tensor | None:
@@ -74,11 +75,18 @@ class Scope(TorchFunctionMode, Region):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        key = None if torch.compiler.is_compiling() else self._describe(func, args, kwargs)
-        if key is not None and (shortcut := shortcuts.known.get(key)) is not None:
-            result = shortcuts.take(shortcut, func, args, kwargs)
-            self.mark(result, shortcut.tag)
-            return result
+        if torch.compiler.is_compiling():
+            return self._decide(func, args, kwargs, None)
+        if func is F.linear and not kwargs and self._opens_plainly(*args):
+            return self._open(self.sites[0], args[0].dtype, *args)
+        key = self._describe(func, args, kwargs)
+        if key is None or (shortcut := shortcuts.known.get(key)) is None:
+            return self._decide(func, args, kwargs, key)
+        result = shortcuts.take(shortcut, func, args, kwargs)
+        self.mark(result, shortcut.tag)
+        return result
+
+    def _decide(self, func: Any, args: Any, kwargs: Any, key: tuple[Any, ...] | None) -> Any:
         call = calls.parse(func, args, kwargs)
         if call.name in calls.QUERIES:
             return func(*args, **kwargs)
@@ -104,6 +112,12 @@ class Scope(TorchFunctionMode, Region):
             first = result[0] if isinstance(result, tuple) and result else result
             shortcuts.learn(key, call, ran, result, self.tag(first))
         return result
+
+    def _opens_plainly(self, x: Any, weight: Any, bias: Any = None) -> bool:
+        """Whether this is the first site's GEMM, on operands that need nothing set aside."""
+        if self.tags or self.origins or not self.sites or torch_private.any_autocast():
+            return False
+        return weight is self.sites[0].weight() and bool(self.sites[0].recipes)
 
     def _describe(self, func: Any, args: Any, kwargs: Any) -> tuple[Any, ...] | None:
         """Return the key of a call on the region's values that involves no weight or bias."""
@@ -138,12 +152,17 @@ class Scope(TorchFunctionMode, Region):
     def _multiply(self, call: Call, gemm: Gemm, weight: Tensor, site: BoundSite) -> Tensor:
         given = [v for v in calls.operands(call) if isinstance(v, torch.dtype)]
         original = given[0] if given else autocast_dtype(gemm.x) or gemm.x.dtype
-        recipe = site.recipes[recipe_key(weight.dtype, original)]
         x = self._origin(gemm.x)
         weight = weight.t() if gemm.transposed else weight
         source = self.restored(gemm.x) if x is None else x.source
-        logits = sharded.linear(source, weight, gemm.bias, recipe.spec)
-        self.mark(logits, Tag(recipe, region.LOGITS, original))
+        return self._open(site, original, source, weight, gemm.bias)
+
+    def _open(
+        self, site: BoundSite, original: torch.dtype, x: Tensor, weight: Tensor, bias: Any = None
+    ) -> Tensor:
+        recipe = site.recipes[recipe_key(weight.dtype, original)]
+        logits = sharded.linear(x, weight, bias, recipe.spec)
+        self.tags = [(logits, Tag(recipe, region.LOGITS, original)), *self.tags]
         if site.weights_follow_logits and original in dtypes.HALVES:
             self.narrowest.append((recipe, original))
         return logits
@@ -230,7 +249,7 @@ class Scope(TorchFunctionMode, Region):
             if recipe.spec == tag.recipe.spec:
                 tag = Tag(tag.recipe, tag.phase, dtype)
         for item in value if isinstance(value, (tuple, list)) else (value,):
-            if self.dtype(item) is not None:
+            if isinstance(item, Tensor) and item.dtype.is_floating_point:
                 self.tags = [(item, tag), *self.tags]  # the newest is found first
 
     def convert(self, value: Any, dtype: torch.dtype, firmly: bool) -> Tensor:
