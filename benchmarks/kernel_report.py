@@ -82,24 +82,26 @@ def cases() -> Iterator[Case]:
 
 def compiled(case: Case, target: str) -> Iterator[tuple[launch.Launch, tiles.Tile, Any]]:
     """Build each launch of `case`."""
-    from benchmarks import offline_build
+    from benchmarks import absent_gpu
 
     card = tiles.CARDS[target]
     problem = dispatch.problem_of(case.tail, case.spec, *case.operands)
     kernel = launch.TritonKernel(problem, tiles.candidates(problem, card)[0], card)
     for each in kernel.prepare(*case.operands)[0]:
-        yield each, kernel.tile, offline_build.build(each, target, kernel.options)
+        with absent_gpu.pretending(target):
+            binary = each.build()
+        yield each, kernel.tile, binary
 
 
 def rows(case: Case, target: str) -> list[dict[str, Any]]:
-    from benchmarks import offline_build
+    from benchmarks import binaries
 
     card = tiles.CARDS[target]
     return [
         {
             "name": case.name + ("/finish" if i else ""),
             "tile": "one row" if i else str(tile),
-            **offline_build.resources(binary),
+            **binaries.resources(binary),
             "shared_limit": card.shared_bytes,
             "programs": math.prod(each.grid),
             "multiprocessors": card.multiprocessors,

@@ -1,6 +1,8 @@
 """The kernels as plain functions. They are differentiable, and work under any compile backend."""
 
+import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,6 +13,7 @@ from fxprecision.errors import suggest
 from fxprecision.kernels.spec import BIAS, KERNELS, Routing, Spec, Step, Steps, softcap_steps
 from fxprecision.ops import routing, sharded
 from fxprecision.ops.label_ops import token_log_probs
+from fxprecision.ops.library import cheapest
 from fxprecision.torch_private import constant, specialised
 
 _SCORING: dict[str, Steps] = {
@@ -18,6 +21,7 @@ _SCORING: dict[str, Steps] = {
     "sigmoid": (Step("sigmoid"),),
     "sqrt_softplus": (Step("softplus"), Step("sqrt")),
 }
+_IMMUTABLE = {bool, int, float, str, type(None), torch.dtype}
 
 
 def linear(
@@ -76,7 +80,7 @@ def route(
     counts = (experts, specialised(top_k), specialised(groups), specialised(top_groups))
     factor = specialised(scale)
     spec = _route_spec(*common, *counts, scoring, score_after, renormalize, factor, out_dtype)
-    weights, ids, _ = routing.route(x, weight, bias, selection_bias, _checked(spec))
+    weights, ids, _ = cheapest(routing.route)(x, weight, bias, selection_bias, _checked(spec))
     return weights, ids
 
 
@@ -140,7 +144,18 @@ def _complaint(kernel: str, out_dtype: torch.dtype, **positive: float | None) ->
     return None
 
 
-@constant
+def _remembered(build: Callable[..., str]) -> Callable[..., str]:
+    """Building a spec costs several times as much as a small call of the op."""
+    cached = functools.lru_cache(maxsize=256, typed=True)(build)
+
+    @constant
+    def spec(*options: Any) -> str:
+        return (cached if _IMMUTABLE.issuperset(map(type, options)) else build)(*options)
+
+    return spec
+
+
+@_remembered
 def _head_spec(
     accumulate: str,
     batch_invariant: bool,
@@ -167,7 +182,7 @@ def _head_spec(
     ).encode()
 
 
-@constant
+@_remembered
 def _route_spec(
     accumulate: str,
     batch_invariant: bool,

@@ -67,6 +67,12 @@ def test_softcap_meets_the_bound_near_zero_and_when_saturated(kernel_on, scale):
     assert error(got, 30 * torch.tanh(exact(x, weight) * scale / 30)) < 3e-7
 
 
+def test_a_scale_held_in_a_tensor_is_read_at_each_call():
+    (x, weight), scale = operands(2, 5, 40, "cpu"), torch.tensor(1.0)
+    first = fxprecision.linear(x, weight, scale=scale)
+    assert torch.equal(fxprecision.linear(x, weight, scale=scale.mul_(2)), first * 2)
+
+
 @pytest.mark.parametrize("dtype", [BF16, FP16], ids=str)
 def test_a_narrow_result_is_rounded_to_nearest(kernel_on, dtype):
     kernel, device = kernel_on

@@ -49,3 +49,38 @@ def test_partial_sums_leave_the_tensor_core():
     promoted, folded = map(float, python("-c", _PTX).stdout.split())
     assert promoted >= 1
     assert folded == 0
+
+
+_LAUNCHES = """
+import torch
+from benchmarks import absent_gpu, launch_cost
+from fxprecision.kernels.spec import Routing, Spec
+
+def launched(call, *arguments):
+    call(*arguments)
+    described = lambda a: (a.shape, a.dtype) if isinstance(a, torch.Tensor) else a
+    return [(binary, grid, [*map(described, given)]) for binary, grid, given in absent_gpu.launches]
+
+pool, weight, bias = (torch.zeros(n).bfloat16() for n in (8192, (128, 1024), 129))
+x = pool[:3072].view(3, 1024)
+forms = [
+    (x, bias[:128]),
+    (pool[:4096].view(4, 1024), bias[:128]),
+    (pool[1:3073].view(3, 1024), bias[:128]),
+    (pool[:6144].view(3, 2048)[:, ::2], bias[:128]),
+    (x, bias[1:]),
+]
+with absent_gpu.pretending(launch_cost.TARGET):
+    kernel = launch_cost.unchecked("route", Spec(routing=Routing(2)), (x, weight, bias, None))
+    binaries = set()
+    for x, bias in forms * 2:
+        ours = launched(kernel, x, weight, bias, None)
+        assert ours == launched(launch_cost.through_the_jit, kernel, x, weight, bias, None)
+        binaries.add(tuple(binary for binary, *_ in ours))
+print(len(binaries))
+"""
+
+
+def test_a_launch_gets_the_binary_and_arguments_that_the_jit_would_give_it():
+    """A new token count shares a binary; a stride or a misaligned operand needs another."""
+    assert int(python("-c", _LAUNCHES).stdout) == 4

@@ -31,3 +31,9 @@ def define(
         )
         _library.impl(f"{name}.inference", torch.library.fallthrough_kernel, "Autograd")
     return getattr(torch.ops.fxprecision, name).default
+
+
+def cheapest(op: Any) -> Any:
+    """Return `op`, or its `inference` overload in eager code with gradients off."""
+    full = torch.is_grad_enabled() or torch.compiler.is_compiling()  # a graph may be trained
+    return op if full else op.overloadpacket.inference

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from fxprecision.kernels import softmax_stats
 from fxprecision.ops import gemm
+from fxprecision.ops.library import cheapest
 from fxprecision.ops.token_stats import token_stats
 
 
@@ -92,9 +93,7 @@ def _from_local(local: Tensor, mesh: Any, placements: list[Any], shape: tuple[in
 def linear(x: Any, weight: Any, bias: Any, spec: str) -> Tensor:
     """`fxprecision::linear` for plain tensors and DTensors alike."""
     if not is_sharded(weight):
-        full = torch.is_grad_enabled() or torch.compiler.is_compiling()  # a graph may be trained
-        op = gemm.linear if full else torch.ops.fxprecision.linear.inference
-        return op(x, weight, bias, spec)
+        return cheapest(gemm.linear)(x, weight, bias, spec)
     from torch.distributed.tensor import Shard
 
     x, *shards = _locals(x, weight, bias)

@@ -5,6 +5,7 @@ import hashlib
 import linecache
 import sys
 import types
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -15,13 +16,18 @@ from fxprecision.kernels import softmax_stats, steps
 from fxprecision.kernels.gpu import source, tiles
 from fxprecision.kernels.gpu.tiles import Card, Problem, Tile
 
+_FORMS = 256  # of calls, remembered for each kernel
+
 
 class Launch(NamedTuple):
     kernel: Any
     grid: tuple[int, int]
     arguments: tuple[Any, ...]
-    warps: int
-    stages: int
+    options: dict[str, Any]
+
+    def build(self) -> Any:
+        """Return the binary that Triton's JIT has for these arguments; None if it interprets."""
+        return self.kernel.warmup(*self.arguments, grid=self.grid, **self.options)
 
 
 @functools.cache
@@ -61,31 +67,51 @@ class TritonKernel:
         self._module = load(source.generate(problem, tile))
         self._two = source.needs_finish(problem, tile)
         self._width = source.finish_width(problem)
-        self._finish_warps = tiles.finish_warps(self._width, card)
         self._out_dtype = dtypes.BY_NAME[problem.spec.out_dtype]
-        self.options: dict[str, Any] = {}
+        self._nvidia = card.name.startswith("sm_")
+        options: dict[str, Any] = {}
         if problem.spec.batch_invariant:  # contraction would depend on the tile's code
-            self.options["enable_fp_fusion"] = False
-        if problem.tail.startswith("stats") and card.name.startswith("sm_"):
-            self.options["maxnreg"] = 255  # or ptxas spills a little to fit a second program
+            options["enable_fp_fusion"] = False
+        if problem.tail.startswith("stats") and self._nvidia:
+            options["maxnreg"] = 255  # or ptxas spills a little to fit a second program
+        self._gemm_options = {**options, "num_warps": tile.warps, "num_stages": tile.stages}
+        warps = tiles.finish_warps(self._width, card)
+        self._finish_options = {**options, "num_warps": warps, "num_stages": 1}
+        self._launchers: dict[tuple[Any, ...], list[Callable[..., Any]]] = {}
 
     def __call__(self, x: Tensor, weight: Tensor, *rest: Tensor | None) -> Any:
-        launches, result = self.prepare(x, weight, *rest)
         if x.is_cuda and x.get_device() != torch.cuda.current_device():
             with torch.cuda.device(x.device):
-                self._run(launches)
-        else:
-            self._run(launches)
+                return self(x, weight, *rest)
+        vectors = [t if t is None else t.contiguous() for t in rest]
+        launches, result = self.prepare(x, weight, *vectors)
+        # All that the JIT can specialise on; results and workspace are always aligned.
+        places = [(t.dtype, t.data_ptr() % 16) for t in (x, weight, *vectors) if t is not None]
+        form = (x.shape, weight.shape, x.stride(), weight.stride(), *places)
+        if (launchers := self._launchers.get(form)) is None:
+            if len(self._launchers) >= _FORMS:
+                self._launchers.clear()
+            launchers = self._launchers[form] = [self._launcher(each) for each in launches]
+        for launcher, each in zip(launchers, launches, strict=True):
+            launcher(*each.arguments)
         return softmax_stats.merge(result) if self.problem.tail == "stats" else result
 
-    def _run(self, launches: list[Launch]) -> None:
-        for kernel, grid, arguments, warps, stages in launches:
-            kernel[grid](*arguments, num_warps=warps, num_stages=stages, **self.options)
+    def _launcher(self, launch: Launch) -> Callable[..., Any]:
+        """Go straight to the binary: the JIT's search for it costs more than a launch.
+
+        AMD's JIT also specialises on the size of each storage, and so is asked every time.
+        """
+        if self._nvidia and (binary := launch.build()) is not None:
+            return binary[(*launch.grid, 1)]
+        return functools.partial(launch.kernel[launch.grid], **launch.options)
 
     def prepare(
         self, x: Tensor, weight: Tensor, bias: Tensor | None, *extra: Tensor | None
     ) -> tuple[list[Launch], Any]:
-        """Allocate the results, and return them with the launches that will fill them."""
+        """Allocate the results, and return them with the launches that will fill them.
+
+        `bias` and `extra` must be contiguous.
+        """
         problem, tile = self.problem, self.tile
         (m, k), n = x.shape, weight.shape[0]
         down, across = -(-m // tile.m), -(-n // tile.n)
@@ -105,16 +131,16 @@ class TritonKernel:
             dtype = self._out_dtype if problem.tail == "store" else torch.float32
             result = x.new_empty(shape, dtype=dtype)
             outputs = (result,)  # type: ignore[assignment]
-        tail = (*(t if t is None else t.contiguous() for t in (bias, *extra)), *outputs)
+        tail = (bias, *extra, *outputs)
         sizes = (m, n, k, *x.stride(), *weight.stride())
         gemm = self._module.gemm
         if not self._two:
-            return [Launch(gemm, grid, (x, weight, *tail, *sizes), tile.warps, tile.stages)], result
+            return [Launch(gemm, grid, (x, weight, *tail, *sizes), self._gemm_options)], result
         parts = x.new_empty((tile.splits, m, n), dtype=torch.float32)
         rows = (m, 1 if routing else -(-n // self._width))
         return [
-            Launch(gemm, grid, (x, weight, parts, *sizes), tile.warps, tile.stages),
-            Launch(self._module.finish, rows, (parts, *tail, m, n), self._finish_warps, 1),
+            Launch(gemm, grid, (x, weight, parts, *sizes), self._gemm_options),
+            Launch(self._module.finish, rows, (parts, *tail, m, n), self._finish_options),
         ], result
 
 

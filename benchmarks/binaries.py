@@ -1,4 +1,4 @@
-"""Building a generated kernel for a named GPU without one, and reading what the compiler made."""
+"""Reading what Triton's compiler made of a kernel."""
 
 import re
 import subprocess
@@ -6,44 +6,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-import torch
 import triton
-from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
-
-from fxprecision.kernels.gpu.launch import Launch
-
-TARGETS = {
-    "sm_80": GPUTarget("cuda", 80, 32),
-    "sm_90": GPUTarget("cuda", 90, 32),
-    "sm_100": GPUTarget("cuda", 100, 32),
-    "gfx942": GPUTarget("hip", "gfx942", 64),
-}
-_POINTERS = {
-    torch.float32: "*fp32",
-    torch.bfloat16: "*bf16",
-    torch.float16: "*fp16",
-    torch.int64: "*i64",
-}
-
-
-def build(launch: Launch, target: str, options: dict[str, Any]) -> Any:
-    """Compile with the specialisation that this launch would get from Triton's JIT."""
-    signature, constants, hints = {}, {}, {}
-    named = zip(launch.kernel.arg_names, launch.arguments, strict=True)
-    for i, (name, value) in enumerate(named):
-        if value is None or (name != "M" and isinstance(value, int) and value == 1):
-            signature[name], constants[name] = "constexpr", value
-            continue
-        is_tensor = isinstance(value, torch.Tensor)
-        signature[name] = _POINTERS[value.dtype] if is_tensor else "i32"
-        if is_tensor or (name != "M" and value % 16 == 0):
-            hints[(i,)] = [["tt.divisibility", 16]]
-    return triton.compile(
-        ASTSource(launch.kernel, signature, constants, hints),
-        target=TARGETS[target],
-        options={"num_warps": launch.warps, "num_stages": launch.stages, **options},
-    )
 
 
 def resources(compiled: Any) -> dict[str, Any]:
