@@ -1,5 +1,6 @@
 """`compare`, and the four commands."""
 
+import gc
 import json
 import re
 
@@ -8,7 +9,7 @@ import torch
 from typer.testing import CliRunner
 
 import fxprecision
-from fxprecision.audit import tallies, weightless
+from fxprecision.audit import comparison, measurement, tallies, text, weightless
 from fxprecision.cli import app
 from tests.helpers import BF16, TinyMoE, exact, python, randn, router, tokens
 
@@ -33,7 +34,7 @@ def run(*arguments):
 
 @torch.no_grad()
 def test_compare_agrees_with_a_direct_float64_computation():
-    model, ids = tiny(), torch.randint(256, (16, 64))
+    model, ids = tiny(), torch.randint(256, (20, 64))  # more than one block of logits
     seen = {}
     sites = [layer.gate for layer in model.layers] + [model.lm_head]
     hooks = [
@@ -96,6 +97,19 @@ def test_compare_leaves_a_binding_in_place():
     assert torch.equal(model(ids), before)
     handle.remove()
     assert model(ids).dtype == BF16
+
+
+def test_earlier_windows_leave_no_graphs_behind():
+    measured = measurement.Measurement(tiny(), comparison.named("accurate"), end_to_end=True)
+    counts = []
+    gc.disable()  # left to itself, it runs too seldom beside a large model
+    try:
+        for _ in range(3):
+            measured.add(text.of_inputs(((tokens(1, 8),), {})))
+            counts.append(sum(type(each) is torch.fx.Graph for each in gc.get_objects()))
+    finally:
+        gc.enable()
+    assert counts[2] <= counts[0]
 
 
 def test_wilson_interval():

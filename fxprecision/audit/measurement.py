@@ -1,5 +1,6 @@
 """Running batches through a model, and tallying what each policy gets wrong."""
 
+import gc
 from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any
@@ -58,6 +59,7 @@ class Measurement:
         first = not self.found
         if first:
             self._prepare(batch)
+        gc.collect()  # old graphs are cycles, and their scattered nodes make the heap grow
         recorder, output = trace.record(
             self.model, batch.inputs, FLOAT64, self._modules.__contains__
         )

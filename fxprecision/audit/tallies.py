@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 _BINS_PER_OCTAVE, _LOWEST, _HIGHEST = 32, -64, 32  # powers of two
-_ROWS = 64  # of logits, widened to float64 at one time
+_BLOCK = 1 << 18  # logits widened to float64 at one time
 
 
 @dataclass
@@ -77,13 +77,13 @@ class LogitErrors:
         logits, reference = (t.reshape(-1, t.shape[-1]) for t in (logits, reference))
         if labels is None or len(labels) != len(logits):
             labels = torch.full((len(logits),), -1, device=logits.device)
-        flags = []
-        for got, want, label in zip(
-            *(t.split(_ROWS) for t in (logits, reference, labels)), strict=True
+        flags, rows = torch.empty_like(labels, dtype=torch.bool), max(1, _BLOCK // logits.shape[1])
+        for got, want, label, changed in zip(
+            *(t.split(rows) for t in (logits, reference, labels, flags)), strict=True
         ):
             got, want = got.double().log_softmax(-1), want.double().log_softmax(-1)
             top, greedy = want.max(-1)
-            flags.append(want.gather(1, got.argmax(-1, keepdim=True))[:, 0] < top)
+            changed.copy_(want.gather(1, got.argmax(-1, keepdim=True))[:, 0] < top)
             gap = (want - got).where(want > -math.inf, 0.0)
             self.kl.add((want.exp() * gap).sum(-1).clamp(min=0))
             known = (label >= 0) & (label < got.shape[1])
@@ -91,8 +91,8 @@ class LogitErrors:
             self.error.add(gap.gather(1, column).abs())
             self.surprise -= float(got.gather(1, column)[known].sum())
             self.labelled += int(known.sum())
-        self.changed.add(torch.cat(flags))
-        return torch.cat(flags)
+        self.changed.add(flags)
+        return flags
 
     def summary(self) -> dict[str, Any]:
         error = {"mean": self.error.mean(), "p99": self.error.quantile(0.99), "max": self.error.max}
