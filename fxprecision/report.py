@@ -9,6 +9,7 @@ from fxprecision.policy import Policy
 from fxprecision.sites import Site
 
 _COLUMNS = ("role", "weight", "status", "before", "after", "fused", "kernel")
+_WRAP_AT = {"fused": 28, "kernel": 28}
 
 
 @dataclass
@@ -30,8 +31,6 @@ class Report:
         return json.dumps(document, indent=1, default=str)
 
     def __str__(self) -> str:
-        from tabulate import tabulate  # here, so that the GPU check runs where it is missing
-
         alike: dict[tuple[Any, ...], list[str]] = {}
         for site in self.sites:
             cells = (site.status, _flow(site.before), _flow(site.after), ", ".join(site.fused))
@@ -44,14 +43,18 @@ class Report:
             name = shared_name(weights)
             rows.append((role + f" x{len(weights)}" * (len(weights) > 1), name, *cells, kernel))
             lines += [f"{name}: {remark}" for remark in remarks]
-        widths = [None, None, None, None, None, 28, 28]
-        table = (
-            tabulate(rows, _COLUMNS, maxcolwidths=widths) if rows else "No router or head found."
-        )
+        table = _table(rows) if rows else "No router or head found."
         applied = sum(site.status == "applied" for site in self.sites)
         title = f"Policy {self.policy.name} ({self.policy.fingerprint})"
         summary = f"{title}: {applied} of {len(self.sites)} sites applied"
         return "\n".join([summary, table, *lines, *self.notes])
+
+
+def _table(rows: list[tuple[str, ...]]) -> str:
+    from tabulate import tabulate  # here, so that the GPU check runs where it is missing
+
+    filled = {name: cells for name, *cells in zip(_COLUMNS, *rows, strict=True) if any(cells)}
+    return tabulate(filled, "keys", maxcolwidths=[_WRAP_AT.get(name) for name in filled])
 
 
 def _flow(dtypes: dict[str, str]) -> str:
