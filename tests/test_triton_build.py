@@ -10,6 +10,7 @@ pytest.importorskip("triton")
 
 _ROWS = (
     r"(deepseek-v3/router(-invariant)?/fp32|granite.*/router/bf16"
+    r"|gpt-oss.*/(router/bf16|router-backward/fp32/x)"
     r"|gemma.*/(head|log-probs.*|head-backward/x))/M=(1|4096)$"
 )
 

@@ -17,6 +17,7 @@ from fxprecision.kernels.gpu import source, tiles
 from fxprecision.kernels.gpu.tiles import Card, Problem, Tile
 
 _FORMS = 256  # of calls, remembered for each kernel
+_REGISTERS = 65536  # of an NVIDIA multiprocessor
 
 
 class Launch(NamedTuple):
@@ -72,9 +73,10 @@ class TritonKernel:
         options: dict[str, Any] = {}
         if problem.spec.batch_invariant:  # contraction would depend on the tile's code
             options["enable_fp_fusion"] = False
-        if problem.tail.startswith("stats") and self._nvidia:
-            options["maxnreg"] = 255  # or ptxas spills a little to fit a second program
         self._gemm_options = {**options, "num_warps": tile.warps, "num_stages": tile.stages}
+        if self._nvidia and (problem.tail.startswith("stats") or card.name == "sm_100"):
+            # Unless told its true limit, ptxas spills a little to fit one more program.
+            self._gemm_options["maxnreg"] = min(255, _REGISTERS // (tile.warps * card.lanes))
         warps = tiles.finish_warps(self._width, card)
         self._finish_options = {**options, "num_warps": warps, "num_stages": 1}
         self._launchers: dict[tuple[Any, ...], list[Callable[..., Any]]] = {}

@@ -224,6 +224,8 @@ def _warps(
     budget = 160 if hopper else 128
     if not problem.on_tensor_cores():
         budget = 40
+    elif card.name == "sm_80" and min(x_terms, w_terms) > 1 and not weight_first:
+        budget = 100  # 128x32 spills
     for warps in (4, 8):
         if words <= budget * 32 * warps and (warps == 4 or (n if weight_first else m) >= 128):
             return warps if card.lanes == 32 else 4
