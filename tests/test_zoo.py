@@ -77,6 +77,21 @@ def test_architectures_outside_the_zoo(name):
     assert model(**inputs).logits.dtype == FP32
 
 
+@pytest.mark.parametrize("backend", [None, "eager"])
+@torch.no_grad()
+def test_a_hook_on_experts_that_are_called_from_a_region_sees_their_own_dtype(backend):
+    original, inputs = zoo.build("dbrx")
+    with fxprecision.apply(original, kwargs=inputs):
+        model = copy.deepcopy(original)
+    assert not original.transformer.blocks[0].ffn.experts._forward_pre_hooks
+    experts, seen = model.transformer.blocks[0].ffn.experts, []
+    experts.register_forward_pre_hook(lambda _, args: seen.append(args[2].dtype))
+    output = (torch.compile(model, backend=backend) if backend else model)(**inputs)
+    assert (seen, output.logits.dtype) == ([torch.bfloat16], FP32)
+    fxprecision.apply(model, kwargs=inputs).remove()
+    assert len(experts._forward_pre_hooks) == 1
+
+
 def watch(model):
     """Record what goes into and out of routers, and the dtypes around experts and layers."""
     routed, seen = [], []

@@ -43,8 +43,10 @@ def plan(model: nn.Module, context: Context) -> list[Binding]:
         binding(stack[-1])
     for each in bindings.values():
         each.terms = terms
+    readers = {user for found in context.found for node in found.region for user in node.users}
+    receivers = {path for node in readers for path in _stack(node)}
     for path in _paused(scopes, everything):
-        binding(path).pauses = True
+        binding(path).pauses, binding(path).receives = True, path in receivers
     return list(bindings.values())
 
 

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from torch import nn
+from torch.utils.hooks import RemovableHandle
 
 from fxprecision import torch_private
 from fxprecision.binding.scope import BoundSite, Scope
@@ -26,7 +27,21 @@ class Binding:
         self.sites: list[BoundSite] = []
         self.terms: dict[str, Terms] = {}
         self.pauses = False  # whether this module runs inside a region without being part of it
+        self.receives = False  # whether it pauses, and is called with the region's values
+        self.hook: RemovableHandle | None = None
         self.active = True
+
+
+def _hand_over(module: nn.Module, args: Any, kwargs: Any) -> Any:
+    """Release the arguments ahead of the module's other hooks, which run outside `forward`."""
+    outer = torch_private.current_function_mode()
+    if not isinstance(outer, Scope):
+        return None
+    torch_private.change_mode_stack(_pop, outer)
+    try:
+        return outer.release(args), outer.release(kwargs)
+    finally:
+        torch_private.change_mode_stack(_push, outer)
 
 
 def bound_forward(binding: Binding, /, *args: Any, **kwargs: Any) -> Any:
@@ -119,11 +134,15 @@ def install(binding: Binding) -> None:
     # `generate` reads the signature of `forward`.
     functools.update_wrapper(wrapper, module.forward, assigned=("__name__", "__doc__"), updated=())
     vars(module).update(forward=wrapper, _fxprecision_binding=binding)
+    if binding.receives:
+        binding.hook = module.register_forward_pre_hook(_hand_over, prepend=True, with_kwargs=True)
 
 
 def uninstall(binding: Binding) -> None:
     """If something has wrapped our wrapper since, ours stays in place and does nothing."""
     binding.active = False
+    if binding.hook is not None:
+        binding.hook.remove()
     attributes = vars(binding.module)
     if attributes.get("_fxprecision_binding") is binding:
         del attributes["_fxprecision_binding"]
@@ -133,4 +152,4 @@ def uninstall(binding: Binding) -> None:
             attributes["forward"] = binding.inner
 
 
-torch_private.inline_only(_push, _pop)
+torch_private.inline_only(_push, _pop, _hand_over)
