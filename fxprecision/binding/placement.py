@@ -43,8 +43,8 @@ def plan(model: nn.Module, context: Context) -> list[Binding]:
         binding(stack[-1])
     for each in bindings.values():
         each.terms = terms
-    readers = {user for found in context.found for node in found.region for user in node.users}
-    receivers = {path for node in readers for path in _stack(node)}
+    edges = [(n, user) for found in context.found for n in found.region for user in n.users]
+    receivers = {path for n, user in edges for path in _stack(user) if path not in _stack(n)}
     for path in _paused(scopes, everything):
         binding(path).pauses, binding(path).receives = True, path in receivers
     return list(bindings.values())
