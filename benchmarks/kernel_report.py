@@ -80,13 +80,17 @@ def cases() -> Iterator[Case]:
                 yield case._replace(name=f"{model.name}/{case.name}/M={m}")
 
 
+def unchecked(tail: str, spec: Spec, operands: tuple[Any, ...], target: str) -> launch.TritonKernel:
+    """The kernel that dispatch picks, without the check on first use, which needs results."""
+    card, problem = tiles.CARDS[target], dispatch.problem_of(tail, spec, *operands)
+    return launch.TritonKernel(problem, tiles.candidates(problem, card)[0], card)
+
+
 def compiled(case: Case, target: str) -> Iterator[tuple[launch.Launch, tiles.Tile, Any]]:
     """Build each launch of `case`."""
     from benchmarks import absent_gpu
 
-    card = tiles.CARDS[target]
-    problem = dispatch.problem_of(case.tail, case.spec, *case.operands)
-    kernel = launch.TritonKernel(problem, tiles.candidates(problem, card)[0], card)
+    kernel = unchecked(case.tail, case.spec, case.operands, target)
     for each in kernel.prepare(*case.operands)[0]:
         with absent_gpu.pretending(target):
             binary = each.build()

@@ -11,19 +11,13 @@ from unittest import mock
 import torch
 
 import fxprecision
-from benchmarks import timing
+from benchmarks import kernel_report, timing
 from benchmarks.shapes import MOE_MODELS
 from fxprecision.kernels import dispatch
-from fxprecision.kernels.gpu import launch, tiles
+from fxprecision.kernels.gpu import launch
 from fxprecision.kernels.spec import Spec
 
 TARGET = "sm_90"
-
-
-def unchecked(tail: str, spec: Spec, operands: tuple[Any, ...]) -> launch.TritonKernel:
-    """The kernel that dispatch picks, without the check on first use, which needs results."""
-    card, problem = tiles.CARDS[TARGET], dispatch.problem_of(tail, spec, *operands)
-    return launch.TritonKernel(problem, tiles.candidates(problem, card)[0], card)
 
 
 def through_the_jit(kernel: launch.TritonKernel, *operands: Any) -> Any:
@@ -48,7 +42,7 @@ def main() -> None:
     chosen = []
 
     def choose(tail: str, spec: Spec, operands: tuple[Any, ...]) -> tuple[Any, bool]:
-        chosen.append((unchecked(tail, spec, operands), operands))
+        chosen.append((kernel_report.unchecked(tail, spec, operands, TARGET), operands))
         return chosen[-1][0], True
 
     with absent_gpu.pretending(TARGET), mock.patch.object(dispatch, "_choose", choose):

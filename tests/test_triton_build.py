@@ -54,7 +54,7 @@ def test_partial_sums_leave_the_tensor_core():
 
 _LAUNCHES = """
 import torch
-from benchmarks import absent_gpu, launch_cost
+from benchmarks import absent_gpu, kernel_report, launch_cost
 from fxprecision.kernels.spec import Routing, Spec
 
 def launched(call, *arguments):
@@ -72,7 +72,8 @@ forms = [
     (x, bias[1:]),
 ]
 with absent_gpu.pretending(launch_cost.TARGET):
-    kernel = launch_cost.unchecked("route", Spec(routing=Routing(2)), (x, weight, bias, None))
+    spec, operands = Spec(routing=Routing(2)), (x, weight, bias, None)
+    kernel = kernel_report.unchecked("route", spec, operands, launch_cost.TARGET)
     binaries = set()
     for x, bias in forms * 2:
         ours = launched(kernel, x, weight, bias, None)
