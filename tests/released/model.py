@@ -1,0 +1,93 @@
+"""The model inside the files of 0.1.0. The pickle names these classes, so they may not move.
+
+`python -m tests.released.model` wrote the files, with the package of commit 4822496 on the path.
+"""
+
+import json
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import fxprecision
+
+HERE = Path(__file__).parent
+PRESETS = "accurate bf16 fp32-lm-head glm-4.5 native-lm-head nemotron-h reproducible"
+
+
+class Experts(nn.Module):
+    """Enough calls for the binding to pause here, and to hand the mixing weights over."""
+
+    def __init__(self):
+        super().__init__()
+        self.scales = nn.Parameter(torch.randn(8, 32))
+
+    def forward(self, x, weights, ids):
+        for slot in range(2):
+            x = x + x.tanh() * self.scales[ids[:, slot]] * weights[:, slot, None]
+        return x
+
+
+class Layer(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gate, self.experts = nn.Linear(32, 8, bias=False), Experts()
+
+    def forward(self, x):
+        logits = self.gate(x)
+        scores = logits.sigmoid()
+        ids = (scores + self.shift).topk(2).indices
+        return self.experts(x, scores.gather(1, ids).to(logits.dtype), ids), ids
+
+
+class Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed, self.layer, self.lm_head = nn.Embedding(48, 32), Layer(), nn.Linear(32, 48)
+        self.bfloat16().layer.register_buffer("shift", torch.randn(8) / 50)
+
+    def forward(self, tokens):
+        x, ids = self.layer(self.embed(tokens))
+        logits = F.linear(x.float(), self.lm_head.weight.float(), self.lm_head.bias.float())
+        return torch.tanh(logits / 30) * 30, ids, x
+
+
+class Ops(nn.Module):
+    """A bound model, and each public function."""
+
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+
+    def forward(self, tokens):
+        x, head = self.model.embed(tokens), self.model.lm_head.weight
+        return (
+            *self.model(tokens),
+            fxprecision.linear(x, head, softcap=2.0),
+            *fxprecision.route(x, self.model.layer.gate.weight, 2, groups=2, renormalize=True),
+            *fxprecision.log_probs(x, head, tokens, temperature=0.7, entropy=True),
+        )
+
+
+def write():
+    torch.manual_seed(0)
+    model, tokens = Model(), torch.arange(12)
+    contract = {"op": "aten::addmv", "arguments": {"vec": "like:mat"}}
+    rules = [{"role": "router", "targets": ["layer.gate"]}, {"role": "lm_head"}]
+    fxprecision.apply(model, (tokens,), policy={"rules": rules, "contracts": [contract]})
+    torch.save(model, HERE / "bound.pt")
+    program = torch.export.export(Ops(model), (tokens,))
+    for node in program.graph.nodes:
+        node.meta.pop("stack_trace", None)  # it names the writer's folders
+    torch.export.save(program, HERE / "exported.pt2")
+    torch.save([t.detach() for t in Ops(model)(tokens)], HERE / "values.pt")
+    policies = {name: name for name in PRESETS.split()} | {"every-field": HERE / "every-field.yaml"}
+    prints = {name: fxprecision.Policy.load(each).fingerprint for name, each in policies.items()}
+    (HERE / "fingerprints.json").write_text(json.dumps(prints, indent=1) + "\n")
+
+
+if __name__ == "__main__":
+    from tests.released import model  # so that the pickle names the module, not `__main__`
+
+    model.write()
