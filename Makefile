@@ -3,9 +3,8 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 PYTEST = $(BIN)/python -m pytest -q -n 2 --dist worksteal
 OLDEST = .venv-oldest
-CORE = tests/test_values.py tests/test_passes.py tests/test_backend.py tests/test_coverage.py \
-	tests/test_contracts.py tests/test_kernels.py tests/test_gradients.py \
-	tests/test_torch_private.py tests/test_triton_build.py
+CORE = tests/kernels tests/ops tests/passes tests/semantics tests/frontends tests/released \
+	tests/integration/test_values.py tests/test_torch_private.py
 
 .PHONY: demo test test-oldest test-all zoo lint
 
@@ -22,7 +21,7 @@ test-all: $(VENV)/installed-dev
 	$(PYTEST) -m ""
 
 zoo: $(VENV)/installed-dev
-	$(PYTEST) -m "" tests/test_zoo.py
+	$(PYTEST) -m "" tests/integration/test_zoo.py
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .

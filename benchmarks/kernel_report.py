@@ -19,9 +19,9 @@ from tabulate import tabulate
 from tqdm import tqdm
 
 from benchmarks.shapes import MODELS, TOKENS, Model
+from fxprecision.ir.spec import Spec
 from fxprecision.kernels import dispatch, softmax_stats
 from fxprecision.kernels.gpu import launch, tiles
-from fxprecision.kernels.spec import Spec
 
 _BF16, _FP32 = torch.bfloat16, torch.float32
 

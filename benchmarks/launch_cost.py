@@ -13,9 +13,9 @@ import torch
 import fxprecision
 from benchmarks import kernel_report, timing
 from benchmarks.shapes import MOE_MODELS
+from fxprecision.ir.spec import Spec
 from fxprecision.kernels import dispatch
 from fxprecision.kernels.gpu import launch
-from fxprecision.kernels.spec import Spec
 
 TARGET = "sm_90"
 

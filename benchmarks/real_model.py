@@ -15,8 +15,9 @@ import fxprecision
 from benchmarks import timing
 from fxprecision.audit import loading, text
 from fxprecision.binding import wrapper
-from fxprecision.kernels import dispatch, steps
-from fxprecision.kernels.spec import decode
+from fxprecision.ir import steps
+from fxprecision.ir.spec import decode
+from fxprecision.kernels import dispatch
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fxprecision.kernels.spec import BIAS, Routing, Step, Steps, softcap_steps
+from fxprecision.ir.spec import BIAS, Routing, Step, Steps, softcap_steps
 
 TOKENS = (1, 4, 16, 64, 512, 4096, 16384)
 

@@ -10,17 +10,17 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from fxprecision.annotation import annotate
     from fxprecision.audit.comparison import compare
-    from fxprecision.binding.handle import apply
-    from fxprecision.coverage import verify
     from fxprecision.errors import CoverageError, PolicyError
-    from fxprecision.explanation import explain
-    from fxprecision.functional import linear, log_probs, route
-    from fxprecision.inductor_pass import InductorPass
-    from fxprecision.policy import Policy
+    from fxprecision.frontends.explanation import explain
+    from fxprecision.frontends.handle import apply
+    from fxprecision.frontends.inductor_pass import InductorPass
+    from fxprecision.frontends.verification import verify
+    from fxprecision.ops.functional import linear, log_probs, route
+    from fxprecision.policy.model import Policy
+    from fxprecision.semantics.annotation import annotate
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "CoverageError",
@@ -39,17 +39,17 @@ __all__ = [
 
 _HOMES = {
     "CoverageError": "errors",
-    "InductorPass": "inductor_pass",
-    "Policy": "policy",
+    "InductorPass": "frontends.inductor_pass",
+    "Policy": "policy.model",
     "PolicyError": "errors",
-    "annotate": "annotation",
-    "apply": "binding.handle",
+    "annotate": "semantics.annotation",
+    "apply": "frontends.handle",
     "compare": "audit.comparison",
-    "explain": "explanation",
-    "linear": "functional",
-    "log_probs": "functional",
-    "route": "functional",
-    "verify": "coverage",
+    "explain": "frontends.explanation",
+    "linear": "ops.functional",
+    "log_probs": "ops.functional",
+    "route": "ops.functional",
+    "verify": "frontends.verification",
 }
 
 

@@ -11,14 +11,15 @@ from torch.fx import Graph, GraphModule
 
 from fxprecision import torch_private
 from fxprecision.binding import wrapper
-from fxprecision.dump import Dump
 from fxprecision.errors import PolicyError, suggest
-from fxprecision.kernels.spec import KERNELS
+from fxprecision.ir.spec import KERNELS
 from fxprecision.ops import witness
-from fxprecision.passes import nodes, runner
+from fxprecision.passes import runner
 from fxprecision.passes.context import Context
-from fxprecision.passes.naming import Names
-from fxprecision.policy import Policy, PolicySource, resolve
+from fxprecision.passes.graph import nodes
+from fxprecision.passes.graph.naming import Names
+from fxprecision.policy.model import Policy, PolicySource, resolve
+from fxprecision.report.dumps import Dump
 
 _OWN_OPTIONS = ("policy", "dump", "kernel", "mode")
 

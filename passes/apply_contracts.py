@@ -4,11 +4,12 @@ Before:                                  After:
     mylib.fused_moe(logits, bias)            mylib.fused_moe(logits, cast(bias, bfloat16))
 """
 
-from fxprecision import contracts, dtypes
 from fxprecision.errors import PolicyError
+from fxprecision.ir import dtypes
 from fxprecision.ops.cast import cast
-from fxprecision.passes import nodes
 from fxprecision.passes.context import Context
+from fxprecision.passes.graph import nodes
+from fxprecision.semantics import contracts
 
 
 def apply_contracts(context: Context) -> None:

@@ -14,15 +14,16 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from fxprecision import calls, dtypes, region
-from fxprecision.calls import Call
-from fxprecision.kernels.spec import decode
+from fxprecision.ir import dtypes
+from fxprecision.ir.spec import decode
 from fxprecision.ops import gemm, sharded
 from fxprecision.ops.cast import cast
-from fxprecision.passes import nodes
 from fxprecision.passes.context import Context, Found
-from fxprecision.passes.nodes import call_of, tensor_of
-from fxprecision.region import Region, Tag
+from fxprecision.passes.graph import nodes
+from fxprecision.passes.graph.nodes import call_of, tensor_of
+from fxprecision.semantics import calls, region
+from fxprecision.semantics.calls import Call
+from fxprecision.semantics.region import Region, Tag
 
 
 def apply_policy(context: Context) -> None:

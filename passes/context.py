@@ -5,11 +5,11 @@ from dataclasses import dataclass, field
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from fxprecision.calls import Gemm
-from fxprecision.passes.naming import Names
-from fxprecision.policy import Policy, Rule
-from fxprecision.report import Report
-from fxprecision.sites import Site
+from fxprecision.passes.graph.naming import Names
+from fxprecision.policy.model import Policy, Rule
+from fxprecision.report.sites import Site
+from fxprecision.report.tables import Report
+from fxprecision.semantics.calls import Gemm
 
 
 @dataclass

@@ -9,15 +9,16 @@ import torch
 from torch import Tensor, nn
 from torch.fx import Node
 
-from fxprecision import annotation, calls, contracts, dtypes, region
-from fxprecision.calls import Gemm
+from fxprecision.ir import dtypes
 from fxprecision.ops import sharded
-from fxprecision.passes import nodes, structure
 from fxprecision.passes.context import Context, Found
-from fxprecision.passes.naming import module_path
-from fxprecision.passes.nodes import call_of, tensor_of
-from fxprecision.passes.structure import Reach, Structure
-from fxprecision.sites import SPLIT, Site
+from fxprecision.passes.graph import nodes, structure
+from fxprecision.passes.graph.naming import module_path
+from fxprecision.passes.graph.nodes import call_of, tensor_of
+from fxprecision.passes.graph.structure import Reach, Structure
+from fxprecision.report.sites import SPLIT, Site
+from fxprecision.semantics import annotation, calls, contracts, region
+from fxprecision.semantics.calls import Gemm
 from fxprecision.torch_private import is_wrapper, local_shard
 
 _HEAD = re.compile(

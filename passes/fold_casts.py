@@ -8,10 +8,10 @@ Before:                                  After:
 A widening costs the kernel nothing. A rounding stays, inside the op, where no compiler skips it.
 """
 
-from fxprecision import dtypes
-from fxprecision.passes import nodes
+from fxprecision.ir import dtypes
 from fxprecision.passes.context import Context, Found
-from fxprecision.passes.nodes import Operand, tensor_of
+from fxprecision.passes.graph import nodes
+from fxprecision.passes.graph.nodes import Operand, tensor_of
 
 
 def fold_casts(context: Context) -> None:

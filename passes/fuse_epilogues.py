@@ -5,12 +5,12 @@ Before:                                  After:
     torch.tanh(a / 30) * 30
 """
 
-from fxprecision import dtypes
-from fxprecision.kernels.spec import BIAS
+from fxprecision.ir import dtypes
+from fxprecision.ir.spec import BIAS
 from fxprecision.ops import sharded
-from fxprecision.passes import nodes, step_matching
 from fxprecision.passes.context import Context, Found
-from fxprecision.passes.nodes import tensor_of
+from fxprecision.passes.graph import nodes, step_matching
+from fxprecision.passes.graph.nodes import tensor_of
 
 # Others belong to routing, which has the derivatives of its own steps.
 _FUSED = ("bias", "cast", "add", "mul", "div", "tanh", "sigmoid")

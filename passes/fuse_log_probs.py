@@ -10,11 +10,12 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from fxprecision import calls, dtypes
+from fxprecision.ir import dtypes
 from fxprecision.ops import label_ops, sharded
-from fxprecision.passes import nodes, step_matching
 from fxprecision.passes.context import Context, Found
-from fxprecision.passes.nodes import call_of, tensor_of, width
+from fxprecision.passes.graph import nodes, step_matching
+from fxprecision.passes.graph.nodes import call_of, tensor_of, width
+from fxprecision.semantics import calls
 
 _ENDS = ("cross_entropy", "log_softmax")
 

@@ -14,12 +14,12 @@ import operator
 
 from torch.fx import Node
 
-from fxprecision import calls, region
 from fxprecision.ops import routing, sharded
-from fxprecision.passes import nodes, route_matching, step_matching, structure
 from fxprecision.passes.context import Context, Found
-from fxprecision.passes.nodes import call_of, tensor_of
-from fxprecision.passes.route_matching import Inexpressible, Match
+from fxprecision.passes.graph import nodes, route_matching, step_matching, structure
+from fxprecision.passes.graph.nodes import call_of, tensor_of
+from fxprecision.passes.graph.route_matching import Inexpressible, Match
+from fxprecision.semantics import calls, region
 
 
 def fuse_routing(context: Context) -> None:

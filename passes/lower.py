@@ -10,15 +10,15 @@ from typing import Any
 
 import torch
 
-from fxprecision import dtypes
+from fxprecision.ir import dtypes
+from fxprecision.ir.spec import Spec
 from fxprecision.kernels import dispatch
 from fxprecision.kernels.gpu import launch, source, tiles
-from fxprecision.kernels.spec import Spec
 from fxprecision.ops import label_ops
-from fxprecision.passes import nodes
 from fxprecision.passes.context import Context, Found
-from fxprecision.passes.nodes import call_of, tensor_of
-from fxprecision.sites import TOKENS
+from fxprecision.passes.graph import nodes
+from fxprecision.passes.graph.nodes import call_of, tensor_of
+from fxprecision.report.sites import TOKENS
 
 _PATHS = {"cpu": "C++", "torch": "torch ops", "triton": "Triton"}
 

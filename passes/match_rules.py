@@ -3,11 +3,11 @@
 Nothing in the graph changes here.
 """
 
-from fxprecision import selection_bias
 from fxprecision.errors import PolicyError
 from fxprecision.passes.context import Context, Found
-from fxprecision.passes.naming import module_path, names_any, tensor_at
-from fxprecision.policy import rule_for
+from fxprecision.passes.graph.naming import module_path, names_any, tensor_at
+from fxprecision.policy.model import rule_for
+from fxprecision.semantics import selection_bias
 
 
 def match_rules(context: Context) -> None:

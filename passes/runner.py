@@ -6,9 +6,7 @@ import traceback
 import warnings
 from collections.abc import Callable, Sequence
 
-from fxprecision.dump import Dump
 from fxprecision.errors import PrecisionWarning
-from fxprecision.passes import nodes
 from fxprecision.passes.apply_contracts import apply_contracts
 from fxprecision.passes.apply_policy import apply_policy
 from fxprecision.passes.context import Context
@@ -17,8 +15,10 @@ from fxprecision.passes.fold_casts import fold_casts
 from fxprecision.passes.fuse_epilogues import fuse_epilogues
 from fxprecision.passes.fuse_log_probs import fuse_log_probs
 from fxprecision.passes.fuse_routing import fuse_routing
+from fxprecision.passes.graph import nodes
 from fxprecision.passes.lower import lower, triton_sources
 from fxprecision.passes.match_rules import match_rules
+from fxprecision.report.dumps import Dump
 
 Pass = Callable[[Context], None]
 

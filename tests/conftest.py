@@ -8,7 +8,7 @@ from hypothesis import settings
 HAS_TRITON = importlib.util.find_spec("triton") is not None
 if HAS_TRITON and not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported
-    from tests import interpreter
+    from tests.support import interpreter
 
     interpreter.install()
 if "PYTEST_XDIST_WORKER" in os.environ:
@@ -51,9 +51,9 @@ def kernel_on(request):
 @pytest.fixture
 def op_calls(monkeypatch):
     """Every forward call of a site's op, as it happens."""
+    from fxprecision.ir.spec import decode
     from fxprecision.kernels import dispatch
-    from fxprecision.kernels.spec import decode
-    from tests.helpers import OpCall
+    from tests.support.helpers import OpCall
 
     seen, run = [], dispatch.run
 

@@ -8,7 +8,7 @@ from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils.checkpoint import checkpoint
 
 from fxprecision import torch_private as private
-from tests.helpers import BF16, head, randn
+from tests.support.helpers import BF16, head, randn
 
 
 def seen_by_backend(look, function, *inputs, **options):

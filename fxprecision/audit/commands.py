@@ -16,7 +16,7 @@ from fxprecision.audit import comparison, html_report, loading, text, tuner, wei
 from fxprecision.audit.measurement import Measurement
 from fxprecision.audit.text import Batch
 from fxprecision.errors import InputError, PolicyError
-from fxprecision.policy import resolve
+from fxprecision.policy.model import resolve
 
 _WINDOW = 256  # tokens that the model sees at once
 

@@ -8,11 +8,11 @@ from typing import Any
 from tabulate import tabulate
 from torch import nn
 
-from fxprecision import trace
 from fxprecision.audit import text
 from fxprecision.audit.measurement import UNCHANGED, Measurement
 from fxprecision.audit.verdict import percent, verdict
-from fxprecision.policy import Policy
+from fxprecision.frontends import recording
+from fxprecision.policy.model import Policy
 
 DEFAULT_POLICIES = ("bf16", "accurate")
 OCTAVES = (-8, 10)  # the range of the margin histogram, in powers of two
@@ -126,7 +126,7 @@ def compare(
     `policies` is a list of anything that `Policy.load` takes, or a dict of such by name.
     """
     measurement = Measurement(model, named(policies), end_to_end=True)
-    measurement.add(text.of_inputs(trace.example_inputs(model, args, kwargs)))
+    measurement.add(text.of_inputs(recording.example_inputs(model, args, kwargs)))
     return summarise(measurement, type(measurement.model).__name__)
 
 

@@ -11,8 +11,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from fxprecision import dtypes, trace
 from fxprecision.errors import InputError, first_line, suggest
+from fxprecision.frontends import recording
+from fxprecision.ir import dtypes
 
 _AUTO_CLASSES = ("AutoModelForCausalLM", "AutoModelForSeq2SeqLM", "AutoModelForImageTextToText")
 
@@ -20,7 +21,7 @@ _AUTO_CLASSES = ("AutoModelForCausalLM", "AutoModelForSeq2SeqLM", "AutoModelForI
 @dataclass
 class Loaded:
     model: nn.Module
-    inputs: trace.Inputs | None = None  # a factory's own
+    inputs: recording.Inputs | None = None  # a factory's own
     tokenizer: Any = None
 
 
@@ -55,7 +56,9 @@ def from_factory(name: str) -> Loaded:
     if hasattr(rest[0], "decode"):
         return Loaded(model, tokenizer=rest[0])
     kwargs = rest.pop() if hasattr(rest[-1], "keys") else {}
-    return Loaded(model, trace.example_inputs(model, rest[0] if len(rest) == 1 else rest, kwargs))
+    return Loaded(
+        model, recording.example_inputs(model, rest[0] if len(rest) == 1 else rest, kwargs)
+    )
 
 
 def _configure(name: str, dtype: str | None, trust: bool) -> tuple[Any, Any, torch.dtype]:

@@ -8,14 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fxprecision import torch_private, trace
+from fxprecision import torch_private
 from fxprecision.audit.replay import Outcome, Replay, modules_of
 from fxprecision.audit.tallies import LogitErrors, Rate, Spread
 from fxprecision.audit.text import Batch
-from fxprecision.binding import placement, wrapper
+from fxprecision.binding import wrapper
 from fxprecision.errors import InputError
+from fxprecision.frontends import placement, recording
 from fxprecision.passes.context import Found
-from fxprecision.policy import ROLES, Policy, rule_for
+from fxprecision.policy.model import ROLES, Policy, rule_for
 
 UNCHANGED = "unchanged"
 _WIDE = dict.fromkeys(("compute_dtype", "output_dtype", "bias_dtype"), "float64")
@@ -60,7 +61,7 @@ class Measurement:
         if first:
             self._prepare(batch)
         gc.collect()  # old graphs are cycles, and their scattered nodes make the heap grow
-        recorder, output = trace.record(
+        recorder, output = recording.record(
             self.model, batch.inputs, FLOAT64, self._modules.__contains__
         )
         labels = None
@@ -68,7 +69,7 @@ class Measurement:
             labels = nn.functional.pad(batch.ids[:, 1:], (0, 1), value=-1).flatten()
         wrong: dict[str, list[Tensor]] = defaultdict(list)
         rows = 0
-        for found in trace.analysed(self.model, recorder, FLOAT64).found:
+        for found in recording.analysed(self.model, recorder, FLOAT64).found:
             if found.site.weight not in self.found:
                 continue
             rule = rule_for(FLOAT64, found.site.role, found.site.module)
@@ -103,9 +104,9 @@ class Measurement:
             self._add_drift(batch, output, labels)
 
     def _prepare(self, batch: Batch) -> None:
-        recorder, _ = trace.record(self.model, batch.inputs, FLOAT64)
+        recorder, _ = recording.record(self.model, batch.inputs, FLOAT64)
         for name, policy in {**self.policies, "float64": FLOAT64}.items():
-            context = trace.analysed(self.model, recorder, policy)
+            context = recording.analysed(self.model, recorder, policy)
             self._bindings[name] = placement.plan(self.model, context) if self.end_to_end else []
         for found in context.found:
             if found.obstacle:
@@ -170,7 +171,7 @@ class Measurement:
 
         def run(name: str) -> Any:
             with (
-                trace.rehearsal(self.model, batch.inputs) as (args, kwargs),
+                recording.rehearsal(self.model, batch.inputs) as (args, kwargs),
                 wrapper.installed(self.model, self._bindings[name]),
                 torch.compiler.set_stance("force_eager"),
             ):

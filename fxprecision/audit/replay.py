@@ -9,14 +9,15 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from fxprecision import calls, region
-from fxprecision.calls import Gemm
-from fxprecision.passes import apply_policy, nodes, runner
+from fxprecision.frontends.recording import Recorder
+from fxprecision.passes import apply_policy, runner
 from fxprecision.passes.context import Context, Found
-from fxprecision.passes.naming import Names
-from fxprecision.passes.nodes import call_of
-from fxprecision.policy import Policy, Rule
-from fxprecision.trace import Recorder
+from fxprecision.passes.graph import nodes
+from fxprecision.passes.graph.naming import Names
+from fxprecision.passes.graph.nodes import call_of
+from fxprecision.policy.model import Policy, Rule
+from fxprecision.semantics import calls, region
+from fxprecision.semantics.calls import Gemm
 
 
 class Outcome(NamedTuple):

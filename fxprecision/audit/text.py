@@ -1,6 +1,7 @@
 """Reading text as windows of tokens, without ever holding all of it."""
 
 import inspect
+import json
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -8,17 +9,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fxprecision import trace
 from fxprecision.audit.loading import Loaded
 from fxprecision.errors import InputError
-from fxprecision.policy_source import encoding_of
+from fxprecision.frontends import recording
 
 SAMPLE = Path(__file__).with_name("sample.txt")
 _BLOCK = 1 << 14  # characters
 
 
 class Batch(NamedTuple):
-    inputs: trace.Inputs
+    inputs: recording.Inputs
     ids: Tensor | None = None  # [sequences, tokens], where the inputs are text
     decode: Callable[[list[int]], str] | None = None
 
@@ -39,7 +39,7 @@ def blocks(path: Path) -> Iterator[str]:
     """Yield the text in pieces that end at a line's end where they can."""
     try:
         with path.open("rb") as raw:
-            encoding = encoding_of(raw.read(4))
+            encoding = json.detect_encoding(raw.read(4))
         with path.open(encoding=encoding) as file:
             while block := file.read(_BLOCK) + file.readline(_BLOCK):
                 if "\0" in block:
@@ -95,7 +95,7 @@ def batches(loaded: Loaded, path: Path | None, tokens: int, window: int) -> Iter
         raise InputError(f"the model's tokenizer makes no tokens of {path or 'the sample text'}")
 
 
-def of_inputs(inputs: trace.Inputs) -> Batch:
+def of_inputs(inputs: recording.Inputs) -> Batch:
     """Wrap a caller's inputs, noting their token ids if they have any."""
     args, kwargs = inputs
     ids = kwargs.get("decoder_input_ids", kwargs.get("input_ids", args[0] if args else None))

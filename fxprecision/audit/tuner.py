@@ -8,13 +8,13 @@ import torch
 import yaml
 from torch import nn
 
-from fxprecision import dtypes
 from fxprecision.audit.measurement import Measurement
 from fxprecision.audit.text import Batch
 from fxprecision.audit.verdict import percent
 from fxprecision.errors import InputError
-from fxprecision.policy import ROLES, Policy
-from fxprecision.report import shared_name
+from fxprecision.ir import dtypes
+from fxprecision.policy.model import ROLES, Policy
+from fxprecision.report.tables import shared_name
 
 _HALF = {"weight_dtype": "bfloat16", "compute_dtype": "bfloat16"}
 # Cheapest first: each moves fewer bytes than the next, and needs no more passes of the matrix unit.

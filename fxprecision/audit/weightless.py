@@ -8,14 +8,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fxprecision import dtypes, explanation, torch_private, trace
+from fxprecision import torch_private
 from fxprecision.audit import loading
-from fxprecision.coverage import rounded_biases, unmatched_rules
 from fxprecision.errors import InputError, PolicyError, first_line
+from fxprecision.frontends import explanation, recording
+from fxprecision.frontends.verification import rounded_biases, unmatched_rules
+from fxprecision.ir import dtypes
 from fxprecision.passes.context import Context
-from fxprecision.policy import Policy
-from fxprecision.report import Report, shared_name
-from fxprecision.sites import NO_RULE
+from fxprecision.policy.model import Policy
+from fxprecision.report.sites import NO_RULE
+from fxprecision.report.tables import Report, shared_name
 
 _SMALL_MODEL = 50_000_000  # parameters; such a model simply gets zeros for weights
 _SMALL_TENSOR = 1 << 20
@@ -71,7 +73,7 @@ def survey(
     on_meta = any(p.is_meta for p in model.parameters())
     say("finding its sites")
     try:
-        inputs = loaded.inputs or trace.example_inputs(model, (), None)
+        inputs = loaded.inputs or recording.example_inputs(model, (), None)
         if on_meta:
             real = _each(_zeros, inputs)
             with _WithoutWeights():

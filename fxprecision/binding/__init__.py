@@ -1,1 +1,1 @@
-"""Binding a policy to a model, so that it holds in eager and compiled code alike."""
+"""What a bound model runs, in eager and compiled code alike."""

@@ -10,14 +10,16 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from fxprecision import calls, contracts, dtypes, region, torch_private
+from fxprecision import torch_private
 from fxprecision.binding import shortcuts
-from fxprecision.calls import Call, Gemm
-from fxprecision.contracts import Terms
+from fxprecision.ir import dtypes
 from fxprecision.ops import sharded
 from fxprecision.ops.cast import cast
-from fxprecision.policy import Policy, Rule
-from fxprecision.region import Recipe, Region, Tag
+from fxprecision.policy.model import Policy, Rule
+from fxprecision.semantics import calls, contracts, region
+from fxprecision.semantics.calls import Call, Gemm
+from fxprecision.semantics.contracts import Terms
+from fxprecision.semantics.region import Recipe, Region, Tag
 
 
 class BoundSite:

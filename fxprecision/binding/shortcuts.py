@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fxprecision.calls import Call
-from fxprecision.region import Tag
+from fxprecision.semantics.calls import Call
+from fxprecision.semantics.region import Tag
 
 _PLAIN = {int, float, bool, str, type(None), torch.dtype}
 _LIMIT = 4096  # sizes among the arguments can make descriptions without end

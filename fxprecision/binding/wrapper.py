@@ -14,8 +14,8 @@ from torch.utils.hooks import RemovableHandle
 
 from fxprecision import torch_private
 from fxprecision.binding.scope import BoundSite, Scope
-from fxprecision.contracts import Terms
-from fxprecision.policy import Policy
+from fxprecision.policy.model import Policy
+from fxprecision.semantics.contracts import Terms
 
 
 class Binding:

@@ -13,11 +13,11 @@ import torch
 from torch import Tensor
 
 from fxprecision.errors import KernelWarning, first_line
+from fxprecision.ir.spec import Spec, decode
 from fxprecision.kernels import softmax_stats
 from fxprecision.kernels.cpu.launch import FORMATS, CpuKernel, CpuSoftmax
 from fxprecision.kernels.gpu import launch, selfcheck, tiles, tuning
 from fxprecision.kernels.gpu.tiles import Problem, Tile
-from fxprecision.kernels.spec import Spec, decode
 
 Kernel = Callable[..., Any]
 

@@ -3,9 +3,8 @@
 import torch
 from torch import Tensor
 
-from fxprecision import dtypes
-from fxprecision.kernels import steps
-from fxprecision.kernels.spec import Routing, Spec
+from fxprecision.ir import dtypes, steps
+from fxprecision.ir.spec import Routing, Spec
 
 _BLOCK_ELEMENTS = 1 << 21  # of the weight, widened at one time
 

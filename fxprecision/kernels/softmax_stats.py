@@ -15,8 +15,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from fxprecision.kernels import steps
-from fxprecision.kernels.spec import Spec
+from fxprecision.ir import steps
+from fxprecision.ir.spec import Spec
 
 Linear = Callable[[Spec, Tensor, Tensor, Tensor | None], Tensor]
 

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fxprecision import dtypes
-from fxprecision.kernels import dispatch, softmax_stats, steps
-from fxprecision.kernels.spec import Spec, decode
+from fxprecision.ir import dtypes, steps
+from fxprecision.ir.spec import Spec, decode
+from fxprecision.kernels import dispatch, softmax_stats
 from fxprecision.ops import witness
 from fxprecision.ops.library import define
 

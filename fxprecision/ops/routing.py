@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fxprecision import dtypes
-from fxprecision.kernels import dispatch, reference, softmax_stats, steps
-from fxprecision.kernels.spec import Routing, Spec, decode
+from fxprecision.ir import dtypes, steps
+from fxprecision.ir.spec import Routing, Spec, decode
+from fxprecision.kernels import dispatch, reference, softmax_stats
 from fxprecision.ops import gemm, witness
 from fxprecision.ops.library import define
 

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from fxprecision import torch_private
+from fxprecision.ir.spec import decode
 from fxprecision.kernels import dispatch, softmax_stats
-from fxprecision.kernels.spec import decode
 from fxprecision.ops import gemm, witness
 from fxprecision.ops.library import define
 

@@ -6,11 +6,11 @@ import struct
 import torch
 from torch import Tensor
 
-from fxprecision import dtypes
+from fxprecision.ir import dtypes
+from fxprecision.ir.spec import Routing, Spec, Steps
+from fxprecision.ir.steps import FORMULAS
 from fxprecision.kernels import reference
 from fxprecision.kernels.cpu import build
-from fxprecision.kernels.spec import Routing, Spec, Steps
-from fxprecision.kernels.steps import FORMULAS
 from fxprecision.torch_private import empty_on_cpu
 
 FORMATS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}

@@ -6,8 +6,8 @@ The lines may use `rows` and `cols` (64-bit indices), `live` (the rows that exis
 
 import math
 
+from fxprecision.ir.spec import Steps
 from fxprecision.kernels.gpu.tiles import Problem, power_of_two
-from fxprecision.kernels.spec import Steps
 
 _VALUES = {
     "bias": "{v} + {bias}",

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fxprecision import dtypes
-from fxprecision.kernels import softmax_stats, steps
+from fxprecision.ir import dtypes, steps
+from fxprecision.kernels import softmax_stats
 from fxprecision.kernels.gpu import source, tiles
 from fxprecision.kernels.gpu.tiles import Card, Problem, Tile
 

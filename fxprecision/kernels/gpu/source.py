@@ -4,7 +4,7 @@ import itertools
 
 import torch
 
-from fxprecision import dtypes
+from fxprecision.ir import dtypes
 from fxprecision.kernels.gpu import epilogue
 from fxprecision.kernels.gpu.tiles import Problem, Tile, power_of_two
 

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import torch
 
-from fxprecision import dtypes
-from fxprecision.kernels.spec import Spec
+from fxprecision.ir import dtypes
+from fxprecision.ir.spec import Spec
 
 
 class Card(NamedTuple):

@@ -1,0 +1,1 @@
+"""What a site computes: dtypes, steps and specs. It imports neither torch.fx nor Triton."""

@@ -1,0 +1,300 @@
+"""What a precision policy means, and the checks that a source must pass to become one."""
+
+import dataclasses
+import fnmatch
+import functools
+import hashlib
+import json
+import os
+import re
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import torch
+
+from fxprecision.errors import PolicyError, suggest
+from fxprecision.ir import dtypes
+from fxprecision.policy.source import Located, read_dict, read_file
+
+FORMAT_VERSION = 1
+ROLES = ("router", "lm_head")
+_PRESETS = Path(__file__).with_name("presets")
+
+PolicySource: TypeAlias = "Policy | str | os.PathLike[str] | Mapping[str, Any]"
+
+
+@dataclass(frozen=True)
+class Rule:
+    """The dtypes for the sites of one role. Dtypes are held by their full names."""
+
+    role: str
+    targets: tuple[str, ...] = ()
+    ignore: tuple[str, ...] = ()
+    weight_dtype: str = "keep"
+    compute_dtype: str = "float32"
+    output_dtype: tuple[str, ...] = ("float32",)  # empty for `keep`
+    bias_dtype: str = "float32"
+    grad_dtype: str = "float32"
+    batch_invariant: bool = False
+    where: str = field(default="", compare=False)
+
+    def matches(self, role: str, path: str) -> bool:
+        """Whether this rule covers a site of `role` in the module at `path`."""
+        wanted = not self.targets or any_match(self.targets, path)
+        return role == self.role and wanted and not any_match(self.ignore, path)
+
+
+@dataclass(frozen=True)
+class Contract:
+    """The dtypes that a downstream op insists on, by argument name."""
+
+    op: str
+    arguments: tuple[tuple[str, str], ...]
+    on_mismatch: str = "cast"
+    where: str = field(default="", compare=False)
+
+
+@dataclass(frozen=True, eq=False)
+class Policy:
+    """An immutable policy. Two are equal when they mean the same; make one with `load`."""
+
+    rules: tuple[Rule, ...]
+    contracts: tuple[Contract, ...] = ()
+    name: str = "policy"
+
+    @classmethod
+    def load(cls, source: PolicySource) -> "Policy":
+        """Load a preset by name, a YAML or JSON file, or a dict. Raises `PolicyError`."""
+        if isinstance(source, Policy):
+            return source
+        if isinstance(source, Mapping):
+            return _policy(read_dict(source), "policy")
+        if not isinstance(source, str | os.PathLike):
+            kind = type(source).__name__
+            raise PolicyError(f"a policy is a preset name, a path, a dict or a Policy, not {kind}")
+        if isinstance(source, str) and source.lower() in presets():
+            return _policy(read_file(_PRESETS / f"{source.lower()}.yaml"), source.lower())
+        if not os.path.exists(os.path.expanduser(source)):
+            hint = suggest(source, presets())
+            raise PolicyError(f"{os.fspath(source)!r} is no policy file and no preset; {hint}")
+        return _policy(read_file(source), os.fspath(source))
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        """A digest of the meaning: layout, comments, spelling and stated defaults do not count."""
+        meaning = self.to_dict()
+        meaning["rules"].sort(key=lambda rule: rule["role"])  # order counts only within a role
+        meaning["contracts"].sort(key=lambda contract: contract["op"])
+        return hashlib.sha256(json.dumps(meaning, sort_keys=True).encode()).hexdigest()[:16]
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return the policy with every default filled in, in a form that `load` accepts."""
+        rules = []
+        for rule in self.rules:
+            fields = {k: list(v) if isinstance(v, tuple) else v for k, v in _fields(rule).items()}
+            fields["output_dtype"] = fields["output_dtype"] or "keep"
+            rules.append({k: v for k, v in fields.items() if v != []})
+        contracts = [{**_fields(c), "arguments": dict(c.arguments)} for c in self.contracts]
+        return {"version": FORMAT_VERSION, "rules": rules, "contracts": contracts}
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Policy) and self.fingerprint == other.fingerprint
+
+    def __hash__(self) -> int:
+        return hash(self.fingerprint)
+
+    def __repr__(self) -> str:
+        return f"Policy({self.name!r}, fingerprint={self.fingerprint!r})"
+
+
+def presets() -> list[str]:
+    """Return the names of the built-in policies."""
+    return sorted(path.stem for path in _PRESETS.glob("*.yaml"))
+
+
+def resolve(source: "PolicySource | None") -> Policy:
+    """Load `source`, or else `$FXPRECISION_POLICY`, or else the preset `accurate`."""
+    if source is None:
+        source = os.environ.get("FXPRECISION_POLICY") or "accurate"
+    return Policy.load(source)
+
+
+def rule_for(policy: Policy, role: str, path: str) -> Rule | None:
+    """Return the first rule that matches."""
+    return next((rule for rule in policy.rules if rule.matches(role, path)), None)
+
+
+def any_match(patterns: Iterable[str], path: str) -> bool:
+    """Whether a glob, or a regular expression after `re:`, matches the whole of `path`."""
+    return any(
+        re.fullmatch(p[3:], path) if p.startswith("re:") else fnmatch.fnmatchcase(path, p)
+        for p in patterns
+    )
+
+
+def _fields(record: Rule | Contract) -> dict[str, Any]:
+    return {f.name: getattr(record, f.name) for f in dataclasses.fields(record) if f.compare}
+
+
+def _record(
+    node: Located, what: str, readers: Mapping[str, Callable[[Located], Any]], required: list[str]
+) -> dict[str, Any]:
+    if not isinstance(node.value, dict):
+        raise node.error(f"{what} must be a mapping with the keys {', '.join(readers)}")
+    for key, item in node.value.items():
+        if key not in readers:
+            raise PolicyError(f"{item.key_where}: unknown key {key!r}; {suggest(key, readers)}")
+    for key in required:
+        if key not in node.value:
+            raise node.error(f"{what} needs {key!r}")
+    return {key: readers[key](item) for key, item in node.value.items()}
+
+
+def _shown(node: Located) -> str:
+    if isinstance(node.value, list | dict):
+        return "a list" if isinstance(node.value, list) else "a mapping"
+    return "nothing" if node.value is None else repr(node.value)
+
+
+def _items(node: Located) -> list[Located]:
+    if not isinstance(node.value, list):
+        raise node.error(f"expected a list, got {_shown(node)}")
+    return node.value
+
+
+def _word(node: Located, what: str, spellings: Mapping[str, str]) -> str:
+    if not isinstance(node.value, str | torch.dtype):
+        choices = ", ".join(dict.fromkeys(spellings.values()))
+        raise node.error(f"expected a {what} ({choices}), got {_shown(node)}")
+    word = str(node.value).strip().lower().removeprefix("torch.")
+    if word not in spellings:
+        raise node.error(f"unknown {what} {str(node.value)!r}; {suggest(word, spellings)}")
+    return spellings[word]
+
+
+def _choice(what: str, *words: str) -> Callable[[Located], str]:
+    return lambda node: _word(node, what, {word: word for word in words})
+
+
+def _dtype(*words: str) -> Callable[[Located], str]:
+    return lambda node: _word(node, "dtype", {**dtypes.SPELLINGS, **{w: w for w in words}})
+
+
+def _chain(node: Located) -> tuple[str, ...]:
+    if not isinstance(node.value, list):
+        word = _dtype("keep", "native")(node)
+        return () if word == "keep" else (word,)
+    if not node.value:
+        raise node.error("output_dtype is an empty list; write 'keep' to leave the model's casts")
+    names = [_dtype("native")(item) for item in node.value]
+    return tuple(name for i, name in enumerate(names) if i == 0 or name != names[i - 1])
+
+
+def _flag(node: Located) -> bool:
+    if not isinstance(node.value, bool):
+        raise node.error(f"expected true or false without quotes, got {_shown(node)}")
+    return node.value
+
+
+def _patterns(node: Located) -> tuple[str, ...]:
+    items = [node] if isinstance(node.value, str) else _items(node)
+    for item in items:
+        if not isinstance(item.value, str):
+            raise item.error(f"expected a module path pattern in quotes, got {_shown(item)}")
+        if item.value.startswith("re:"):
+            try:
+                re.compile(item.value[3:])
+            except (re.error, OverflowError, RecursionError) as error:
+                raise item.error(f"bad regex {item.value[3:]!r}: {error}") from None
+    return tuple(sorted({item.value for item in items}))
+
+
+def _targets(node: Located) -> tuple[str, ...]:
+    if not (patterns := _patterns(node)):
+        raise node.error("'targets' is empty; leave it out to match every site of the role")
+    return patterns
+
+
+def _rule(node: Located) -> Rule:
+    readers: dict[str, Callable[[Located], Any]] = {
+        "role": _choice("role", *ROLES),
+        "targets": _targets,
+        "ignore": _patterns,
+        "weight_dtype": _dtype("keep"),
+        "compute_dtype": _dtype("native"),
+        "output_dtype": _chain,
+        "bias_dtype": _dtype("keep", "logits"),
+        "grad_dtype": _dtype(),
+        "batch_invariant": _flag,
+    }
+    return Rule(**_record(node, "a rule", readers, ["role"]), where=node.where)
+
+
+def _op_name(node: Located) -> str:
+    found = re.fullmatch(r"(?:torch\.ops\.)?(\w+)(?:::|\.)(\w+)", str(node.value).strip())
+    if not found:
+        raise node.error(f"expected an op name such as 'mylib::fused_moe', got {_shown(node)}")
+    return "::".join(found.groups())
+
+
+def _arguments(node: Located) -> tuple[tuple[str, str], ...]:
+    if not isinstance(node.value, dict) or not node.value:
+        raise node.error("'arguments' must map at least one argument name to a dtype")
+    wanted = {}
+    for name, item in node.value.items():
+        if isinstance(item.value, str) and item.value.lower().startswith("like:"):
+            wanted[name] = f"like:{item.value[5:].strip()}"
+        else:
+            wanted[name] = _dtype()(item)
+    for name, item in node.value.items():
+        other = name
+        for _ in range(len(wanted) + 1):
+            if not wanted.get(other, "").startswith("like:"):
+                break
+            other = wanted[other][5:]
+        else:
+            raise item.error(f"'like:' leads from {name!r} round in a circle")
+    return tuple(sorted(wanted.items()))
+
+
+def _contract(node: Located) -> Contract:
+    readers: dict[str, Callable[[Located], Any]] = {
+        "op": _op_name,
+        "arguments": _arguments,
+        "on_mismatch": _choice("action", "cast", "error"),
+    }
+    return Contract(**_record(node, "a contract", readers, ["op", "arguments"]), where=node.where)
+
+
+def _version(node: Located) -> int:
+    if node.value == str(FORMAT_VERSION):
+        return FORMAT_VERSION
+    if isinstance(node.value, bool) or not isinstance(node.value, int | float):
+        raise node.error(f"'version' must be the number {FORMAT_VERSION}, got {_shown(node)}")
+    if node.value != FORMAT_VERSION:
+        advice = "; upgrade fxprecision" if node.value > FORMAT_VERSION else ""
+        raise node.error(f"this release reads version {FORMAT_VERSION}, not {node.value}{advice}")
+    return FORMAT_VERSION
+
+
+def _policy(root: Located, name: str) -> Policy:
+    if isinstance(root.value, dict) and "version" in root.value:
+        _version(root.value["version"])  # first, since a later format may have other keys
+    readers: dict[str, Callable[[Located], Any]] = {
+        "version": _version,
+        "rules": lambda node: tuple(map(_rule, _items(node))),
+        "contracts": lambda node: tuple(map(_contract, _items(node))),
+    }
+    fields = _record(root, "a policy", readers, [])
+    if "rules" not in fields and "contracts" not in fields:
+        raise root.error("the policy is empty; it needs 'rules' or 'contracts'")
+    contracts = fields.get("contracts", ())
+    for i, contract in enumerate(contracts):
+        if any(contract.op == earlier.op for earlier in contracts[:i]):
+            raise PolicyError(f"{contract.where}: duplicate contract for {contract.op!r}")
+    rules = fields.get("rules", ())
+    if name in presets():
+        rules = tuple(dataclasses.replace(rule, where=f"preset {name}") for rule in rules)
+    return Policy(rules, contracts, name)

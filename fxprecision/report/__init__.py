@@ -1,0 +1,1 @@
+"""What is known of each site, and how it is shown."""

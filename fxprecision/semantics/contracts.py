@@ -1,0 +1,78 @@
+"""Which arguments of a call fall short of its contract."""
+
+from typing import Any, NamedTuple
+
+import torch
+
+from fxprecision import torch_private
+from fxprecision.errors import PolicyError, suggest
+from fxprecision.ir import dtypes
+from fxprecision.policy.model import Contract, Policy
+from fxprecision.semantics import calls
+from fxprecision.semantics.calls import Call
+
+
+class Terms(NamedTuple):
+    """A contract, with the argument names of its op."""
+
+    contract: Contract
+    names: tuple[str, ...]
+
+
+class Mismatch(NamedTuple):
+    argument: str
+    value: Any
+    held: torch.dtype
+    wanted: torch.dtype
+
+
+def terms_of(policy: Policy) -> dict[str, Terms]:
+    """Return the contracts whose ops are registered in this process, by op name."""
+    found = {}
+    for contract in policy.contracts:
+        names = torch_private.op_arguments(contract.op)
+        if names is None:
+            continue
+        for name, wanted in contract.arguments:
+            for word in (name, wanted[5:]) if wanted.startswith("like:") else (name,):
+                if word not in names:
+                    problem = f"{contract.op} has no argument {word!r}; {suggest(word, names)}"
+                    raise PolicyError(f"{contract.where}: {problem}")
+        found[contract.op.removeprefix("aten::")] = Terms(contract, tuple(names))
+    return found
+
+
+def value_of(terms: Terms, call: Call, name: str) -> Any:
+    return calls.argument(call, terms.names.index(name), name)
+
+
+def mismatches(terms: Terms, call: Call, tensor_of: calls.TensorOf) -> list[Mismatch]:
+    """Return what must be cast, or raise if the contract forbids casting. `None` is left alone."""
+    contract, found = terms.contract, []
+    stated = dict(contract.arguments)
+    for name, _ in contract.arguments:
+        value, source = value_of(terms, call, name), name
+        while stated.get(source, "").startswith("like:"):
+            source = stated[source][5:]
+        tensor, like = tensor_of(value), tensor_of(value_of(terms, call, source))
+        if tensor is None or (source not in stated and like is None):
+            continue
+        wanted = dtypes.BY_NAME[stated[source]] if source in stated else like.dtype  # type: ignore
+        if tensor.dtype == wanted:
+            continue
+        floats = tensor.is_floating_point() and wanted.is_floating_point
+        if contract.on_mismatch == "error" or not floats:
+            raise PolicyError(
+                f"{contract.where}: {contract.op} needs {name!r} in {dtypes.name(wanted)}, "
+                f"but it is {dtypes.name(tensor.dtype)}"
+            )
+        found.append(Mismatch(name, value, tensor.dtype, wanted))
+    return found
+
+
+def replaced(terms: Terms, call: Call, name: str, value: Any) -> Call:
+    """Return `call` with another value for one argument."""
+    i = terms.names.index(name)
+    if i < len(call.args):
+        return Call(call.name, (*call.args[:i], value, *call.args[i + 1 :]), call.kwargs)
+    return Call(call.name, call.args, {**call.kwargs, name: value})

@@ -1,0 +1,279 @@
+"""What a policy does to a site's region: one definition, for graphs and for eager code.
+
+The rule looks at one call at a time and never ahead, so that it can run as the model does. Each
+value that comes from a site's GEMM carries a `Tag`, which says how far along it is and which dtype
+the unmodified model would have given it. Dynamo traces this module when it compiles a bound model.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fxprecision.ir import dtypes
+from fxprecision.ir.spec import Spec, cast_step
+from fxprecision.policy.model import Rule
+from fxprecision.semantics import calls
+from fxprecision.semantics.calls import Call
+from fxprecision.torch_private import statically_known_true
+
+LOGITS = 0  # from the GEMM to the finished logits
+SCORES = 1  # from there to the selection
+WEIGHTS = 2  # what was selected
+DERIVED = 3  # past the region, such as a loss: left alone, but possibly wider than it was
+BACK = 4  # the call mixes with the rest of the model, and gets the dtypes that it had
+FREE = 5  # the call takes the values as they are, and its result is no concern of the site
+
+_FP32_UNDER_CUDA_AUTOCAST = ("softmax", "log_softmax", "sum", "exp", "softplus", "pow", "norm")
+
+
+class Recipe(NamedTuple):
+    """A rule, resolved for the dtypes at one call."""
+
+    role: str
+    spec: str
+    chain: tuple[torch.dtype, ...]
+    replaces_casts: bool
+    bias_dtype: torch.dtype | None  # None leaves the selection bias as the model has it
+
+
+class Tag(NamedTuple):
+    recipe: Recipe
+    phase: int
+    original: torch.dtype
+
+
+def make_recipe(rule: Rule, fingerprint: str, weight: torch.dtype, result: torch.dtype) -> Recipe:
+    """Resolve `rule` for a GEMM whose weight holds `weight` values and which gave `result`."""
+    rounding = () if rule.weight_dtype == "keep" else (rule.weight_dtype,)
+    named = {**dtypes.BY_NAME, "native": dtypes.BY_NAME.get(rule.weight_dtype, weight)}
+    compute = dtypes.name(named[rule.compute_dtype])
+    chain = tuple(named[name] for name in rule.output_dtype) or (result,)
+    spec = Spec(
+        x_casts=(compute,),
+        w_casts=(*rounding, compute),
+        accumulate="float64" if compute == "float64" else "float32",
+        out_dtype=dtypes.name(chain[0]),
+        grad_dtype=rule.grad_dtype,
+        batch_invariant=rule.batch_invariant,
+        role=rule.role,
+        policy=fingerprint,
+    )
+    if spec.accumulate != spec.out_dtype:
+        spec = spec.replace(steps=(*spec.steps, cast_step(chain[0])))
+    bias = {**named, "keep": None, "logits": chain[-1]}[rule.bias_dtype]
+    return Recipe(rule.role, spec.encode(), chain, bool(rule.output_dtype), bias)
+
+
+def _spreads(own: list[Tensor], other: Tensor) -> bool:
+    """Whether combining with `other` broadcasts a site's values, as scaling the experts does."""
+    if other.dim() == 0 or statically_known_true(other.shape[-1] == 1):
+        return False
+    return not any(
+        t.dim() > 0 and statically_known_true(t.shape[-1] == other.shape[-1]) for t in own
+    )
+
+
+def outcome(role: str, call: Call, phase: int, own: list[Tensor], others: list[Tensor]) -> int:
+    """Return the phase of a call's result, or `BACK` or `FREE`.
+
+    `own` are its operands from the site, the furthest of them in `phase`; `others` are its other
+    floating operands.
+    """
+    name, router = call.name, role == "router"
+    if name in calls.GEMMS or name in calls.NEWS:
+        return BACK
+    if name in calls.VIEWS or name in calls.LIKES:
+        return BACK if phase == WEIGHTS and name in calls.SPREADS else phase
+    if name in calls.SCATTERS:
+        return BACK if name == "index_add" and others else phase
+    if "::" in name:
+        return BACK if phase == WEIGHTS else FREE
+    if name in calls.LOSSES:
+        return DERIVED
+    if router and any(_spreads(own, other) for other in others):
+        return BACK
+    if phase == DERIVED:
+        return FREE if router and any(other.dim() > 0 for other in others) else DERIVED
+    if name in calls.STEPS or (name == "sigmoid" and not router):
+        return phase
+    if not router:
+        return DERIVED
+    along = name in calls.REDUCTIONS or name in calls.SELECTIONS or name in calls.GATHERS
+    if name in calls.SCORINGS or (along and calls.along_last(call, own[0].dim())):
+        return WEIGHTS if name in calls.SELECTIONS or name in calls.GATHERS else max(phase, SCORES)
+    return BACK if phase == WEIGHTS else DERIVED
+
+
+class Region:
+    """Applies the rule to calls. A subclass says what a value is and how to convert one."""
+
+    def tensor(self, value: Any) -> Tensor | None:
+        raise NotImplementedError
+
+    def tag(self, value: Any) -> Tag | None:
+        raise NotImplementedError
+
+    def mark(self, value: Any, tag: Tag | None) -> None:
+        """Tag a floating value, or each one in a tuple."""
+        raise NotImplementedError
+
+    def convert(self, value: Any, dtype: torch.dtype, firmly: bool) -> Any:
+        """Cast; if `firmly`, so that no compiler can skip the rounding."""
+        raise NotImplementedError
+
+    def distinct(self, value: Any, device: Any) -> Any:
+        """Stand in for a cast that has been removed, whose result was a tensor of its own."""
+        raise NotImplementedError
+
+    def unrounded_bias(self, value: Any) -> Any:
+        """If `value` is a selection bias, return it without the model's casts; else None."""
+        raise NotImplementedError
+
+    def dtype(self, value: Any) -> torch.dtype | None:
+        tensor = self.tensor(value)
+        return tensor.dtype if tensor is not None and tensor.is_floating_point() else None
+
+    def finished(self, value: Any) -> Any:
+        """Give logits the rest of the policy's chain."""
+        tag = self.tag(value)
+        if tag is not None and tag.phase == LOGITS:
+            for dtype in tag.recipe.chain[1:]:
+                value = self._as(value, dtype)
+        return value
+
+    def restored(self, value: Any) -> Any:
+        """Give a value the dtype that it had in the unmodified model."""
+        tag = self.tag(value)
+        if tag is None or self.dtype(value) == tag.original:
+            return value
+        return self.convert(self.finished(value), tag.original, False)
+
+    def released(self, value: Any) -> Any:
+        """Prepare a value for code that the rule does not see."""
+        tag = self.tag(value)
+        return self.restored(value) if tag and tag.phase == WEIGHTS else self.finished(value)
+
+    def step(self, call: Call, run: Callable[[Call], Any]) -> Any:
+        """Carry out `call`, which has a tagged operand, through `run`."""
+        if call.name in calls.CASTS:
+            return self._cast(call, run)
+        floats, tags, own, others = [], [], [], []
+        for value in calls.operands(call):
+            tensor = self.tensor(value)
+            if tensor is not None and tensor.is_floating_point():
+                floats.append(value)
+                tag = self.tag(value)
+                if tag is None:
+                    others.append(tensor)
+                else:
+                    own.append(tensor)
+                    tags.append(tag)
+        recipe, phase = tags[0].recipe, max([tag.phase for tag in tags])
+        result = outcome(recipe.role, call, phase, own, others)
+        target = call.args[0] if call.in_place or call.name in calls.SCATTERS else None
+        if call.name in calls.SCATTERS and result != BACK:
+            return self._scatter(call, run, Tag(recipe, phase, tags[-1].original))
+        if target is not None and self.tag(target) is None and phase != DERIVED:
+            result = BACK if recipe.role == "router" else FREE
+        if result >= DERIVED:
+            leave = self.restored if result == BACK else self.finished
+            value = run(calls.with_operands(call, lambda v: v if v is target else leave(v)))
+            if result == DERIVED and target is None:
+                self.mark(value, Tag(recipe, DERIVED, self._original(call, floats, own[0])))
+            return value
+        if result == LOGITS and others and any(self.unrounded_bias(v) is not None for v in floats):
+            result = SCORES
+        original = tags[0].original if call.in_place else self._original(call, floats, own[0])
+        return self._inside(call, run, Tag(recipe, result, original))
+
+    def _as(self, value: Any, dtype: torch.dtype) -> Any:
+        held = self.dtype(value)
+        if held is None or held == dtype:
+            return value
+        return self.convert(value, dtype, not dtypes.holds(dtype, held))
+
+    def _original(self, call: Call, floats: list[Any], lead: Tensor) -> torch.dtype:
+        """The dtype that the unmodified model gives this call's result."""
+        for value in calls.operands(call):
+            if isinstance(value, torch.dtype):
+                return value
+        if call.name in _FP32_UNDER_CUDA_AUTOCAST and lead.is_cuda and torch.is_autocast_enabled():
+            return torch.float32
+        result: Any = None
+        for value in floats:
+            tag, tensor = self.tag(value), self.tensor(value)
+            if tensor is not None and (tag is not None or tensor.dim() > 0):
+                dtype = tensor.dtype if tag is None else tag.original
+                result = dtype if result is None else torch.promote_types(result, dtype)
+        return result
+
+    def _inside(self, call: Call, run: Callable[[Call], Any], tag: Tag) -> Any:
+        recipe = tag.recipe
+        dtype = recipe.chain[0 if tag.phase == LOGITS else -1]
+
+        def operand(value: Any) -> Any:
+            if isinstance(value, torch.dtype):
+                return dtype if recipe.replaces_casts and value in dtypes.FLOATS else value
+            if self.tensor(value) is None:
+                return value
+            if recipe.bias_dtype is not None and (bias := self.unrounded_bias(value)) is not None:
+                return self._as(bias, recipe.bias_dtype)
+            written = call.in_place and value is call.args[0]
+            return value if written or tag.phase == LOGITS else self.finished(value)
+
+        value = run(calls.with_operands(call, operand))
+        held = self.dtype(value)
+        computed = call.name not in calls.VIEWS and call.name not in calls.LIKES
+        if recipe.replaces_casts and computed and held is not None:
+            if tag.phase == LOGITS and held != dtype:
+                value = self._as(value, dtype)
+            elif held in dtypes.HALVES and not call.in_place:
+                value = self.convert(value, dtype, True)
+        self.mark(value, tag)
+        return value
+
+    def _cast(self, call: Call, run: Callable[[Call], Any]) -> Any:
+        source = call.args[0]
+        tag = self.tag(source)
+        wanted, device = calls.cast_target(call, self.tensor)
+        like = [
+            t.original for t in [self.tag(v) for v in calls.operands(call)[1:]] if t is not None
+        ]
+        wanted = like[0] if like else wanted
+        # A cast to fp64 or to no float at all is a reader's, not a rounding of the region's.
+        ours = tag is not None and tag.phase != DERIVED and wanted in dtypes.FLOATS[1:]
+        if tag is None or wanted is None or not ours or not tag.recipe.replaces_casts:
+            value = run(
+                calls.with_operands(
+                    call, lambda v: self.finished(v) if v is source else self.restored(v)
+                )
+            )
+            if tag is not None and wanted is not None and ours:
+                self.mark(value, Tag(tag.recipe, tag.phase, wanted))
+            return value
+        value = self._as(source, tag.recipe.chain[0 if tag.phase == LOGITS else -1])
+        if value is source and (wanted != tag.original or device is not None):
+            value = self.distinct(source, device)
+        self.mark(value, Tag(tag.recipe, tag.phase, wanted))
+        return value
+
+    def _scatter(self, call: Call, run: Callable[[Call], Any], tag: Tag) -> Any:
+        """What is written takes the dtype of what it is written into."""
+        target = call.args[0]
+        dtype, own = self.dtype(target), self.tag(target)
+        if dtype is None:
+            return run(call)
+
+        def operand(value: Any) -> Any:
+            if value is target or self.dtype(value) in (None, dtype):
+                return value
+            return self.convert(self.finished(value), dtype, False)
+
+        value = run(calls.with_operands(call, operand))
+        if own is not None or (tag.recipe.role == "router" and tag.phase != DERIVED):
+            original = tag.original if own is None else own.original
+            phase = max(tag.phase, SCORES) if own is None else tag.phase
+            self.mark(target if call.name == "setitem" else value, Tag(tag.recipe, phase, original))
+        return value

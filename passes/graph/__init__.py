@@ -1,0 +1,1 @@
+"""Reading, matching and editing graphs: the helpers of the passes."""

@@ -1,0 +1,251 @@
+"""Reading and editing FX nodes."""
+
+import heapq
+import re
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, GraphModule, Node
+
+from fxprecision.ir import dtypes
+from fxprecision.ir.spec import Spec, decode
+from fxprecision.semantics import calls
+from fxprecision.semantics.calls import Call
+
+FIRM_CAST = "fxprecision::cast"
+_PURE = frozenset().union(
+    calls.QUERIES, calls.CASTS, calls.VIEWS, calls.STEPS, calls.REDUCTIONS, calls.GATHERS,
+    calls.SCORINGS - {"dropout", "gumbel_softmax"}, calls.SELECTIONS - {"multinomial"},
+    (calls.LIKES | calls.NEWS) - calls.RANDOMS, calls.SCATTERS,
+    {FIRM_CAST, "bool", "logical_not", "eq", "zeros", "empty", "full"},
+)  # fmt: skip
+
+
+def call_of(node: Node) -> Call:
+    if node.op in ("call_function", "call_method"):
+        return calls.parse(node.target, node.args, dict(node.kwargs))
+    return Call(node.op, node.args, dict(node.kwargs))
+
+
+def value_of(node: Any) -> Any:
+    return node.meta.get("example_value") if isinstance(node, Node) else None
+
+
+def tensor_of(node: Any) -> Any:
+    """Return a stand-in with the node's dtype and shape, or None if it is no tensor."""
+    value = value_of(node)
+    return value if isinstance(value, Tensor) else None
+
+
+def is_float(node: Any) -> bool:
+    tensor = tensor_of(node)
+    return tensor is not None and tensor.is_floating_point()
+
+
+def carries_floats(node: Node) -> bool:
+    value = value_of(node)
+    items = value if isinstance(value, tuple | list) else [value]
+    return any(isinstance(item, Tensor) and item.is_floating_point() for item in items)
+
+
+def width(node: Any) -> int | None:
+    """Return the last size of a tensor node, if that is a constant."""
+    tensor = tensor_of(node)
+    if tensor is None or tensor.dim() == 0:
+        return None
+    size = tensor.shape[-1]
+    return size if isinstance(size, int) else size.node.maybe_as_int()
+
+
+def retyped(value: Any, dtype: torch.dtype) -> Any:
+    """Return a stand-in like `value` whose floating tensors have `dtype`."""
+    if isinstance(value, tuple | list):
+        return tuple(retyped(item, dtype) for item in value)
+    if not isinstance(value, Tensor) or not value.is_floating_point():
+        return value
+    with torch.enable_grad():
+        return value.to(dtype)
+
+
+def insert(before: Node, target: Any, args: tuple[Any, ...], value: Any) -> Node:
+    """Add a call, or a method call if `target` is a name, with the origin of `before`."""
+    with before.graph.inserting_before(before):
+        node = before.graph.create_node(
+            "call_method" if isinstance(target, str) else "call_function", target, args
+        )
+    origin = ("nn_module_stack", "stack_trace", "modules")
+    node.meta = {key: before.meta[key] for key in origin if key in before.meta}
+    node.meta["example_value"] = value
+    return node
+
+
+def spec_of(op: Node) -> Spec:
+    """Return the spec of one of our ops, whose last argument it always is."""
+    return decode(op.args[-1])  # type: ignore[arg-type]
+
+
+def set_spec(op: Node, spec: Spec) -> None:
+    op.update_arg(len(op.args) - 1, spec.encode())
+
+
+def graphs_in(module: GraphModule) -> list[Graph]:
+    """Return the module's graph and those nested in it, such as checkpointed blocks."""
+    return [m.graph for m in module.modules() if isinstance(m, GraphModule)]
+
+
+def link_mutations(graph: Graph) -> None:
+    """Make later readers of a mutated tensor read the in-place call, which returns that tensor.
+
+    Dynamo leaves `x.scatter_(...)` unused and goes on reading `x`. No value changes here.
+    """
+    for node in graph.nodes:
+        call = call_of(node)
+        target = call.args[0] if call.in_place else None
+        if isinstance(target, Node) and tensor_of(node) is not None and target.op != "placeholder":
+            for user in [user for user in target.users if user > node]:
+                user.replace_input_with(target, node)
+
+
+def downstream(start: Node, passes: Callable[[Node], bool]) -> Iterator[Node]:
+    """Yield the readers of `start` in graph order, and go on from those that `passes` accepts."""
+    queue, seen = sorted(start.users), set(start.users)
+    while queue:
+        node = heapq.heappop(queue)
+        onward = passes(node)
+        yield node
+        for user in node.users if onward else ():
+            if user not in seen:
+                seen.add(user)
+                heapq.heappush(queue, user)
+
+
+def readers(node: Node) -> list[Node]:
+    """Return the users of a node's values, as against its shape."""
+    return [user for user in node.users if call_of(user).name not in calls.QUERIES]
+
+
+def prune(candidates: Iterable[Node], replaced: Iterable[Node] = ()) -> None:
+    """Erase unused pure calls, and whatever only they used.
+
+    An in-place call stays although nothing reads it, unless it is among `replaced`.
+    """
+    stack, gone = sorted(candidates), set(replaced)
+    while stack:
+        node = stack.pop()
+        call = call_of(node)
+        pure = node in gone or (call.name in _PURE and not call.in_place)
+        if pure and _in_graph(node) and not node.users and "out" not in call.kwargs:
+            stack.extend(node.all_input_nodes)
+            node.graph.erase_node(node)
+
+
+def _in_graph(node: Node) -> bool:
+    return node.prev.next is node and node.next.prev is node
+
+
+def storage_of(node: Node) -> Node:
+    """Return the earliest node whose memory `node` may share."""
+    while True:
+        call = call_of(node)
+        source = call.args[0] if call.args else None
+        same = tensor_of(source) is not None and tensor_of(node) is not None
+        kept = (
+            call.name in calls.CASTS and same and tensor_of(source).dtype == tensor_of(node).dtype
+        )
+        if not same or not (call.in_place or kept or call.name in calls.VIEWS - {"clone"}):
+            return node
+        node = source  # type: ignore[assignment]
+
+
+def is_mutated(values: Iterable[Any], start: Node, stop: Node, but: Iterable[Node] = ()) -> bool:
+    """Whether a call after `start` and before `stop` may write to any of `values`."""
+    storages, known = {storage_of(v) for v in values if isinstance(v, Node)}, set(but)
+    node = start.next
+    while start < node < stop:
+        call = call_of(node)
+        written: list[Any] = [call.args[0] if call.in_place else call.kwargs.get("out")]
+        if "::" in call.name and value_of(node) is None:  # an op that is called for its effect
+            written = node.all_input_nodes
+        if node not in known and any(
+            isinstance(target, Node) and storage_of(target) in storages for target in written
+        ):
+            return True
+        node = node.next
+    return False
+
+
+class Operand(NamedTuple):
+    """A value as casts and views of an earlier one."""
+
+    base: Node
+    path: list[Node]  # from just after `base` to the value itself
+
+    def casts(self) -> list[torch.dtype]:
+        return [tensor_of(node).dtype for node in self.path if is_cast(node)]
+
+    def holder(self) -> torch.dtype:
+        """The dtype that the values have once exact widenings are set aside."""
+        stored = tensor_of(self.base).dtype
+        return [stored, *dtypes.roundings(stored, self.casts())][-1]
+
+
+def is_cast(node: Node) -> bool:
+    """Whether `node` only changes one of the four floating dtypes into another."""
+    call = call_of(node)
+    if call.name not in calls.CASTS and call.name != FIRM_CAST:
+        return False
+    source, result = tensor_of(call.args[0]), tensor_of(node)
+    if source is None or result is None:
+        return False
+    traced = "modules" in node.meta  # a recorded trace has no devices to compare
+    same_place = traced or source.device == result.device
+    return same_place and source.dtype in dtypes.FLOATS and result.dtype in dtypes.FLOATS
+
+
+def operand(node: Node, reader: Node) -> Operand:
+    """Follow `node` up through casts and views, as far as `reader` could read instead."""
+    path: list[Node] = []
+    plain = calls.RESHAPES | calls.TRANSPOSES | calls.COPIES | {"getitem"}
+    while True:
+        call = call_of(node)
+        source = call.args[0] if call.args else None
+        if call.in_place or not is_float(source) or not (is_cast(node) or call.name in plain):
+            return Operand(node, path)
+        if is_mutated([source, node], node, reader):
+            return Operand(node, path)
+        path.insert(0, node)
+        node = source  # type: ignore[assignment]
+
+
+def without_casts(found: Operand, before: Node) -> Node:
+    """Return the base under the operand's views alone."""
+    if not found.casts():
+        return found.path[-1] if found.path else found.base
+    value = found.base
+    for node in found.path:
+        if not is_cast(node) and call_of(node).name not in calls.COPIES:
+            stand_in = retyped(value_of(node), tensor_of(value).dtype)
+            value = replay(node, value, before, stand_in)
+    return value
+
+
+def replay(view: Node, source: Node, before: Node, value: Any, last: int | None = None) -> Node:
+    """Apply `view` to another tensor, whose last size is `last` if that differs."""
+    call = call_of(view)
+    if call.name in ("view", "reshape"):  # the new source may have other strides
+        sizes = list(calls.operands(call)[1:])
+        if last is not None and sizes[-1] != -1:
+            sizes[-1] = last
+        return insert(before, "reshape", (source, sizes), value)
+    node = insert(before, view.target, (source, *view.args[1:]), value)
+    node.kwargs = view.kwargs
+    return node
+
+
+def source_line(node: Node) -> str | None:
+    """Return `file:line` of the innermost user code behind a node."""
+    frames = re.findall(r'File "(.+?)", line (\d+)', node.meta.get("stack_trace") or "")
+    outside = [f for f in frames if not re.search(r"[/\\](torch|fxprecision)[/\\]", f[0])]
+    return ":".join(outside[-1]) if outside else None

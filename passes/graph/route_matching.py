@@ -1,0 +1,223 @@
+"""Reading the region after a router's GEMM as a `Routing`."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch.fx import Node
+
+from fxprecision.ir import dtypes
+from fxprecision.ir.spec import Routing, Step, Steps, cast_step
+from fxprecision.passes.graph import nodes
+from fxprecision.passes.graph.nodes import call_of, tensor_of, width
+from fxprecision.passes.graph.step_matching import link_of, number, simplified
+from fxprecision.semantics import calls
+
+_MASK_VIEWS = calls.RESHAPES | calls.SPREADS | calls.COPIES | calls.CASTS | {"bool", "getitem"}
+
+
+class Inexpressible(Exception):
+    """The region has no `Routing`. The message is the reason, for the report."""
+
+
+@dataclass
+class Match:
+    op: Node
+    routing: Routing = field(default_factory=lambda: Routing(0))
+    selection_bias: Node | None = None
+    ids: list[Node] = field(default_factory=list)
+    weights: Node | None = None
+    views: list[Node] = field(default_factory=list)  # of the rows, between the GEMM and top-k
+    covered: set[Node] = field(default_factory=set)
+
+    def steps_to(self, node: Node, detach: bool) -> Steps:
+        """Return the steps from the GEMM to `node`."""
+        steps: Steps = ()
+        self.views = []
+        while node is not self.op:
+            link = link_of(node, detach)
+            if link is None or (link.is_view and call_of(node).name == "getitem"):
+                raise Inexpressible(f"{call_of(node).name} is no routing step")
+            if link.bias is not None:
+                if self.selection_bias not in (None, link.bias):
+                    raise Inexpressible("it adds more than one selection bias")
+                self.selection_bias = link.bias
+            self.views[:0] = [node] * link.is_view
+            self.covered.add(node)
+            steps, node = link.steps + steps, link.source
+        if sum(step.op == "bias" for step in steps) > 1:
+            raise Inexpressible("it adds more than one selection bias")
+        return simplified(steps, tensor_of(self.op).dtype)
+
+
+def match(op: Node, top_k: Node) -> Match:
+    """Describe the routing that ends in the selection `top_k`."""
+    found, call = Match(op), call_of(top_k)
+    count = _count(top_k)
+    if count is None:
+        raise Inexpressible(f"it selects with {call.name}, not with a top-k of fixed size")
+    ranked, groups = _ungrouped(found, call.args[0])
+    found.covered.add(top_k)
+    found.ids = _items(top_k, 1)
+    kept = [node for node in _items(top_k, 0) if node.users]
+    gathers = [user for ids in found.ids for user in ids.users if _gathers(user, ids)]
+    values = None
+    if kept:
+        found.weights = kept[0]
+    elif gathers:
+        values = found.steps_to(gathers[0].args[0], detach=False)  # type: ignore[arg-type]
+        found.weights = gathers[0]
+    choice = found.steps_to(ranked, detach=not kept)
+    final = _final_steps(found, choice if values is None else values)
+    dtype = tensor_of(found.weights or ranked).dtype
+    found.routing = Routing(count, choice, values, final, out_dtype=dtypes.name(dtype), **groups)
+    return found
+
+
+def _count(node: Node) -> int | None:
+    """Return k, if `node` takes the k largest along the last axis."""
+    call = call_of(node)
+    if call.name != "topk" or not calls.along_last(call, tensor_of(call.args[0]).dim()):
+        return None
+    count = calls.argument(call, 1, "k")
+    return count if isinstance(count, int) and calls.argument(call, 3, "largest", True) else None
+
+
+def _is_item(node: Any, index: int) -> bool:
+    call = call_of(node)
+    by_index = call.name == "getitem" and call.args[1] == index
+    return (by_index or call.name == ("values", "indices")[index]) and tensor_of(
+        call.args[0]
+    ) is None
+
+
+def _items(node: Node, index: int) -> list[Node]:
+    return [user for user in node.users if _is_item(user, index)]
+
+
+def _gathers(node: Node, ids: Node) -> bool:
+    call = call_of(node)
+    if call.name not in calls.GATHERS or not nodes.is_float(node) or call.args[0] is ids:
+        return False
+    return calls.along_last(call, tensor_of(node).dim())
+
+
+def _past(found: Match, node: Any, names: frozenset[str] | set[str]) -> Any:
+    """Return the first node upstream that is none of `names`."""
+    while call_of(node).name in names and tensor_of(node.args[0]) is not None:
+        found.covered.add(node)
+        node = node.args[0]
+    return node
+
+
+def _ungrouped(found: Match, ranked: Node) -> tuple[Node, dict[str, Any]]:
+    """If `ranked` masks all but the best groups, return the scores before that, and the groups.
+
+    The form: scores.masked_fill(~spread(zeros.scatter(topk(group scores).indices, 1)), fill).
+    """
+    ranked = _past(found, ranked, calls.COPIES)
+    call = call_of(ranked)
+    if call.name != "masked_fill":
+        return ranked, {}
+    unknown = Inexpressible("its scores are masked in a way other than by the best groups")
+    scores, mask, fill = (
+        call.args[0],
+        calls.argument(call, 1, "mask"),
+        calls.argument(call, 2, "value"),
+    )
+    if call_of(mask).name != "logical_not" or not isinstance(fill, int | float):
+        raise unknown
+    marks = _past(found, mask.args[0], _MASK_VIEWS)
+    scatter = call_of(marks)
+    if scatter.name != "scatter" or len(scatter.args) != 4 or number(scatter.args[3]) != 1:
+        raise unknown
+    zeros, chosen = _past(found, scatter.args[0], calls.CASTS | calls.COPIES), scatter.args[2]
+    if call_of(zeros).name not in ("zeros_like", "zeros", "new_zeros") or not _is_item(chosen, 1):
+        raise unknown
+    top_groups, experts, groups = _count(chosen.args[0]), width(scores), width(marks)
+    spread = [
+        n for n in nodes.downstream(marks, lambda n: n in found.covered) if n in found.covered
+    ]
+    blocks = [tuple(tensor_of(n).shape[-2:]) for n in spread if call_of(n).name in calls.SPREADS]
+    if not (top_groups and experts and groups) or blocks != [(groups, experts // groups)]:
+        raise unknown
+    grouped, group_top = _group_scores(found, chosen.args[0].args[0])
+    if not group_top or tuple(tensor_of(grouped).shape[-2:]) != blocks[0]:
+        raise unknown
+    if _past(found, grouped, calls.RESHAPES | calls.COPIES) is not _past(
+        found, scores, calls.RESHAPES | calls.COPIES
+    ):
+        raise unknown
+    if (
+        not calls.along_last(scatter, tensor_of(marks).dim())
+        or tensor_of(grouped).dtype in dtypes.HALVES
+    ):
+        raise unknown
+    found.covered |= {ranked, mask, marks, zeros, chosen, chosen.args[0]}
+    shape = {"groups": groups, "top_groups": top_groups, "group_top": group_top}
+    return scores, {**shape, "fill": float(fill)}
+
+
+def _group_scores(found: Match, node: Node) -> tuple[Any, int | None]:
+    """Return the grouped scores, and how many of each group's best are summed."""
+    found.covered.add(node)
+    call = call_of(node)
+    summed = call.name == "sum" and calls.along_last(call, tensor_of(call.args[0]).dim())
+    best: Any = call.args[0] if summed else node
+    source: Any = best.args[0] if _is_item(best, 0) else best
+    inner = call_of(source)
+    found.covered |= {best, source}
+    if summed or inner.name not in ("max", "amax"):
+        return inner.args[0], _count(source) if summed else None
+    return inner.args[0], 1 if calls.along_last(inner, tensor_of(inner.args[0]).dim()) else None
+
+
+def _final_steps(found: Match, earlier: Steps) -> Steps:
+    """Follow the chosen values for as long as each step is their only reader."""
+    if found.weights is None:
+        return ()
+    start = tensor_of(found.weights).dtype
+    steps: Steps = ()
+    while True:
+        node = found.weights
+        found.covered.add(node)
+        readers = nodes.readers(node)
+        link = link_of(readers[0]) if len(readers) == 1 else None
+        if link is not None and link.source is node and link.bias is None and not link.is_view:
+            steps, found.weights = steps + link.steps, readers[0]
+            continue
+        done = [step.op for step in (*earlier, *steps) if step.op != "cast"]
+        step = _normalising(found, readers, done[-1:] in (["softmax"], ["sigmoid"]))
+        if step is None:
+            return simplified(steps, start)
+        steps += (step, cast_step(tensor_of(found.weights).dtype))
+
+
+def _normalising(found: Match, readers: list[Node], positive: bool) -> Step | None:
+    """Match `weights / sum(weights)`, with or without a guard against zero, and move past it."""
+    weights = found.weights
+    if len(readers) != 2 or tensor_of(weights).dtype in dtypes.HALVES:
+        return None
+    total, divide = sorted(readers)
+    adding, dividing = call_of(total), call_of(divide)
+    l1 = adding.name in ("norm", "vector_norm") and positive
+    l1 = l1 and calls.argument(adding, 1, "p", adding.kwargs.get("ord")) == 1
+    rank = tensor_of(weights).dim()
+    if not (adding.name == "sum" or l1) or not calls.along_last(adding, rank):
+        return None
+    if dividing.name != "div" or dividing.args[0] is not weights or dividing.kwargs:
+        return None
+    step, divisor = Step("normalize", 0.0), dividing.args[1]
+    if divisor is not total:
+        guard = call_of(divisor) if isinstance(divisor, Node) else None
+        if guard is None or total not in guard.args[:1] or len(calls.operands(guard)) != 2:
+            return None
+        constant = number(calls.argument(guard, 1, "min"))
+        kinds = {"add": "normalize", "clamp": "normalize_clamped", "clamp_min": "normalize_clamped"}
+        if constant is None or guard.name not in kinds:
+            return None
+        step = Step(kinds[guard.name], constant)
+    if tensor_of(divisor).dim() != rank or tensor_of(divisor).dtype != tensor_of(weights).dtype:
+        return None
+    found.covered |= {total, divisor}
+    found.weights = divide
+    return step

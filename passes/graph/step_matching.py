@@ -1,0 +1,158 @@
+"""Reading graph nodes as epilogue steps."""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+from torch.fx import Node
+
+from fxprecision import torch_private
+from fxprecision.ir import dtypes
+from fxprecision.ir.spec import BIAS, Step, Steps, cast_step
+from fxprecision.passes.graph import nodes
+from fxprecision.passes.graph.nodes import call_of, tensor_of, width
+from fxprecision.semantics import calls
+from fxprecision.semantics.calls import Call
+
+
+class Link(NamedTuple):
+    """One node as steps on another's value. A copy or a view of rows has no steps."""
+
+    source: Node
+    steps: Steps = ()
+    bias: Node | None = None
+    is_view: bool = False
+
+
+def number(value: Any) -> float | None:
+    """Return a Python constant. A float that Dynamo made symbolic is fixed, under a guard."""
+    if isinstance(value, Node) and isinstance(nodes.value_of(value), torch.SymFloat):
+        if call_of(value).name != "item" or value.args[0].op == "placeholder":  # type: ignore[union-attr]
+            symbol = nodes.value_of(value)
+            value = torch_private.specialised(symbol) if symbol.node.has_hint() else None
+    return float(value) if isinstance(value, int | float) and math.isfinite(value) else None
+
+
+def link_of(node: Node, detach: bool = False) -> Link | None:
+    """Read `node` as steps. `detach` accepts a node that gradients do not cross."""
+    call = call_of(node)
+    if not nodes.is_float(node) or not call.args or "out" in call.kwargs:
+        return None
+    link = _arithmetic(node, call) or _other(node, call)
+    if link is None or not nodes.is_float(link.source) or width(link.source) != width(node):
+        return None
+    source, result = tensor_of(link.source), tensor_of(node)
+    if source.requires_grad and not result.requires_grad and not detach:
+        return None
+    shared = [u for u in link.source.users if u is not node and nodes.storage_of(u) is not u]
+    if result.dtype not in dtypes.FLOATS or (call.in_place and shared):
+        return None
+    if link.steps and link.steps[-1].op != "cast":  # eager code rounds each result to its dtype
+        return link._replace(steps=(*link.steps, cast_step(result.dtype)))
+    return link
+
+
+def _arithmetic(node: Node, call: Call) -> Link | None:
+    if call.name not in ("add", "sub", "mul", "div") or len(call.args) != 2 or call.kwargs:
+        return None
+    orders = [call.args, call.args[::-1]] if call.name in ("add", "mul") else [call.args]
+    for source, other in orders:
+        if not nodes.is_float(source):
+            continue
+        if (constant := number(other)) is not None:
+            step = Step("add", -constant) if call.name == "sub" else Step(call.name, constant)
+            return Link(source, (step,))
+        if call.name == "add" and (bias := _vector(other, node)) is not None:
+            if tensor_of(source).dim() == tensor_of(node).dim() and not _vector(source, node):
+                return Link(source, (BIAS,), bias)
+    return None
+
+
+def _vector(value: Any, reader: Node) -> Node | None:
+    """Return the input or rounded input behind an addend with one number for each column."""
+    if not nodes.is_float(value) or width(value) != width(reader):
+        return None
+    found = nodes.operand(value, reader)
+    leading = tensor_of(found.base).shape[:-1]
+    if found.base.op != "placeholder" or not all(isinstance(n, int) and n == 1 for n in leading):
+        return None
+    if any(width(node) != width(found.base) for node in found.path):
+        return None
+    casts = [n for n in found.path if nodes.is_cast(n)]
+    exact = found.holder() == tensor_of(found.base).dtype
+    return found.base if exact else casts[-1]
+
+
+def _other(node: Node, call: Call) -> Link | None:
+    source = call.args[0]
+    if not nodes.is_float(source):
+        return None
+    rank = tensor_of(source).dim()
+    if nodes.is_cast(node):
+        return Link(source, (cast_step(tensor_of(node).dtype),))
+    if call.name in ("tanh", "sigmoid", "sqrt"):
+        return Link(source, (Step(call.name),))
+    if call.name == "softplus":
+        plain = (calls.argument(call, 1, "beta", 1), calls.argument(call, 2, "threshold", 20))
+        return Link(source, (Step("softplus"),)) if plain == (1, 20) else None
+    if call.name == "softmax" and calls.along_last(call, rank):
+        given = tuple(cast_step(v) for v in calls.operands(call) if v in dtypes.FLOATS)
+        return Link(source, (*given, Step("softmax")))
+    if call.name in calls.COPIES or call.name == "detach":
+        return Link(source)
+    return Link(source, is_view=True) if views_rows(node) else None
+
+
+def views_rows(node: Node) -> bool:
+    """Whether `node` regroups or slices the rows of its source, and leaves each row whole."""
+    call = call_of(node)
+    source = call.args[0]
+    if width(node) is None or width(node) != width(source):
+        return False
+    rank = tensor_of(source).dim()
+    if call.name == "getitem":
+        index = call.args[1] if isinstance(call.args[1], tuple) else (call.args[1],)
+        if not all(i is None or i is Ellipsis or isinstance(i, int | slice) for i in index):
+            return False
+        reaches_last = Ellipsis in index or sum(i is not None for i in index) == rank
+        return not reaches_last or index[-1] is Ellipsis or index[-1] == slice(None)
+    if call.name in ("view", "reshape"):
+        return all(tensor_of(v) is None for v in calls.operands(call)[1:]) and not any(
+            isinstance(nodes.value_of(v), torch.Size) for v in calls.operands(call)
+        )
+    return call.name in ("flatten", "squeeze", "unsqueeze")
+
+
+def simplified(steps: Steps, dtype: torch.dtype) -> Steps:
+    """Drop the casts that change nothing, for values that start in `dtype`."""
+    kept: list[Step] = []
+    work = torch.promote_types(dtype, torch.float32)  # what arithmetic runs in
+    held = dtype
+    for step in steps:
+        if step.op == "cast":
+            target = dtypes.BY_NAME[step.value]
+            next_work = torch.promote_types(target, torch.float32)
+            if dtypes.holds(target, held) and next_work == work:
+                continue
+            held, work = held if dtypes.holds(target, held) else target, next_work
+        elif step in (Step("mul", 1.0), Step("div", 1.0)):
+            continue
+        else:
+            held = work
+        kept.append(step)
+    return tuple(kept)
+
+
+def make_available(value: Node | None, at: Node) -> None:
+    """Move the casts and views that make `value` in front of `at`."""
+    if value is not None and value > at:
+        for source in value.all_input_nodes:
+            make_available(source, at)
+        at.prepend(value)
+
+
+def as_vector(bias: Node | None, at: Node) -> Node | None:
+    make_available(bias, at)
+    if bias is None or tensor_of(bias).dim() == 1:
+        return bias
+    return nodes.insert(at, "flatten", (bias,), tensor_of(bias).flatten())

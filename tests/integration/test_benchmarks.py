@@ -1,0 +1,60 @@
+"""The benchmark code runs and reports. No time is asserted."""
+
+import json
+
+import pytest
+
+from benchmarks import gpu_check, gpu_tests, runner
+from benchmarks.shapes import MOE_MODELS, Router
+from tests.support.helpers import BF16, BOUND, python, randn, rewritten
+
+
+def test_the_gpu_check_on_small_cpu_sizes(tmp_path):
+    done = python(
+        "-m",
+        "benchmarks.gpu_check",
+        "--output",
+        tmp_path / "out",
+        env={"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"},
+    )
+    results = json.loads((tmp_path / "out.json").read_text())
+    assert done.stdout.count("passed: ") == len(gpu_tests.ANY_DEVICE)
+    assert len({row["work"] for row in results["rows"]}) == 6
+    assert {target["status"] for target in results["targets"]} == {"not run"}
+    assert all(row["rivals"]["fxprecision"]["error"] < BOUND for row in results["rows"][:5])
+    assert "| router, small" in (tmp_path / "out.md").read_text()
+
+    for row in results["rows"]:  # the GPU's own rival, so that every target can be worked out
+        row["rivals"]["mm(out_dtype=)"] = row["rivals"]["fxprecision"]
+        for figures in row["rivals"].values():
+            figures["peak_bytes"] = 1
+    rows = results["rows"] + [{**row, "tokens": 4096} for row in results["rows"]]
+    assert {runner.judge(target, rows)["status"] for target in gpu_check.TARGETS} <= {
+        "met",
+        "missed",
+    }
+
+
+def test_a_target_is_missed_if_any_row_misses():
+    rows = [{"work": "w", "model": "m", "weight": "bf16", "tokens": tokens} for tokens in (1, 4)]
+    target = runner.Target("t", runner.rows_of("w"), lambda row: row["tokens"], least=2)
+    assert [runner.judge(target, some)["status"] for some in (rows, rows[1:], [])] == [
+        "missed",
+        "met",
+        "not run",
+    ]
+
+
+@pytest.mark.parametrize("model", MOE_MODELS, ids=lambda model: model.name)
+def test_the_kernel_report_describes_the_routing_that_the_passes_find(model, op_calls):
+    rewritten(Router(model, BF16, "cpu"), randn(2, model.hidden))
+    found, stated = op_calls[0].spec, model.routing()
+    ahead = tuple(step for step in found.steps if step.op != "bias")
+    assert (ahead + found.routing.choice, found.routing.final) == (stated.choice, stated.final)
+    assert (found.routing.groups, found.routing.top_k) == (stated.groups, stated.top_k)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("test", gpu_tests.ANY_DEVICE + gpu_tests.CUDA_ONLY)
+def test_on_the_gpu(test):
+    gpu_tests.run(test, "cuda")

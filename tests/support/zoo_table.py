@@ -1,0 +1,43 @@
+"""The table in docs/models.md: `python -m tests.support.zoo_table`."""
+
+import functools
+import re
+
+from fxprecision.frontends import explanation
+from fxprecision.policy import model as policy
+from tests.support import zoo
+
+
+def true_sites(model):
+    return {role: sorted(names) for role, names in zoo.truth(model).items()}
+
+
+@functools.cache
+def surveyed(name):
+    model, inputs = zoo.build(name)
+    report = explanation.whole_model(model, ((), inputs), policy.resolve(None)).report()
+    return report.sites, true_sites(model)
+
+
+def is_one_op(sites):
+    routers = [site for site in sites if site.role == "router"]
+    return all(s.op == "route" and not any("Inductor" in n for n in s.notes) for s in routers)
+
+
+def _steps(site):
+    return ", ".join(re.sub(r"\(.*", "", step) for step in site.fused)
+
+
+def table():
+    lines = ["| Architecture | Routers | One op | Fused into the router | Into the head |"]
+    lines.append("|---|---|---|---|---|")
+    for name in zoo.ALL:
+        *routers, head = sites = surveyed(name)[0]
+        whole = ("yes" if is_one_op(sites) else "no") if routers else ""
+        fused = _steps(routers[-1]) if routers else ""
+        lines.append(f"| {name} | {len(routers)} | {whole} | {fused} | {_steps(head)} |")
+    return "\n".join(lines)
+
+
+if __name__ == "__main__":
+    print(table())
