@@ -11,7 +11,7 @@ from typing import Any
 from triton.backends.compiler import GPUTarget
 from triton.runtime import driver
 
-from fxprecision.kernels.gpu.tiles import CARDS
+from fxprecision.kernels.gpu.cards import CARDS
 
 _TARGETS = {
     "sm_80": GPUTarget("cuda", 80, 32),

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,11 +13,13 @@ from torch import Tensor
 
 import fxprecision
 from benchmarks.shapes import Head, Model, Router, logits_of, random_weight
-from benchmarks.timing import Run
 from benchmarks.tiny_moe import TinyMoE
 from fxprecision.backend import backend  # not by name: the package need not be installed
+from fxprecision.kernels.timing import Run
 
 OURS, INVARIANT = "fxprecision", "fxprecision, batch-invariant"
+NARROW = "fxprecision, bf16 gradients"
+LOSS, HALF_IGNORED, PER_TOKEN = "loss", "loss, half ignored", "log-probs and backward"
 WEIGHTS = {"bf16": torch.bfloat16, "fp32": torch.float32}
 _CHECKED = 64  # rows compared with float64
 
@@ -110,57 +113,86 @@ def heads(model: Model, tokens: Sequence[int], device: str) -> Iterator[Contest]
         yield Contest("head", model, m, "bf16", _on(rivals, x), error, *sizes)
 
 
-def _with_backward(
-    forward: Callable[..., Tensor], x: Tensor, weight: Tensor, seed: Any = None
-) -> Any:
+def _with_backward(forward: Callable[..., Tensor], *inputs: Tensor, seed: Any = None) -> Any:
     with torch.enable_grad():
-        result = forward(x, weight)
-        return torch.autograd.grad(
-            result, (x, weight), None if seed is None else seed.to(result.dtype)
-        )
+        return torch.autograd.grad(forward(*inputs), inputs[:2], seed)
 
 
-def training(model: Model, tokens: Sequence[int], device: str) -> Iterator[Contest]:
+def _upcast_loss(x: Tensor, weight: Tensor, labels: Tensor, form: str) -> Tensor:
+    logits = logits_of(x, weight, None, form)
+    return F.cross_entropy(logits if form == "float64" else logits.float(), labels, reduction="sum")
+
+
+def _loss_rivals(device: str) -> dict[str, Callable[..., Tensor]]:
+    """Other people's losses, each from x, weight and labels."""
+    stock = torch.compile(_upcast_loss, dynamic=False)
+    rivals: dict[str, Callable[..., Tensor]] = {
+        "upcast, Inductor": functools.partial(stock, form="upcast"),
+        "bf16, Inductor": functools.partial(stock, form="bf16"),
+    }
+    if fused := getattr(F, "linear_cross_entropy", None):
+        rivals["F.linear_cross_entropy"] = functools.partial(fused, reduction="sum")
+    with contextlib.suppress(ImportError):
+        from liger_kernel.transformers import LigerFusedLinearCrossEntropyLoss
+
+        if device == "cuda":
+            liger = LigerFusedLinearCrossEntropyLoss(reduction="sum")
+            rivals["Liger"] = lambda x, w, y: liger(w, x, y)
+    return rivals
+
+
+def head_loss(x: Tensor, weight: Tensor, labels: Tensor) -> Tensor:
+    with fxprecision.annotate("lm_head"):
+        logits = F.linear(x, weight)
+    return F.cross_entropy(logits.float(), labels, reduction="sum")
+
+
+def _our_losses(work: str) -> dict[str, Callable[..., Tensor]]:
+    def scalar(grad_dtype: str) -> Callable[..., Tensor]:
+        options: Any = {"policy": {"rules": [{"role": "lm_head", "grad_dtype": grad_dtype}]}}
+        return torch.compile(head_loss, backend=backend, dynamic=False, options=options)
+
+    def each(grad_dtype: str) -> Callable[..., Tensor]:
+        dtype = getattr(torch, grad_dtype)
+        return lambda x, w, y: -fxprecision.log_probs(x, w, y, grad_dtype=dtype).sum()
+
+    make = each if work == PER_TOKEN else scalar
+    return {OURS: make("float32"), NARROW: make("bfloat16")}
+
+
+def losses(model: Model, tokens: Sequence[int], device: str) -> Iterator[Contest]:
+    """Forward and backward. The scalar loss is a model's own code under the backend."""
     weight = random_weight(model.vocabulary, model.hidden, torch.bfloat16, device).requires_grad_()
-    for m in tokens:
+    rivals = _loss_rivals(device)
+    for m, work in itertools.product(tokens, (LOSS, HALF_IGNORED, PER_TOKEN)):
         x = _hidden(model, m, device).requires_grad_()
         labels = torch.randint(model.vocabulary, (m,), device=device)
-
-        def unfused(x: Tensor, weight: Tensor, form: str, labels: Tensor = labels) -> Tensor:
-            return F.cross_entropy(
-                logits_of(x, weight, None, form).float(), labels, reduction="sum"
-            )
-
-        losses: dict[str, Callable[..., Tensor]] = {
-            OURS: lambda x, w, y=labels: -fxprecision.log_probs(x, w, y).sum(),
-            "upcast, Inductor": functools.partial(
-                torch.compile(unfused, dynamic=False), form="upcast"
-            ),
-            "bf16, Inductor": functools.partial(torch.compile(unfused, dynamic=False), form="bf16"),
-        }
-        with contextlib.suppress(ImportError):
-            from liger_kernel.transformers import LigerFusedLinearCrossEntropyLoss
-
-            if device == "cuda":
-                liger = LigerFusedLinearCrossEntropyLoss(reduction="sum")
-                losses["Liger"] = lambda x, w, y=labels, loss=liger: loss(w, x, y)
-        wide = (x[:4].detach().double().requires_grad_(), weight.detach().double().requires_grad_())
-        few = functools.partial(unfused, form="float64", labels=labels[:4])
-        want = _with_backward(few, *wide)[0]
-        del wide
-        runs = _on({k: functools.partial(_with_backward, v) for k, v in losses.items()}, x, weight)
+        if work == HALF_IGNORED:
+            labels[1::2] = -100
+        few = (x[:4].detach().double().requires_grad_(), weight.detach().double().requires_grad_())
+        want = _with_backward(functools.partial(_upcast_loss, form="float64"), *few, labels[:4])[0]
+        del few
+        forms = _our_losses(work) | rivals
+        steps = {name: functools.partial(_with_backward, form) for name, form in forms.items()}
         error = functools.partial(lambda grads, want: relative_error(grads[0], want), want=want)
+        flops = 6 * int((labels >= 0).sum()) * weight.numel()
+        yield Contest(work, model, m, "bf16", _on(steps, x, weight, labels), error, 0, flops, False)
+
+
+def trained_heads(model: Model, tokens: Sequence[int], device: str) -> Iterator[Contest]:
+    weight = random_weight(model.vocabulary, model.hidden, torch.bfloat16, device).requires_grad_()
+    forwards: dict[str, Callable[..., Tensor]] = {
+        OURS: fxprecision.linear,
+        "upcast, eager": functools.partial(logits_of, bias=None, form="upcast"),
+    }
+    for m in tokens:
+        x = _hidden(model, m, device).requires_grad_()
+        seed = torch.randn(m, model.vocabulary, device=device)
+        steps = {k: functools.partial(_with_backward, v, seed=seed) for k, v in forwards.items()}
         flops = 6 * m * weight.numel()
-        yield Contest("log-probs and backward", model, m, "bf16", runs, error, 0, flops, False)
-        if device == "cuda" or m * model.vocabulary < 1 << 26:
-            forwards: dict[str, Callable[..., Tensor]] = {
-                OURS: fxprecision.linear,
-                "upcast, eager": functools.partial(logits_of, bias=None, form="upcast"),
-            }
-            seed = torch.randn(m, model.vocabulary, device=device)
-            steps = {k: functools.partial(_with_backward, v) for k, v in forwards.items()}
-            runs = _on(steps, x, weight, seed)
-            yield Contest("head and backward", model, m, "bf16", runs, None, 0, flops, False)
+        yield Contest(
+            "head and backward", model, m, "bf16", _on(steps, x, weight), None, 0, flops, False
+        )
 
 
 def decode_step(model: Model, tokens: Sequence[int], device: str) -> Iterator[Contest]:

@@ -6,19 +6,21 @@ import sys
 from pathlib import Path
 
 from benchmarks import contests, runner
-from benchmarks.contests import INVARIANT, OURS
-from benchmarks.runner import Job, Target, gain_over, rows_of
+from benchmarks.contests import HALF_IGNORED, INVARIANT, LOSS, OURS, PER_TOKEN
+from benchmarks.runner import Job, Target, gain_over, rows_of, speed
 from benchmarks.shapes import MOE_MODELS, TOKENS, Model
 
 _UPCAST, _MIB = "upcast, Inductor", 1 << 20
 _HEAD = Model("49152x1024", hidden=1024, vocabulary=49152)
-_LOSS = Model("151936x128", hidden=128, vocabulary=151936)
+_LOSS = Model("32000x1024", hidden=1024, vocabulary=32000)
+_LONG = Model("151936x128", hidden=128, vocabulary=151936)
 _HEAD_RIVALS = (OURS, INVARIANT, _UPCAST, "bf16, eager")
 
 JOBS = {
     "head": [Job(contests.heads, _HEAD, (1, 4, 16, 128, 512), _HEAD_RIVALS, seconds=4)],
     "routers": [Job(contests.routers, model, TOKENS, (OURS, _UPCAST), 0.5) for model in MOE_MODELS],
-    "log-probs": [Job(contests.training, _LOSS, (4096,), (OURS, _UPCAST))],
+    "log-probs": [Job(contests.losses, _LONG, (4096,), (OURS, _UPCAST))],
+    "loss": [Job(contests.losses, _LOSS, (1024,), (OURS, _UPCAST), seconds=8)],
 }
 TARGETS = [
     *(
@@ -29,6 +31,21 @@ TARGETS = [
             gain,
         )
         for m, gain in ((1, 10), (4, 3.5), (16, 3), (128, 1.5))
+    ),
+    Target(
+        "head, 1-16 tokens: 70% of the limit",
+        rows_of("head", high=16),
+        lambda r: r["floor_us"] / speed(r, OURS),
+        0.7,
+    ),
+    *(
+        Target(
+            f"{work}, K=1024: {gain}x the upcast under Inductor",
+            rows_of(work, high=1024),
+            gain_over(_UPCAST),
+            gain,
+        )
+        for work, gain in ((LOSS, 1.2), (HALF_IGNORED, 2))
     ),
     Target("head: no slower than bf16 F.linear", rows_of("head"), gain_over("bf16, eager"), 1),
     Target(
@@ -46,14 +63,14 @@ TARGETS = [
         1,
     ),
     Target(
-        "log_probs: no slower than the upcast under Inductor",
-        rows_of("log-probs and backward"),
+        "log_probs, K=128: no slower than the upcast under Inductor",
+        rows_of(PER_TOKEN, 4096),
         gain_over(_UPCAST),
         1,
     ),
     Target(
-        "log_probs: under 256 MiB",
-        rows_of("log-probs and backward"),
+        "log_probs, K=128: under 256 MiB",
+        rows_of(PER_TOKEN, 4096),
         lambda r: r["rivals"][OURS]["peak_bytes"] / _MIB,
         most=256,
     ),

@@ -8,9 +8,9 @@ import torch
 from tabulate import tabulate
 
 import fxprecision
-from benchmarks import timing
 from benchmarks.shapes import Model, Router
 from benchmarks.tiny_moe import TinyMoE
+from fxprecision.kernels import timing
 
 MODEL = Model("demo", hidden=512, vocabulary=32768, experts=32, top_k=4, renormalize=True)
 # The model's own code for its sites, and the backend that compiles it.

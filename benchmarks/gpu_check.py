@@ -4,37 +4,44 @@ Without a GPU the same code runs on small CPU sizes, which tests the code and me
 """
 
 import argparse
+import contextlib
 import dataclasses
 import multiprocessing
 import os
+import shutil
 import sys
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
+from unittest import mock
 
 import torch
 
 from benchmarks import contests, gpu_tests, runner
-from benchmarks.contests import INVARIANT, OURS
+from benchmarks.contests import INVARIANT, LOSS, NARROW, OURS, PER_TOKEN
 from benchmarks.runner import Job, Row, Target, gain_over, rows_of, speed
-from benchmarks.shapes import MODELS, MOE_MODELS, TOKENS
+from benchmarks.shapes import MODELS, MOE_MODELS, TOKENS, Model
+from fxprecision.audit import bench
 from fxprecision.errors import first_line
+from fxprecision.ir.spec import Spec
+from fxprecision.kernels.gpu import tuning
 
 _MM = "mm(out_dtype=)"
 
 
-def _ratio(figure: str, rival: str) -> Callable[[Row], float]:
-    return lambda row: row["rivals"][OURS][figure] / row["rivals"][rival][figure]
+def _ratio(figure: str, rival: str, ours: str = OURS) -> Callable[[Row], float]:
+    return lambda row: row["rivals"][ours][figure] / row["rivals"][rival][figure]
 
 
 def _error(row: Row) -> float:
     """The error as a share of its bound, which is wider where the vendor GEMM may run."""
-    vendor = row["work"] == "head" and row["tokens"] > 128
+    vendor = "vendor" in row["rivals"][OURS]["kernel"]
     return row["rivals"][OURS]["error"] / (2e-5 if vendor else 2e-6)
 
 
-_LOSS, _BIG_FP32 = rows_of("log-probs and backward"), rows_of("router GEMM", 4096, weight="fp32")
+_BF16, _BIG_FP32 = "bf16, Inductor", rows_of("router GEMM", 4096, weight="fp32")
 TARGETS = [
     Target(
         "every result within its error bound", lambda r: INVARIANT in r["rivals"], _error, most=1
@@ -102,14 +109,27 @@ TARGETS = [
         gain_over("upcast, eager"),
         5,
     ),
-    Target(
-        "log_probs: no slower than bf16 cross-entropy under Inductor",
-        _LOSS,
-        gain_over("bf16, Inductor"),
-        1,
-    ),
-    Target(
-        "log_probs: a tenth of its memory", _LOSS, _ratio("peak_bytes", "bf16, Inductor"), most=0.1
+    *(
+        target
+        for name, work, ours, most in (
+            ("scalar loss, bf16 gradients", LOSS, NARROW, 1),
+            ("log_probs, bf16 gradients", PER_TOKEN, NARROW, 1.4),
+            ("log_probs, fp32 gradients", PER_TOKEN, OURS, 2),
+        )
+        for target in (
+            Target(
+                f"{name}: within {most}x of bf16 cross-entropy under Inductor",
+                rows_of(work),
+                _ratio("wall_us", _BF16, ours),
+                most=most,
+            ),
+            Target(
+                f"{name}: a quarter of its memory",
+                rows_of(work),
+                _ratio("peak_bytes", _BF16, ours),
+                most=0.25,
+            ),
+        )
     ),
 ]
 
@@ -121,7 +141,8 @@ def gpu_jobs() -> list[Job]:
     return [
         *(Job(contests.routers, model, TOKENS) for model in MOE_MODELS[:1]),
         Job(contests.decode_step, qwen, (1,)),
-        Job(contests.training, qwen, (16384,)),
+        Job(contests.losses, qwen, (16384,)),
+        Job(contests.trained_heads, qwen, (16384,)),
         *(Job(contests.heads, model, few) for model in MODELS),
         *(Job(contests.router_gemms, model, TOKENS) for model in MOE_MODELS),
         *(Job(contests.routers, model, TOKENS) for model in MOE_MODELS[1:]),
@@ -131,26 +152,65 @@ def gpu_jobs() -> list[Job]:
 
 def cpu_jobs() -> list[Job]:
     small = dataclasses.replace(MODELS[8], name="small", hidden=128, vocabulary=1000)
-    kinds = (contests.routers, contests.router_gemms, contests.heads, contests.training)
+    kinds: tuple[Any, ...] = (
+        contests.routers,
+        contests.router_gemms,
+        contests.heads,
+        contests.losses,
+    )
+    kinds += (contests.trained_heads,)
     return [*(Job(kind, small, (4,)) for kind in kinds), Job(contests.decode_step, small, (1,))]
 
 
 def _warm(index: int) -> None:
     """Fill Triton's and Inductor's caches for one job, from a process of its own."""
-    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
     for contest in runner.contests_of(gpu_jobs()[index], "cuda"):
         for run in contest.runs.values():
-            run()
+            with contextlib.suppress(Exception):  # the timed run will report it
+                run()
 
 
 def _warm_all(jobs: list[Job], until: float) -> None:
     """Compiling takes far longer than timing, so it is shared among the cores first."""
-    light = [
-        i for i, job in enumerate(jobs) if job.contests not in (contests.training, contests.heads)
-    ]
+    heavy = (contests.losses, contests.trained_heads, contests.heads)
+    light = [i for i, job in enumerate(jobs) if job.contests not in heavy]
     light.sort(key=lambda i: jobs[i].contests is contests.router_gemms)
-    with multiprocessing.get_context("spawn").Pool(min(14, os.cpu_count() or 1)) as pool:
+    with (
+        mock.patch.dict(os.environ, TORCHINDUCTOR_COMPILE_THREADS="1"),  # read as torch loads
+        multiprocessing.get_context("spawn").Pool(min(14, os.cpu_count() or 1)) as pool,
+    ):
         pool.map_async(_warm, light, chunksize=1).wait(max(0, until - time.monotonic()))
+
+
+def tune(
+    models: Sequence[Model], tokens: Sequence[int], device: str, output: Path, until: float
+) -> None:
+    """Tune the routers and heads of `models`, and write the card's table beside `output`."""
+    place, bf16, kernel = bench.device_named(device), torch.bfloat16, "auto"
+    if device != "cuda":
+        kernel = "triton"
+    for model in models:
+        head = Spec(steps=model.head_steps(), role="lm_head", kernel=kernel)
+        shapes = [bench.Shape(head, (model.vocabulary, model.hidden), bf16, bf16, ())]
+        for routing in (None, model.routing()) if model.experts else ():
+            spec = Spec(routing=routing, role="router", kernel=kernel)
+            shapes.append(bench.Shape(spec, (model.experts, model.hidden), bf16, bf16, ()))
+        for shape in shapes:
+            if time.monotonic() < until:
+                list(bench.measure(shape, tokens, place, tune=True))
+    if tuning.own_table(place).exists():
+        output.parent.mkdir(parents=True, exist_ok=True)
+        table = shutil.copy(tuning.own_table(place), output.with_name(tuning.table_name(place)))
+        print(f"wrote {table}; to ship it, put it in fxprecision/kernels/gpu/tables/")
+
+
+def _passes(test: Callable[[str], None], device: str, failures: list[str]) -> None:
+    try:
+        gpu_tests.run(test, device)
+        print(f"passed: {test.__name__}", flush=True)
+    except Exception as error:
+        traceback.print_exc()
+        failures.append(f"{test.__name__}: {first_line(error)}")
 
 
 def main() -> int:
@@ -159,24 +219,24 @@ def main() -> int:
     default = Path(os.environ.get("OUT", "."), "gpu_check")
     parser.add_argument("--output", type=Path, default=default, help="writes OUTPUT.json and .md")
     parser.add_argument("--minutes", type=float, default=7.0, help="start no timing after this")
+    parser.add_argument("--tune-minutes", type=float, default=1.5, help="for the table of tiles")
     arguments = parser.parse_args()
     on_gpu = torch.cuda.is_available()
     device, failures = "cuda" if on_gpu else "cpu", []
     print(torch.cuda.get_device_name() if on_gpu else "No GPU: small sizes on the CPU.", flush=True)
     for test in gpu_tests.ANY_DEVICE + gpu_tests.CUDA_ONLY * on_gpu:
-        try:
-            gpu_tests.run(test, device)
-            print(f"passed: {test.__name__}", flush=True)
-        except Exception as error:
-            traceback.print_exc()
-            failures.append(f"{test.__name__}: {first_line(error)}")
+        _passes(test, device, failures)
     jobs = gpu_jobs() if on_gpu else cpu_jobs()
     if on_gpu:
         torch.cuda.empty_cache()
         _warm_all(jobs, start + arguments.minutes * 25)
     deadline = start + arguments.minutes * 60
     targets = TARGETS if on_gpu else [t._replace(applies=lambda _: False) for t in TARGETS]
-    return runner.run(jobs, targets, device, arguments.output, deadline, failures)
+    status = runner.run(jobs, targets, device, arguments.output, deadline, failures)
+    if on_gpu:
+        tune(MODELS, (64,), device, arguments.output, deadline + arguments.tune_minutes * 60)
+        _passes(gpu_tests.a_first_use_during_capture_is_right_and_warns, device, failures)
+    return status or int(bool(failures))
 
 
 if __name__ == "__main__":

@@ -1,19 +1,20 @@
 """The tests that the GPU check runs first. They need no pytest, which a bare machine may lack."""
 
 import itertools
-import warnings
+import subprocess
+import sys
 from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 import fxprecision
-from benchmarks import timing
-from benchmarks.contests import relative_error
+from benchmarks.contests import head_loss, relative_error
 from benchmarks.shapes import Model, Router, logits_of
 from fxprecision.backend import backend
-from fxprecision.errors import KernelWarning
+from fxprecision.kernels import dispatch, timing
 
 BOUND = 2e-6
 _ROUTER = Model("test", 2880, 0, 96, 6, "sigmoid", selection_bias=True, groups=4, top_groups=2)
@@ -71,6 +72,26 @@ def log_probs_and_their_gradients_match_float64(device: str) -> None:
     assert relative_error(weight.grad, wide.grad) < 2e-5
 
 
+def a_scalar_loss_skips_ignored_tokens(device: str) -> None:
+    x, weight = (t.requires_grad_() for t in _operands(600, 1001, 256, torch.bfloat16, device))
+    labels = torch.randint(1001, (600,), device=device)
+    labels[torch.arange(600, device=device) % 3 > 0] = -100
+    wide = [t.detach().double().requires_grad_() for t in (x, weight)]
+    with torch.enable_grad():
+        got = torch.compile(head_loss, backend=backend)(x, weight, labels)
+        want = F.cross_entropy(wide[0] @ wide[1].T, labels, reduction="sum")
+        pairs = zip(*map(torch.autograd.grad, (got, want), ((x, weight), wide)), strict=True)
+    assert abs(got / want - 1) < BOUND
+    assert all(relative_error(ours, exact) < 2e-3 for ours, exact in pairs)
+
+
+def a_long_gemm_matches_float64(device: str) -> None:
+    """On sm_90 this one loads through TMA."""
+    x, weight = _operands(4001, 8200, 1040, torch.bfloat16, device)
+    got = fxprecision.linear(x, weight)[-64:]
+    assert relative_error(got, logits_of(x[-64:], weight, None, "float64")) < BOUND
+
+
 def a_cuda_graph_reads_new_values(device: str) -> None:
     x, weight = _operands(16, 128, 4096, torch.bfloat16, device)
     results: list[Tensor] = []
@@ -86,18 +107,41 @@ def logits_past_2_to_the_31_are_written(device: str) -> None:
     assert relative_error(got, logits_of(x[-4:], weight, None, "float64")) < BOUND
 
 
+_CAPTURE = """
+import torch, fxprecision
+x, weight = (torch.ones(n, 256, dtype=torch.bfloat16, device="cuda") for n in (4, 32))
+x.float() @ weight.float().T  # cuBLAS, too, must start outside a capture
+with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+    out = fxprecision.linear(x, weight)
+graph.replay()
+assert out.eq(256).all()
+"""
+
+
+def a_first_use_during_capture_is_right_and_warns(device: str) -> None:
+    """In a process of its own, since a failed capture leaves CUDA unusable."""
+    done = subprocess.run([sys.executable, "-c", _CAPTURE], capture_output=True, text=True)
+    assert done.returncode == 0 and "graph capture" in done.stderr, done.stderr[-500:]
+
+
 ANY_DEVICE = (
     long_sums_keep_fp32_accuracy,
     a_compiled_router_matches_float64,
     a_token_has_the_same_bits_in_any_batch,
     log_probs_and_their_gradients_match_float64,
+    a_scalar_loss_skips_ignored_tokens,
 )
-CUDA_ONLY = (a_cuda_graph_reads_new_values, logits_past_2_to_the_31_are_written)
+CUDA_ONLY = (
+    a_long_gemm_matches_float64,
+    a_cuda_graph_reads_new_values,
+    logits_past_2_to_the_31_are_written,
+)
 
 
 def run(test: Callable[[str], None], device: str) -> None:
-    """A kernel that falls back to torch ops fails the test."""
+    """A kernel that falls back to torch ops fails the test, also if it warned long before."""
     torch.manual_seed(0)
-    with warnings.catch_warnings(), torch.no_grad():
-        warnings.simplefilter("error", KernelWarning)
+    with dispatch.observed() as served, torch.no_grad():
         test(device)
+    fallbacks = {call.fallback for call in served if call.fallback}
+    assert not fallbacks, f"fell back to torch ops: {'; '.join(fallbacks)}"

@@ -19,9 +19,11 @@ from tabulate import tabulate
 from tqdm import tqdm
 
 from benchmarks.shapes import MODELS, TOKENS, Model
+from fxprecision.ir import dtypes
 from fxprecision.ir.spec import Spec
-from fxprecision.kernels import dispatch, softmax_stats
-from fxprecision.kernels.gpu import launch, tiles
+from fxprecision.kernels.gpu import cards, launch, tiles
+from fxprecision.kernels.problem import Problem
+from fxprecision.kernels.tails.table import tail_named
 
 _BF16, _FP32 = torch.bfloat16, torch.float32
 
@@ -30,59 +32,90 @@ class Case(NamedTuple):
     name: str
     tail: str
     spec: Spec
-    operands: tuple[Any, ...]
+    x: torch.Tensor
+    weight: torch.Tensor
+    named: dict[str, torch.Tensor]
 
 
 def _empty(*shape: int, dtype: torch.dtype = _BF16) -> torch.Tensor:
     return torch.empty(shape, dtype=dtype, device="meta")
 
 
-def _router_cases(model: Model, m: int) -> Iterator[Case]:
+def _router_cases(model: Model, m: int, trained: bool) -> Iterator[Case]:
     x = _empty(m, model.hidden)
     for label, dtype in (("bf16", _BF16), ("fp32", _FP32)):
         weight = _empty(model.experts, model.hidden, dtype=dtype)
-        bias = _empty(model.experts, dtype=dtype) if model.bias else None
-        shift = _empty(model.experts, dtype=_FP32) if model.selection_bias else None
-        whole, operands = Spec(routing=model.routing(), role="router"), (x, weight, bias, shift)
-        yield Case(f"router-gemm/{label}", "store", Spec(role="router"), operands[:3])
-        yield Case(f"router/{label}", "route", whole, operands)
+        bias = {"bias": _empty(model.experts, dtype=dtype)} if model.bias else {}
+        shift = (
+            {"selection_bias": _empty(model.experts, dtype=_FP32)} if model.selection_bias else {}
+        )
+        whole = Spec(routing=model.routing(), role="router")
+        yield Case(f"router-gemm/{label}", "store", Spec(role="router"), x, weight, bias)
+        yield Case(f"router/{label}", "route", whole, x, weight, bias | shift)
         invariant = whole.replace(batch_invariant=True)
-        yield Case(f"router-invariant/{label}", "route", invariant, operands)
-        if m == 4096:
+        yield Case(f"router-invariant/{label}", "route", invariant, x, weight, bias | shift)
+        if m in (1, 4096):
+            given = {"given": _empty(m, model.top_k, dtype=torch.int64)}
+            yield Case(f"router-replay/{label}", "route", whole, x, weight, bias | shift | given)
+        if trained:
             yield from _backward_cases(f"router-backward/{label}", x, weight)
 
 
 def _backward_cases(name: str, x: torch.Tensor, weight: torch.Tensor) -> Iterator[Case]:
     grad = _empty(len(x), len(weight), dtype=_FP32)
     for part, left, right, like in (("x", grad, weight.T, x), ("weight", grad.T, x.T, weight)):
-        spec = softmax_stats.grad_spec(Spec(), (), str(like.dtype).removeprefix("torch."))
-        yield Case(f"{name}/{part}", "store", spec, (left, right, None))
+        spec = Spec().backward((), dtypes.name(like.dtype))
+        yield Case(f"{name}/{part}", "store", spec, left, right, {})
 
 
-def _head_cases(model: Model, m: int) -> Iterator[Case]:
+def _loss_cases(spec: Spec, x: torch.Tensor, weight: torch.Tensor) -> Iterator[Case]:
+    m, n = len(x), len(weight)
+    live = _empty(dtype=torch.int32)
+    named = {"labels": _empty(m, dtype=torch.int64), "live_rows": live}
+    factors, sums = {"factors": _empty(m, 5, dtype=_FP32)}, _empty(m, n, dtype=_FP32)
+    with_entropy = spec.replace(entropy=True)
+    yield Case("log-probs", "stats", with_entropy, x, weight, named)
+    yield Case("log-probs-backward", "stats_grad", with_entropy, x, weight, named | factors)
+    yield Case("loss", "stats", spec, x, weight, named | {"keep": sums})
+    for label, dtype in (("bf16", "bfloat16"), ("fp32", "float32")):
+        own, name = spec.replace(grad_dtype=dtype), f"loss-backward/{label}"
+        yield Case(f"{name}/logits", "stats_grad", own, x, weight, named | factors | {"sums": sums})
+        tail, backward = tail_named("stats_grad"), own.backward((), "float32")
+        high, *low = tail.result(own, tail.allocate(own, x, n), {}, n)
+        for_x = {"into": _empty(*x.shape, dtype=_FP32), "live_rows": live}
+        for_weight = {"into": _empty(*weight.shape, dtype=_FP32), "live_depth": live}
+        for plane in low:
+            for_x["x_low"], for_weight["x_low"] = plane, plane.T
+        yield Case(f"{name}/x", "accumulate", backward, high, weight.T, for_x)
+        yield Case(f"{name}/weight", "accumulate", backward, high.T, x.T, for_weight)
+
+
+def _head_cases(model: Model, m: int, trained: bool) -> Iterator[Case]:
     # "triton" shows our own kernel also where "auto" would call the vendor GEMM.
     spec = Spec(steps=model.head_steps(), role="lm_head", kernel="triton")
     x, weight = _empty(m, model.hidden), _empty(model.vocabulary, model.hidden)
-    yield Case("head", "store", spec, (x, weight, None))
-    yield Case("head-invariant", "store", spec.replace(batch_invariant=True), (x, weight, None))
-    if m in (64, 4096):
-        spec, operands = spec.replace(entropy=True), (x, weight, None, _empty(m, dtype=torch.int64))
-        yield Case("log-probs", "stats", spec, operands)
-        yield Case("log-probs-backward", "stats_grad", spec, (*operands, _empty(m, 5, dtype=_FP32)))
+    yield Case("head", "store", spec, x, weight, {})
+    yield Case("head-invariant", "store", spec.replace(batch_invariant=True), x, weight, {})
+    if trained:
+        yield from _loss_cases(spec, x, weight)
         yield from _backward_cases("head-backward", x, weight)
+
+
+def cases_of(model: Model, m: int, trained: bool) -> Iterator[Case]:
+    routers = _router_cases(model, m, trained) if model.experts else ()
+    for case in (*routers, *_head_cases(model, m, trained)):
+        yield case._replace(name=f"{model.name}/{case.name}/M={m}")
 
 
 def cases() -> Iterator[Case]:
     for model in MODELS:
         for m in TOKENS:
-            routers = _router_cases(model, m) if model.experts else ()
-            for case in (*routers, *_head_cases(model, m)):
-                yield case._replace(name=f"{model.name}/{case.name}/M={m}")
+            yield from cases_of(model, m, trained=m in (64, 4096))
 
 
-def unchecked(tail: str, spec: Spec, operands: tuple[Any, ...], target: str) -> launch.TritonKernel:
+def unchecked(case: Case, card: cards.Card) -> launch.TritonKernel:
     """The kernel that dispatch picks, without the check on first use, which needs results."""
-    card, problem = tiles.CARDS[target], dispatch.problem_of(tail, spec, *operands)
+    problem = Problem.of(*case[1:])
     return launch.TritonKernel(problem, tiles.candidates(problem, card)[0], card)
 
 
@@ -90,8 +123,8 @@ def compiled(case: Case, target: str) -> Iterator[tuple[launch.Launch, tiles.Til
     """Build each launch of `case`."""
     from benchmarks import absent_gpu
 
-    kernel = unchecked(case.tail, case.spec, case.operands, target)
-    for each in kernel.prepare(*case.operands)[0]:
+    kernel = unchecked(case, cards.CARDS[target])
+    for each in kernel.prepare(case.x, case.weight, case.named)[0]:
         with absent_gpu.pretending(target):
             binary = each.build()
         yield each, kernel.tile, binary
@@ -100,23 +133,24 @@ def compiled(case: Case, target: str) -> Iterator[tuple[launch.Launch, tiles.Til
 def rows(case: Case, target: str) -> list[dict[str, Any]]:
     from benchmarks import binaries
 
-    card = tiles.CARDS[target]
+    card, built = cards.CARDS[target], list(compiled(case, target))
     return [
         {
             "name": case.name + ("/finish" if i else ""),
             "tile": "one row" if i else str(tile),
             **binaries.resources(binary),
+            "launches": len(built),
             "shared_limit": card.shared_bytes,
             "programs": math.prod(each.grid),
             "multiprocessors": card.multiprocessors,
         }
-        for i, (each, tile, binary) in enumerate(compiled(case, target))
+        for i, (each, tile, binary) in enumerate(built)
     ]
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--target", choices=list(tiles.CARDS), default="sm_90")
+    parser.add_argument("--target", choices=list(cards.CARDS), default="sm_90")
     parser.add_argument("--only", default="", metavar="REGEX", help="rows whose name matches")
     parser.add_argument("--json", action="store_true")
     arguments = parser.parse_args()

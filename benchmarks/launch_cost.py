@@ -11,21 +11,20 @@ from unittest import mock
 import torch
 
 import fxprecision
-from benchmarks import kernel_report, timing
+from benchmarks import kernel_report
 from benchmarks.shapes import MOE_MODELS
 from fxprecision.ir.spec import Spec
-from fxprecision.kernels import dispatch
+from fxprecision.kernels import dispatch, timing
 from fxprecision.kernels.gpu import launch
+from fxprecision.kernels.gpu.cards import CARDS
 
 TARGET = "sm_90"
 
 
-def through_the_jit(kernel: launch.TritonKernel, *operands: Any) -> Any:
+def through_the_jit(kernel: launch.TritonKernel, *operands: Any) -> None:
     """Launch as `kernel[grid](...)` does."""
-    launches, result = kernel.prepare(*operands)
-    for each in launches:
+    for each in kernel.prepare(*operands)[0]:
         each.kernel[each.grid](*each.arguments, **each.options)
-    return result
 
 
 @torch.no_grad()
@@ -41,8 +40,9 @@ def main() -> None:
     }
     chosen = []
 
-    def choose(tail: str, spec: Spec, operands: tuple[Any, ...]) -> tuple[Any, bool]:
-        chosen.append((kernel_report.unchecked(tail, spec, operands, TARGET), operands))
+    def choose(tail: str, spec: Spec, *operands: Any) -> tuple[Any, bool]:
+        case = kernel_report.Case("", tail, spec, *operands)
+        chosen.append((kernel_report.unchecked(case, CARDS[TARGET]), operands))
         return chosen[-1][0], True
 
     with absent_gpu.pretending(TARGET), mock.patch.object(dispatch, "_choose", choose):

@@ -12,12 +12,11 @@ import torch
 from torch import Tensor
 
 import fxprecision
-from benchmarks import timing
 from fxprecision.audit import loading, text
 from fxprecision.binding import wrapper
 from fxprecision.ir import steps
 from fxprecision.ir.spec import decode
-from fxprecision.kernels import dispatch
+from fxprecision.kernels import dispatch, timing
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
@@ -27,8 +26,8 @@ def op_calls() -> Iterator[list[tuple[Any, Tensor, Tensor, Any]]]:
     """Record each op's spec, input, weight and result as compiled code calls it."""
     seen, run = [], dispatch.run
 
-    def spy(tail: str, spec: str, x: Tensor, weight: Tensor, *rest: Any) -> Any:
-        result = run(tail, spec, x, weight, *rest)
+    def spy(tail: str, spec: str, x: Tensor, weight: Tensor, **named: Any) -> Any:
+        result = run(tail, spec, x, weight, **named)
         kept = tuple(t.clone() for t in result) if tail == "route" else result.clone()
         seen.append((decode(spec), x.clone(), weight, kept))
         return result

@@ -1,5 +1,6 @@
 """Running contests against a deadline, and writing their rows and targets."""
 
+import contextlib
 import json
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -8,10 +9,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from benchmarks import timing
 from benchmarks.contests import OURS, Contest
 from benchmarks.shapes import Model
 from fxprecision.errors import first_line
+from fxprecision.kernels import dispatch, timing
 
 Row = dict[str, Any]  # one contest: its rivals' figures are under "rivals"
 
@@ -61,17 +62,38 @@ def contests_of(job: Job, device: str) -> Iterator[Contest]:
             yield contest
 
 
-def _measure(contest: Contest, device: str, ceilings: dict[str, float], seconds: float) -> Row:
-    rivals: dict[str, dict[str, Any]] = {}
-    for name, run in contest.runs.items():
+def _first_run(name: str, run: timing.Run, contest: Contest, device: str) -> Row:
+    """Raises if a kernel of ours falls back: torch ops must never be timed under our name."""
+    with dispatch.observed() as served:
         result = run()
-        rivals[name] = {"error": contest.error(result) if contest.error else None}
-        del result
-        rivals[name]["peak_bytes"] = timing.peak_bytes(run, device)
+    if fallback := next((call.fallback for call in served if call.fallback), None):
+        raise RuntimeError(f"fell back to torch ops: {fallback}")
+    if name.startswith(OURS) and not served:
+        raise RuntimeError("ran none of fxprecision's kernels")
+    figures: Row = {"error": contest.error(result) if contest.error else None}
+    del result
+    kernel = "; ".join(dict.fromkeys(call.kernel for call in served)) or "torch"
+    return {**figures, "kernel": kernel, "peak_bytes": timing.peak_bytes(run, device)}
+
+
+def measure(contest: Contest, device: str, ceilings: dict[str, float], seconds: float) -> Row:
+    """Return the contest's row. A rival that fails is left out, and named under "failed"."""
+    rivals: dict[str, dict[str, Any]] = {}
+    failed = {}
+    for name, run in contest.runs.items():
+        try:
+            rivals[name] = _first_run(name, run, contest, device)
+        except Exception as error:
+            failed[name] = first_line(error)
+    contest.runs = {name: contest.runs[name] for name in rivals}
     for name, wall in timing.wall_times(contest.runs, device, seconds).items():
         rivals[name]["wall_us"] = wall
         if device == "cuda" and contest.replayable:
-            rivals[name] |= timing.graph_times(contest.runs[name], wall)
+            try:
+                rivals[name] |= timing.graph_times(contest.runs[name], wall)
+            except Exception as error:
+                failed[name] = first_line(error)
+                del rivals[name]
     moving = contest.bytes / ceilings["bytes_per_us"]
     return {
         "work": contest.work,
@@ -79,17 +101,45 @@ def _measure(contest: Contest, device: str, ceilings: dict[str, float], seconds:
         "tokens": contest.tokens,
         "weight": contest.weight,
         "memory_floor_us": moving,
+        "flops": contest.flops,
         "floor_us": max(moving, contest.flops / ceilings["flops_per_us"]),
         "rivals": rivals,
+        "failed": failed,
     }
+
+
+def _raise_floors(rows: list[Row], ceilings: dict[str, float]) -> None:
+    """The matrix rate that counts is the best of the run, which may be our own kernel's."""
+    rates = [row["flops"] / speed(row, OURS) for row in rows if OURS in row["rivals"]]
+    ceilings["flops_per_us"] = max([ceilings["flops_per_us"], *rates])
+    for row in rows:
+        row["floor_us"] = max(row["memory_floor_us"], row["flops"] / ceilings["flops_per_us"])
 
 
 def _label(row: Row) -> str:
     return f"{row['work']}, {row['model']}, {row['weight']} weight, M={row['tokens']}"
 
 
+def _progress(row: Row) -> str:
+    if OURS not in row["rivals"]:
+        return f"{_label(row)}: FAILED"
+    rivals = ", ".join(f"{r} {gain_over(r)(row):.2f}x" for r in row["rivals"] if r != OURS)
+    return f"{_label(row)}: {speed(row, OURS):.1f} us [{row['rivals'][OURS]['kernel']}]; {rivals}"
+
+
 def judge(target: Target, rows: list[Row]) -> Row:
-    figures = [(target.figure(row), _label(row)) for row in rows if target.applies(row)]
+    rows = [row for row in rows if target.applies(row)]
+    if broken := [row for row in rows if any(n.startswith(OURS) for n in row.get("failed", ()))]:
+        return {
+            "target": target.name,
+            "status": "failed",
+            "rows": 0,
+            "worst_row": _label(broken[0]),
+        }
+    figures = []
+    for row in rows:
+        with contextlib.suppress(KeyError):  # its rival failed, and is listed among the failures
+            figures.append((target.figure(row), _label(row)))
     if not figures:
         return {"target": target.name, "status": "not run", "rows": 0}
     low, high = min(figures), max(figures)
@@ -114,15 +164,14 @@ def _table(results: Row) -> str:
     lines = [
         f"# {results['machine']}",
         "",
-        f"| work | floor_us | rival | {' | '.join(columns)} |",
-        "|---" * 8 + "|",
+        f"| work | floor_us | rival | kernel | {' | '.join(columns)} |",
+        "|---" * 9 + "|",
     ]
     for row in results["rows"]:
         for name, figures in row["rivals"].items():
             cells = ["" if figures.get(c) is None else f"{figures[c]:.4g}" for c in columns]
-            lines.append(
-                f"| {_label(row)} | {row['floor_us']:.4g} | {name} | {' | '.join(cells)} |"
-            )
+            cells[:0] = [_label(row), f"{row['floor_us']:.4g}", name, figures["kernel"]]
+            lines.append(f"| {' | '.join(cells)} |")
     return "\n".join([*lines, "", *(f"- {line}" for line in _verdicts(results)), ""])
 
 
@@ -152,31 +201,25 @@ def run(
     failures: list[str],
 ) -> int:
     """Time each job, printing as it goes. The files are rewritten after every one."""
-    name = (
-        torch.cuda.get_device_name()
-        if device == "cuda"
-        else f"CPU, {torch.get_num_threads()} threads"
-    )
     ceilings = timing.ceilings(device)
-    results: Row = {"machine": f"{name}, torch {torch.__version__}", "ceilings": ceilings}
+    results: Row = {"machine": timing.machine(device), "ceilings": ceilings}
     results |= {"rows": [], "targets": [], "failures": failures, "not_run": []}
     output.parent.mkdir(parents=True, exist_ok=True)
     for job in jobs:
         title = f"{job.contests.__name__} of {job.model.name}, M={list(job.tokens)}"
         try:
             for contest in contests_of(job, device) if time.monotonic() < deadline else ():
-                row = _measure(contest, device, ceilings, job.seconds)
+                row = measure(contest, device, ceilings, job.seconds)
                 results["rows"].append(row)
-                rivals = ", ".join(
-                    f"{r} {gain_over(r)(row):.2f}x" for r in row["rivals"] if r != OURS
-                )
-                print(f"{_label(row)}: {speed(row, OURS):.1f} us; {rivals}", flush=True)
+                failures += [f"{_label(row)}, {name}: {why}" for name, why in row["failed"].items()]
+                print(_progress(row), flush=True)
                 if time.monotonic() > deadline:
                     break
         except Exception as error:  # the time on a borrowed GPU is too short to stop for one
             failures.append(f"{title}: {first_line(error)}")
         if time.monotonic() > deadline:
             results["not_run"].append(title)
+        _raise_floors(results["rows"], ceilings)
         results["targets"] = [judge(target, results["rows"]) for target in targets]
         output.with_suffix(".json").write_text(json.dumps(results, indent=1))
         output.with_suffix(".md").write_text(_table(results))

@@ -6,7 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fxprecision.ir.spec import BIAS, Routing, Step, Steps, softcap_steps
+from fxprecision.ir.spec import Routing
+from fxprecision.ir.steps import BIAS, Step, Steps, softcap_steps
 
 TOKENS = (1, 4, 16, 64, 512, 4096, 16384)
 

@@ -78,7 +78,7 @@ def _with_witness(compiled: Callable[..., Any], context: Context) -> Callable[..
     inputs = [context.stored(node) for node in context.graphs[0].find_nodes(op="placeholder")]
     positions = {id(tensor): i for i, tensor in enumerate(inputs) if tensor is not None}
     sites = [
-        (positions[key], found.gemm.args[-1])
+        (positions[key], nodes.spec_of(found.gemm).encode())
         for found in context.lowered()
         if (key := id(context.stored(found.leaf))) in positions
     ]

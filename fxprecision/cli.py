@@ -112,5 +112,26 @@ def tune(
     _run(lambda c: c.tune(c.Model(*source), text, tokens, output, force, c.tuner.Budget(*limits)))
 
 
+@app.command()
+def bench(
+    model: Model,
+    tune: Annotated[
+        bool, typer.Option("--tune", help="Store the fastest tiles for this card.")
+    ] = False,
+    tokens: Annotated[
+        list[int] | None, typer.Option(min=1, help="A token count to time. Repeat it.")
+    ] = None,
+    policy: Annotated[str | None, typer.Option(help=_POLICY)] = None,
+    kernel: Annotated[str, typer.Option(help="auto, triton or torch.")] = "auto",
+    as_json: Json = False,
+    dtype: Dtype = None,
+    device: Device = None,
+    trust_remote_code: Trust = False,
+) -> None:
+    """Time a model's sites on this device, from the config alone."""
+    source = (model, dtype, trust_remote_code, device)
+    _run(lambda c: c.bench(c.Model(*source), policy, tokens or [], tune, kernel, as_json))
+
+
 def main() -> None:
     app(prog_name="fxprecision")

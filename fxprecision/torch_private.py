@@ -36,6 +36,20 @@ empty_on_cpu = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-d
 any_autocast = torch._C._is_any_autocast_enabled
 
 
+below_autograd = torch._C._AutoDispatchBelowAutograd
+
+
+def transforms_active() -> bool:
+    """Whether `torch.func` or forward-mode differentiation is at work."""
+    dual = torch.autograd.forward_ad._current_level >= 0
+    return dual or torch._C._are_functorch_transforms_active()
+
+
+def is_proxying() -> bool:
+    """Whether `make_fx` is recording a graph, which may be trained later."""
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
+
+
 def constant(function: F) -> F:
     """Make Dynamo call `function` while tracing, and keep the result."""
     return torch.compiler.assume_constant_result(function)

@@ -5,15 +5,19 @@ Before:                                  After:
     torch.tanh(a / 30) * 30
 """
 
+import operator
+
+from torch.fx import Node
+
 from fxprecision.ir import dtypes
-from fxprecision.ir.spec import BIAS
+from fxprecision.ir.steps import BIAS
 from fxprecision.ops import sharded
 from fxprecision.passes.context import Context, Found
 from fxprecision.passes.graph import nodes, step_matching
 from fxprecision.passes.graph.nodes import tensor_of
 
 # Others belong to routing, which has the derivatives of its own steps.
-_FUSED = ("bias", "cast", "add", "mul", "div", "tanh", "sigmoid")
+FUSED = ("bias", "cast", "add", "mul", "div", "tanh", "sigmoid")
 
 
 def fuse_epilogues(context: Context) -> None:
@@ -26,7 +30,7 @@ def fuse_epilogues(context: Context) -> None:
         steps = tuple(step for step in spec.steps if step != BIAS or op.args[2] is not None)
         steps = step_matching.simplified(steps, dtypes.BY_NAME[spec.accumulate])
         nodes.set_spec(op, spec.replace(steps=steps))
-        found.site.fused = [str(step) for step in steps]
+        found.site.fused += [str(step) for step in steps]
 
 
 def _absorb(found: Found) -> bool:
@@ -35,6 +39,8 @@ def _absorb(found: Found) -> bool:
     views = []
     while True:
         readers = nodes.readers(last)
+        if len(readers) == 1 and _absorb_slice(found, readers[0], views):
+            return True
         link = step_matching.link_of(readers[0]) if len(readers) == 1 else None
         if link is None or link.source is not last:
             return False
@@ -42,7 +48,7 @@ def _absorb(found: Found) -> bool:
         if not link.is_view:
             break
         views.append(last)
-    if any(step.op not in _FUSED for step in link.steps):
+    if any(step.op not in FUSED for step in link.steps):
         return False
     spec = nodes.spec_of(op)
     steps = spec.steps
@@ -60,4 +66,27 @@ def _absorb(found: Found) -> bool:
         op.meta["example_value"] = tensor_of(last)
     last.replace_all_uses_with(link.source)
     nodes.prune([last], replaced=[last])
+    return True
+
+
+def _absorb_slice(found: Found, node: Node, views: list[Node]) -> bool:
+    """Where a head's padding is cut off at once, multiply only the rows of the weight that stay."""
+    op, (columns, index) = found.gemm, step_matching.column_slice(node)
+    if columns is None or found.site.role != "lm_head" or sharded.is_sharded(tensor_of(op)):
+        return False
+    if any(len(each.users) > 1 for each in (op, *views)):  # something asks for the old shape
+        return False
+    for position in (1, 2):
+        if (operand := op.args[position]) is not None:
+            part = tensor_of(operand)[columns]
+            op.update_arg(position, nodes.insert(op, operator.getitem, (operand, columns), part))
+    value, kept = op, nodes.width(node)
+    op.meta["example_value"] = tensor_of(op)[..., columns].clone()
+    for view in views:
+        value = nodes.replay(view, value, node, tensor_of(view)[..., columns].clone(), last=kept)
+    if index is not None:
+        value = nodes.insert(node, operator.getitem, (value, index), tensor_of(node))
+    node.replace_all_uses_with(value)
+    nodes.prune([node])
+    found.site.fused.append(f"{kept} of {found.site.shape[0]} columns")
     return True

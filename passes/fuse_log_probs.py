@@ -5,14 +5,18 @@ Before:                                  After:
     cross_entropy(logits.view(-1, V), labels)
 """
 
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch.fx import Node
 
 from fxprecision.ir import dtypes
+from fxprecision.ir.steps import Steps
+from fxprecision.kernels import losses
 from fxprecision.ops import label_ops, sharded
 from fxprecision.passes.context import Context, Found
+from fxprecision.passes.fuse_epilogues import FUSED
 from fxprecision.passes.graph import nodes, step_matching
 from fxprecision.passes.graph.nodes import call_of, tensor_of, width
 from fxprecision.semantics import calls
@@ -35,32 +39,64 @@ def fuse_log_probs(context: Context) -> None:
                 found.site.notes.append(f"the logits are kept: {reason}")
 
 
-def _follow(node: Node, views: list[Node], passed: list[Node]) -> Node:
-    """Return the first reader of `node` that does more than copy it or view its rows."""
-    while True:
-        passed.append(node)
-        nodes.prune(list(node.users))
-        readers = nodes.readers(node)
-        if len(readers) != 1:
-            names = ["the caller" if n.op == "output" else call_of(n).name for n in readers]
-            raise _Kept(f"they are read by {' and '.join(dict.fromkeys(names))}")
-        node, source = readers[0], node
-        link = step_matching.link_of(node)
-        whole = tensor_of(node) is not None and tensor_of(node).shape == tensor_of(source).shape
-        if link and link.is_view:
-            views.append(node)
-        elif not (link and not step_matching.simplified(link.steps, torch.float32)):
-            if not (call_of(node).name in calls.PLACEMENTS and whole):
+@dataclass
+class _Way:
+    """What lies between a head's op and the call that ends its logits."""
+
+    steps: Steps
+    passed: list[Node] = field(default_factory=list)
+    views: list[Node] = field(default_factory=list)  # of the rows
+    scaled: Node | None = None  # the step that reads a value for each token
+    per_token: Node | None = None
+
+    def follow(self, node: Node, takes_steps: bool) -> Node:
+        """Return the first reader of `node` that the fused op cannot do in passing."""
+        while True:
+            self.passed.append(node)
+            nodes.prune(list(node.users))
+            readers = nodes.readers(node)
+            if len(readers) != 1:
+                names = ["the caller" if n.op == "output" else call_of(n).name for n in readers]
+                raise _Kept(f"they are read by {' and '.join(dict.fromkeys(names))}")
+            node, source = readers[0], node
+            if not self._takes(node, source, takes_steps):
                 return node
+
+    def _takes(self, node: Node, source: Node, takes_steps: bool) -> bool:
+        link = step_matching.link_of(node)
+        if link and link.is_view:
+            self.views.append(node)
+            return True
+        if link and link.bias is None:
+            steps = step_matching.simplified(link.steps, torch.float32)
+            plain = all(step.op in FUSED and step.op != "cast" for step in steps)
+            self.steps += steps if takes_steps and plain else ()
+            return not steps or (takes_steps and plain)
+        if takes_steps and not self.scaled and (found := step_matching.token_step(node, source)):
+            if tensor_of(found[1]).requires_grad or sharded.is_sharded(tensor_of(node)):
+                raise _Kept("their value for each token is learnt, or is a DTensor")
+            self.steps, self.scaled, self.per_token = (*self.steps, found[0]), node, found[1]
+            return True
+        whole = tensor_of(node) is not None and tensor_of(node).shape == tensor_of(source).shape
+        return call_of(node).name in calls.PLACEMENTS and whole
+
+    def viewed(self, value: Any, since: Node, before: Node) -> Node:
+        """Give the rows of `value` the views that the logits got between two nodes."""
+        last = width(value)
+        for view in (view for view in self.views if since < view < before):
+            like = tensor_of(value)
+            if not sharded.is_sharded(like):  # a DTensor cannot be made with symbolic sizes
+                like = like.new_empty((*tensor_of(view).shape[:-1], last))
+            value = nodes.replay(view, value, before, like, last=last)
+        return value
 
 
 def _fuse(found: Found) -> None:
     op, spec = found.gemm, nodes.spec_of(found.gemm)
     if spec.batch_invariant or spec.out_dtype != "float32":
         raise _Kept("the fused loss is neither batch-invariant nor in any dtype but float32")
-    views: list[Node] = []
-    passed: list[Node] = []
-    end = _follow(op, views, passed)
+    way = _Way(spec.steps)
+    end = way.follow(op, takes_steps=True)
     call, loss = call_of(end), "cross_entropy"
     if call.name == "log_softmax":
         if (
@@ -68,7 +104,7 @@ def _fuse(found: Found) -> None:
             or tensor_of(end).dtype != torch.float32
         ):
             raise _Kept("log_softmax is not over the vocabulary in float32")
-        end = _follow(end, views, passed)
+        end = way.follow(end, takes_steps=False)
         call, loss = call_of(end), "nll_loss"
     target: Any
     if call.name == loss:
@@ -77,22 +113,27 @@ def _fuse(found: Found) -> None:
         target, arguments = label_ops.gathered_log_probs, _gather_arguments(end)
     else:
         raise _Kept(f"{call.name} reads them")
+    added, spec = way.steps[len(spec.steps) :], spec.replace(steps=way.steps)
+    if reason := losses.objection(spec):
+        raise _Kept(reason)
     x, weight, bias = op.args[:3]
-    if nodes.is_mutated([x, weight, bias], op, end):
+    if nodes.is_mutated([x, weight, bias, way.per_token], op, end):
         raise _Kept("the head's operands change before the loss")
-    hidden = width(x)
-    for view in views:
-        value = tensor_of(x)
-        if not sharded.is_sharded(value):  # a DTensor cannot be made with symbolic sizes
-            value = value.new_empty((*tensor_of(view).shape[:-1], hidden))
-        x = nodes.replay(view, x, end, value, last=hidden)  # type: ignore[arg-type]
-    placed = sharded.is_sharded(tensor_of(end))
-    found.gemm = nodes.insert(
-        end, target, (x, weight, bias, *arguments, placed, op.args[3]), tensor_of(end)
-    )
+    each = None
+    if way.scaled is not None:
+        rows = tensor_of(way.scaled)[..., :1]
+        like = way.viewed(x, op, way.scaled)
+        each = nodes.insert(end, label_ops.for_each_row, (way.per_token, like), rows)
+        each = way.viewed(each, way.scaled, end)
+    operands = [way.viewed(x, op, end), weight, bias]
+    if not tensor_of(end).requires_grad:  # the logits may come from a block without gradients
+        operands = [nodes.detached(operand, end) for operand in operands]
+    rest = (*arguments, sharded.is_sharded(tensor_of(end)), each, spec.encode())
+    found.gemm = nodes.insert(end, target, (*operands, *rest), tensor_of(end))
     end.replace_all_uses_with(found.gemm)
-    _detach_sizes(passed)
-    nodes.prune([end], replaced=[end, *passed])
+    _detach_sizes(way.passed)
+    nodes.prune([end], replaced=[end, *way.passed])
+    found.site.fused += map(str, added)
     found.site.fused += ["log_softmax", "gather" if call.name in calls.GATHERS else "loss"]
     found.site.after["logits"] = dtypes.name(torch.float32)
 

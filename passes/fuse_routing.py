@@ -44,7 +44,7 @@ def _match(found: Found) -> Match:
     # With a single group, the group's own top-2 is over all experts too; nothing reads its ids.
     choosing = [n for n in over_all if any(u.users and not nodes.is_float(u) for u in n.users)]
     match = route_matching.match(op, (choosing or over_all)[0])
-    if reason := routing.objection(match.routing, experts):
+    if reason := match.routing.objection(experts):
         raise Inexpressible(reason)
     watched = [op, match.selection_bias, *match.covered]
     if nodes.is_mutated(watched, op, max(match.covered), but=match.covered):
@@ -62,7 +62,10 @@ def _fuse(found: Found, match: Match) -> None:
     weights, ids, kept = (
         nodes.insert(op, operator.getitem, (fused, i), values[i]) for i in range(3)
     )
-    for new, replaced in ((weights, [match.weights] if match.weights else []), (ids, match.ids)):
+    mix = weights
+    if match.weights and not tensor_of(match.weights).requires_grad:  # chosen without gradients
+        mix = nodes.detached(weights, op)
+    for new, replaced in ((mix, [match.weights] if match.weights else []), (ids, match.ids)):
         for old in replaced:
             old.replace_all_uses_with(_regrouped(match, new, old))
     op.replace_all_uses_with(kept)
@@ -78,7 +81,7 @@ def _fuse(found: Found, match: Match) -> None:
     site.fused += [f"top-{form.top_k}", *map(str, form.final)]
     if rest := _left_over(weights):
         site.notes.append(f"left to Inductor after the fused routing: {', '.join(rest)}")
-    nodes.prune([weights, ids, kept])
+    nodes.prune([mix, weights, ids, kept])
 
 
 def _regrouped(match: Match, value: Node, old: Node) -> Node:

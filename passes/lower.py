@@ -13,14 +13,13 @@ import torch
 from fxprecision.ir import dtypes
 from fxprecision.ir.spec import Spec
 from fxprecision.kernels import dispatch
-from fxprecision.kernels.gpu import launch, source, tiles
+from fxprecision.kernels.gpu import cards, source, tiles
+from fxprecision.kernels.problem import Problem
 from fxprecision.ops import label_ops
 from fxprecision.passes.context import Context, Found
 from fxprecision.passes.graph import nodes
 from fxprecision.passes.graph.nodes import call_of, tensor_of
 from fxprecision.report.sites import TOKENS
-
-_PATHS = {"cpu": "C++", "torch": "torch ops", "triton": "Triton"}
 
 
 def lower(context: Context) -> None:
@@ -60,7 +59,9 @@ def _describe(found: Found, spec: Spec, device: torch.device) -> None:
     if device.type == "meta":
         site.kernel = "Triton on CUDA, C++ on CPU"
     else:
-        site.kernel = _PATHS[dispatch.path(spec, device, x, weight)]
+        site.kernel = dispatch.family(spec, device, x, weight)
+        if site.kernel == dispatch.TRITON and (reason := cards.card_of(device).objection()):
+            site.kernel = dispatch.TorchKernel(tail, spec, reason).name
     if (
         device.type in ("cuda", "meta")
         and tail == "store"
@@ -85,15 +86,20 @@ def _describe(found: Found, spec: Spec, device: torch.device) -> None:
 def triton_sources(context: Context, found: Found) -> dict[str, str]:
     """Return the Triton module that a GPU runs for this site, at a few token counts."""
     spec, tail = nodes.spec_of(found.gemm), _tail(found)
-    operands: list[Any] = [tensor_of(node) for node in found.gemm.args[: 4 if spec.routing else 3]]
-    if dispatch.path(spec, torch.device("cuda"), *(t.dtype for t in operands[:2])) != "triton":
+    op = found.gemm
+    x_dtype, w_dtype = (tensor_of(node).dtype for node in op.args[:2])
+    if dispatch.family(spec, torch.device("cuda"), x_dtype, w_dtype) != dispatch.TRITON:
         return {}
-    card, (n, k) = launch.card_of(_device(context, found)), found.site.shape
-    weight = torch.empty((n, k), dtype=operands[1].dtype, device="meta")
-    texts = {}
+    fourth = {"route": "selection_bias", "stats": "labels"}.get(tail)
+    given = {"bias": op.args[2], fourth: op.args[3]}
+    given |= {"per_token": op.args[-2]} if tail == "stats" else {}
+    named: Any = {name: tensor_of(node) for name, node in given.items() if name and node}
+    card, (n, k) = cards.card_of(_device(context, found)), found.site.shape
+    card = cards.CARDS["sm_90"] if card == cards.INTERPRETER else card
+    weight, texts = torch.empty((n, k), dtype=w_dtype, device="meta"), {}
     for tokens in (1, 64, 4096):
-        x = torch.empty((tokens, k), dtype=operands[0].dtype, device="meta")
-        problem = dispatch.problem_of(tail, spec, x, weight, *operands[2:])
+        x = torch.empty((tokens, k), dtype=x_dtype, device="meta")
+        problem = Problem.of(tail, spec, x, weight, named)
         tile = next(tile for tile in tiles.candidates(problem, card) if tile != tiles.VENDOR)
-        texts[f"M{tokens}"] = source.generate(problem, tile)
+        texts[f"M{tokens}"] = source.generate(problem, tile, card)
     return texts

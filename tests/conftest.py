@@ -57,10 +57,10 @@ def op_calls(monkeypatch):
 
     seen, run = [], dispatch.run
 
-    def spy(tail, text, x, weight, bias, *extra):
-        result = run(tail, text, x, weight, bias, *extra)
-        rows = tuple(r.detach() for r in result) if tail == "route" else result.detach()
-        seen.append(OpCall(tail, decode(text), x.clone(), weight, bias, rows))
+    def spy(tail, text, x, weight, **named):
+        result = run(tail, text, x, weight, **named)
+        rows = tuple(r.detach() for r in result) if isinstance(result, tuple) else result.detach()
+        seen.append(OpCall(tail, decode(text), x.clone(), weight, named.get("bias"), rows))
         return result
 
     monkeypatch.setattr(dispatch, "run", spy)

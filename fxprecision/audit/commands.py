@@ -3,6 +3,7 @@
 import itertools
 import json
 import math
+import os
 import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -12,10 +13,12 @@ from torch import Tensor
 from tqdm import tqdm
 
 from fxprecision import torch_private
+from fxprecision.audit import bench as benching
 from fxprecision.audit import comparison, html_report, loading, text, tuner, weightless
 from fxprecision.audit.measurement import Measurement
 from fxprecision.audit.text import Batch
-from fxprecision.errors import InputError, PolicyError
+from fxprecision.errors import InputError, PolicyError, suggest
+from fxprecision.ir.spec import KERNELS
 from fxprecision.policy.model import resolve
 
 _WINDOW = 256  # tokens that the model sees at once
@@ -61,6 +64,21 @@ def _verdict(findings: list[str], notes: list[str], as_json: bool) -> tuple[str,
     lines = [*notes, *(f"finding: {line}" for line in findings)] + ["No findings."] * (not findings)
     document = json.dumps({"findings": findings, "notes": notes}, indent=1)
     return document if as_json else "\n".join(lines), int(bool(findings))
+
+
+def bench(
+    model: Model, policy: str | None, tokens: list[int], tune: bool, kernel: str, as_json: bool
+) -> tuple[str, int]:
+    if kernel not in KERNELS:
+        raise InputError(f"unknown kernel {kernel!r}; {suggest(kernel, KERNELS)}")
+    device = benching.device_named(model.device)
+    if kernel == "triton" and device.type != "cuda" and os.environ.get("TRITON_INTERPRET") != "1":
+        raise InputError("--kernel triton needs a CUDA device, or TRITON_INTERPRET=1")
+    *_, whole = weightless.sites_of(
+        model.name, resolve(policy), model.dtype, model.trust_remote_code, _say
+    )
+    _say("tuning" if tune else "timing")
+    return benching.shown(benching.run(model.name, whole, device, tokens, tune, kernel), as_json), 0
 
 
 def _check_writable(path: Path) -> None:

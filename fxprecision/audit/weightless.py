@@ -12,6 +12,7 @@ from fxprecision import torch_private
 from fxprecision.audit import loading
 from fxprecision.errors import InputError, PolicyError, first_line
 from fxprecision.frontends import explanation, recording
+from fxprecision.frontends.recording import Inputs
 from fxprecision.frontends.verification import rounded_biases, unmatched_rules
 from fxprecision.ir import dtypes
 from fxprecision.passes.context import Context
@@ -58,10 +59,10 @@ def _fill_with_zeros(model: nn.Module) -> None:
         )
 
 
-def survey(
+def sites_of(
     name: str, policy: Policy, dtype: str | None, trust: bool, say: Callable[[str], None]
-) -> tuple[nn.Module, Context, Report]:
-    """Return the model, all its sites, and the report on them."""
+) -> tuple[nn.Module, Inputs, Context]:
+    """Return the model, inputs for it, and all its sites."""
     say(f"building {name}")
     if loading.is_factory(name):
         loaded = loading.from_factory(name)
@@ -88,6 +89,14 @@ def survey(
         whole.notes.append(
             "the checkpoint is quantised; a site whose own weight is will be skipped"
         )
+    return model, inputs, whole
+
+
+def survey(
+    name: str, policy: Policy, dtype: str | None, trust: bool, say: Callable[[str], None]
+) -> tuple[nn.Module, Context, Report]:
+    """Return the model, all its sites, and the report on what compiling does to them."""
+    model, inputs, whole = sites_of(name, policy, dtype, trust, say)
     say("tracing it with Dynamo")
     try:
         return (
@@ -96,7 +105,7 @@ def survey(
             explanation.combine(model, whole, explanation.in_graphs(model, inputs, policy)),
         )
     except Exception as error:
-        if not on_meta:
+        if not any(p.is_meta for p in model.parameters()):
             raise InputError(f"Dynamo cannot trace {name}: {first_line(error)}") from None
         whole.notes.append(
             "every site is listed, as fxprecision.apply would treat it. Which of them reach a "

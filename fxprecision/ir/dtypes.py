@@ -45,19 +45,6 @@ def roundings(source: torch.dtype, chain: Iterable[torch.dtype]) -> list[torch.d
     return kept
 
 
-def fold(source: torch.dtype, chain: Iterable[torch.dtype]) -> list[torch.dtype]:
-    """Return a chain with the same bits as `chain` and no idle cast.
-
-    Same-dtype casts, exact round trips and exact middle steps go. Every rounding stays, and so
-    does a last widening to the dtype that the chain ends in.
-    """
-    targets = list(chain)
-    kept = roundings(source, targets)
-    if targets and targets[-1] != (kept[-1] if kept else source):
-        kept.append(targets[-1])
-    return kept
-
-
 def fits(tensor: torch.Tensor, dtype: torch.dtype) -> bool:
     """Whether every value of `tensor` survives a round trip through `dtype`."""
     blocks = tensor.detach().reshape(-1).split(1 << 22)

@@ -2,43 +2,25 @@
 
 A spec travels as a string argument of the op, because Inductor's cache key covers arguments but
 neither `node.meta` nor an op's Python body. The string carries the package version for the same
-reason.
+reason. Exported programs store it, so a field's default may never change.
 """
 
 import dataclasses
 import functools
 import json
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from fxprecision import __version__
-from fxprecision.ir import dtypes
+from fxprecision.errors import suggest
+from fxprecision.ir import dtypes, steps
+from fxprecision.ir.steps import BIAS, Step, Steps
 
+SCHEMA = 2  # of the string. Those of 0.1.0 state none, and count as 1
+MAX_EXPERTS = 4096  # one program holds a token's every score
 KERNELS = ("auto", "triton", "torch")
-
-
-class Step(NamedTuple):
-    """One step of an epilogue. `steps.py` defines each `op`."""
-
-    op: str
-    value: Any = None
-
-    def __str__(self) -> str:
-        return self.op if self.value is None else f"{self.op}({self.value})"
-
-
-Steps = tuple[Step, ...]
-BIAS = Step("bias")
-
-
-def cast_step(dtype: torch.dtype) -> Step:
-    return Step("cast", dtypes.name(dtype))
-
-
-def softcap_steps(cap: float) -> Steps:
-    return Step("div", float(cap)), Step("tanh"), Step("mul", float(cap))
 
 
 @dataclass(frozen=True)
@@ -67,6 +49,20 @@ class Routing:
     def all_steps(self) -> Steps:
         return (*self.choice, *(self.values or ()), *self.final)
 
+    def objection(self, experts: int) -> str | None:
+        """Return why the kernels cannot route among `experts` in this way, if they cannot."""
+        if experts > MAX_EXPERTS:
+            return f"{experts} experts are more than the limit of {MAX_EXPERTS}"
+        if not 1 <= self.top_k <= experts:
+            return f"top_k must be from 1 to the {experts} experts, got {self.top_k}"
+        if self.groups < 1 or experts % self.groups or self.groups > 64:
+            return f"groups must divide the {experts} experts and be at most 64, got {self.groups}"
+        if not 1 <= self.top_groups <= self.groups:
+            return f"top_groups must be from 1 to {self.groups}, got {self.top_groups}"
+        if not 1 <= self.group_top <= experts // self.groups:
+            return f"a group of {experts // self.groups} has no best {self.group_top}"
+        return None
+
 
 @dataclass(frozen=True)
 class Spec:
@@ -75,7 +71,8 @@ class Spec:
     x_casts: tuple[str, ...] = ()
     w_casts: tuple[str, ...] = ()
     accumulate: str = "float32"
-    steps: Steps = (BIAS,)  # `bias` does nothing where the call has no bias
+    fp32_terms: int = 3  # bf16 terms that stand for an fp32 operand: 3 are exact, 2 keep 16 bits
+    steps: Steps = (BIAS,)
     out_dtype: str = "float32"
     routing: Routing | None = None
     entropy: bool = False  # for log-probs
@@ -83,14 +80,37 @@ class Spec:
     batch_invariant: bool = False
     kernel: str = "auto"
     autotune: bool = False
-    role: str = ""  # "router", "lm_head", "grad" for a backward GEMM, or empty for a direct call
+    role: str = ""  # who calls: "router", "lm_head", "grad" or, for a direct call, nobody
     policy: str = ""  # the fingerprint of the policy behind this call
 
     def replace(self, **changes: Any) -> "Spec":
         return dataclasses.replace(self, **changes)
 
     def encode(self) -> str:
-        return json.dumps({**_changed(self), "version": __version__}, separators=(",", ":"))
+        fields = {**_changed(self), "schema": SCHEMA, "version": __version__}
+        return json.dumps(fields, separators=(",", ":"))
+
+    def all_steps(self) -> Steps:
+        return (*self.steps, *(self.routing.all_steps() if self.routing else ()))
+
+    def raw(self) -> "Spec":
+        """The spec of the product alone, as accumulated."""
+        return self.replace(steps=(), out_dtype=self.accumulate, routing=None, entropy=False)
+
+    def backward(self, operand_casts: tuple[str, ...], out_dtype: str) -> "Spec":
+        """The spec of a backward GEMM: the gradient times one of this GEMM's operands."""
+        wide = self.accumulate == "float64"
+        return Spec(
+            x_casts=() if wide and self.grad_dtype == "float32" else (self.grad_dtype,),
+            w_casts=operand_casts,
+            accumulate="float64" if wide or self.grad_dtype == "float64" else "float32",
+            fp32_terms=2,
+            steps=(),
+            out_dtype=out_dtype,
+            kernel=self.kernel,
+            autotune=self.autotune,
+            role="grad",
+        )
 
     def x_roundings(self, stored: torch.dtype) -> list[torch.dtype]:
         return dtypes.roundings(stored, [dtypes.BY_NAME[name] for name in self.x_casts])
@@ -99,9 +119,8 @@ class Spec:
         return dtypes.roundings(stored, [dtypes.BY_NAME[name] for name in self.w_casts])
 
     def needs_float64(self) -> bool:
-        steps = (*self.steps, *(self.routing.all_steps() if self.routing else ()))
-        outputs = (self.out_dtype, self.routing and self.routing.out_dtype)
-        return "float64" in (self.accumulate, *outputs) or Step("cast", "float64") in steps
+        outputs = (self.accumulate, self.out_dtype, self.routing and self.routing.out_dtype)
+        return "float64" in outputs or Step("cast", "float64") in self.all_steps()
 
 
 def _changed(record: Spec | Routing) -> dict[str, Any]:
@@ -124,8 +143,26 @@ def _frozen(fields: dict[str, Any]) -> dict[str, Any]:
 
 @functools.lru_cache(maxsize=1024)
 def decode(text: str) -> Spec:
-    fields = _frozen(json.loads(text))
-    del fields["version"]
-    if "routing" in fields:
-        fields["routing"] = Routing(**_frozen(fields["routing"]))
-    return Spec(**fields)
+    """Read a spec of this or an earlier schema. Raises `ValueError` for anything else."""
+    try:
+        fields = _frozen(json.loads(text))
+        schema, writer = fields.pop("schema", 1), fields.pop("version")
+        if schema > SCHEMA:
+            raise ValueError(
+                f"this op was written by fxprecision {writer} in schema {schema}, but "
+                f"{__version__} reads only up to schema {SCHEMA}; upgrade fxprecision"
+            )
+        if schema == 1 and fields.get("role") == "grad":
+            fields["fp32_terms"] = 2
+        if "routing" in fields:
+            fields["routing"] = Routing(**_frozen(fields["routing"]))
+        spec = Spec(**fields)
+    except (AttributeError, KeyError, TypeError, json.JSONDecodeError) as error:
+        raise ValueError(f"not a spec of fxprecision ({error}): {text[:200]!r}") from None
+    for step in spec.all_steps():
+        steps.check(step)
+    named = [*spec.x_casts, *spec.w_casts, spec.accumulate, spec.out_dtype, spec.grad_dtype]
+    for name in (*named, *([spec.routing.out_dtype] if spec.routing else ())):
+        if name not in dtypes.BY_NAME:
+            raise ValueError(f"unknown dtype {name!r} in a spec; {suggest(name, dtypes.BY_NAME)}")
+    return spec

@@ -5,168 +5,181 @@ import contextvars
 import functools
 import logging
 import os
+import threading
 import warnings
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from fxprecision.errors import KernelWarning, first_line
+from fxprecision.ir import dtypes
 from fxprecision.ir.spec import Spec, decode
-from fxprecision.kernels import softmax_stats
-from fxprecision.kernels.cpu.launch import FORMATS, CpuKernel, CpuSoftmax
-from fxprecision.kernels.gpu import launch, selfcheck, tiles, tuning
-from fxprecision.kernels.gpu.tiles import Problem, Tile
+from fxprecision.kernels.cpu import launch as cpu
+from fxprecision.kernels.gpu import cards, choice
+from fxprecision.kernels.problem import Named, Problem, layouts, sizes
+from fxprecision.kernels.tails.table import tail_named
 
-Kernel = Callable[..., Any]
+TORCH, CPU, TRITON = "torch ops", "C++", "Triton"
+_LIMIT = 2048  # kinds of call that are remembered; a caller may use new constants without end
+
+
+class Served(NamedTuple):
+    """One call, and the kernel that ran it. `fallback` says why that is not the one intended."""
+
+    tail: str
+    kernel: str
+    fallback: str | None
+    thread: int
+
+
+class TorchKernel:
+    """A tail's reference, as a kernel."""
+
+    def __init__(self, tail: str, spec: Spec, fallback: str | None = None) -> None:
+        self.name = f"{TORCH} ({fallback})" if fallback else TORCH
+        self.fallback, self._run = fallback, functools.partial(tail_named(tail).reference, spec)
+
+    def __call__(self, x: Tensor, weight: Tensor, named: Named) -> Any:
+        return self._run(x, weight, **named)
+
 
 _log = logging.getLogger(__name__)
-_kernels: dict[tuple[Any, ...], Kernel] = {}
+_kernels: dict[tuple[Any, ...], Any] = {}
 _warned: set[str] = set()
-_reference_only = contextvars.ContextVar("reference_only", default=False)
-_encode = functools.lru_cache(maxsize=1024)(Spec.encode)
+_observers: list[list[Served]] = []
+_mode = contextvars.ContextVar("mode", default="")
+encode = functools.lru_cache(maxsize=1024)(Spec.encode)
 
 
 @contextlib.contextmanager
-def reference_only() -> Iterator[None]:
-    """Within this block no kernel is built, and torch ops do the work."""
-    token = _reference_only.set(True)
+def _in_mode(mode: str) -> Iterator[None]:
+    token = _mode.set(mode)
     try:
         yield
     finally:
-        _reference_only.reset(token)
+        _mode.reset(token)
 
 
-def path(spec: Spec, device: torch.device, *operand_dtypes: torch.dtype | None) -> str:
-    """Return which implementation serves a call: "triton", "cpu" or "torch"."""
-    supported = all(dtype is None or dtype in FORMATS for dtype in operand_dtypes)
-    if spec.kernel == "torch" or spec.needs_float64() or not supported:
-        return "torch"
+def reference_only() -> contextlib.AbstractContextManager[None]:
+    """Within this block no kernel is built, and torch ops do the work."""
+    return _in_mode("reference")
+
+
+def retuning() -> contextlib.AbstractContextManager[None]:
+    """Within this block every call times its tiles afresh, and stores the winners."""
+    return _in_mode("tune")
+
+
+@contextlib.contextmanager
+def observed() -> Iterator[list[Served]]:
+    """Collect the calls of all threads, since a backward pass on a GPU has its own."""
+    served: list[Served] = []
+    _observers.append(served)
+    try:
+        yield served
+    finally:
+        _observers[:] = [other for other in _observers if other is not served]
+
+
+def family(spec: Spec, device: torch.device, *operand_dtypes: torch.dtype) -> str:
+    """Return which implementation is meant to serve a call."""
+    if spec.kernel == "torch" or spec.needs_float64() or torch.float64 in operand_dtypes:
+        return TORCH
     if spec.kernel == "triton" or device.type == "cuda":
-        return "triton"
-    return "cpu" if device.type == "cpu" else "torch"
+        return TRITON
+    return CPU if device.type == "cpu" else TORCH
 
 
-def run(tail: str, text: str, x: Tensor, weight: Tensor, bias: Tensor | None, *extra: Any) -> Any:
-    """Run the spec `text` on a matrix `x`. `tail` and `extra` are as in `gpu.epilogue`."""
-    if _reference_only.get() or not x.numel() or not weight.numel():
-        problem = problem_of(tail, decode(text), x, weight, bias, *extra)
-        return selfcheck.expected(problem, x, weight, bias, *extra)
-    key: tuple[Any, ...] = (
-        tail,
-        text,
-        x.dtype,
-        weight.dtype,
-        None if bias is None else bias.dtype,
-        extra[0].dtype if extra and extra[0] is not None else None,
-        weight.stride()[1] == 1,
-    )
-    if not x.is_cpu or '"triton"' in text:  # the CPU kernel needs no more, and its calls are short
-        key += (x.device, x.stride()[1] == 1, *_sizes(decode(text), x, weight))
-    if (kernel := _kernels.get(key)) is None:
-        kernel, settled = _choose(tail, decode(text), (x, weight, bias, *extra))
+def check(tail: str, spec: Spec, x: Tensor, weight: Tensor, named: Named) -> None:
+    """Raise unless the shapes, dtypes and devices suit the tail. Fake tensors will do."""
+    if weight.dim() != 2 or x.dim() != 2 or x.shape[1] != weight.shape[1]:
+        shapes = f"x is {tuple(x.shape)} and the weight {tuple(weight.shape)}"
+        raise ValueError(f"expected x as [..., K] and the weight as [N, K], but {shapes}")
+    for dtype in (x.dtype, weight.dtype):
+        if dtype not in dtypes.FLOATS:
+            raise TypeError(f"expected {', '.join(dtypes.BY_NAME)} operands, got {dtype}")
+    if not (x.is_cpu and weight.is_cpu) and weight.device != x.device:
+        raise ValueError(f"operands are on both {x.device} and {weight.device}")
+    tail_named(tail).check_operands(spec, x, weight, named)
+
+
+def check_storage(*tensors: Tensor | None) -> None:
+    """FSDP and offloading free a tensor's storage between uses, and leave its shape."""
+    for tensor in tensors:
+        if tensor is None:
+            continue
+        count = tensor.numel()
+        if count and not tensor.is_contiguous():
+            count = 1 + sum((n - 1) * s for n, s in zip(tensor.shape, tensor.stride(), strict=True))
+        held = tensor.untyped_storage().nbytes()
+        if count and held < (tensor.storage_offset() + count) * tensor.itemsize:
+            raise RuntimeError(
+                f"the storage of an operand of shape {tuple(tensor.shape)} has been freed or "
+                f"shrunk to {held} bytes; gather or load it before the call"
+            )
+
+
+def run(tail: str, text: str, x: Tensor, weight: Tensor, **operands: Tensor | None) -> Any:
+    """Run the spec `text` on a matrix `x`. Kernels take raw pointers, so all is checked here."""
+    spec = decode(text)
+    named = {name: tensor for name, tensor in operands.items() if tensor is not None}
+    check(tail, spec, x, weight, named)
+    check_storage(x, weight, *named.values())
+    key: tuple[Any, ...] = (tail, text, x.dtype, weight.dtype, weight.shape[0])
+    for name, tensor in named.items():
+        key += (name, tensor.dtype)
+    if not x.is_cpu or spec.kernel == "triton":
+        key += (x.device, sizes(x, weight), layouts(x, weight), choice.vendor_is_exact(x))
+    mode, empty = _mode.get(), not x.numel() or not weight.numel()
+    if mode or empty or (kernel := _kernels.get(key)) is None:
+        tail_named(tail).check_spec(spec, weight.shape[0], named)
+        if mode == "reference" or empty:
+            return TorchKernel(tail, spec)(x, weight, named)
+        kernel, settled = _choose(tail, spec, x, weight, named)
         if settled:
+            if len(_kernels) >= _LIMIT:
+                _kernels.pop(next(iter(_kernels)), None)
             _kernels[key] = kernel
-    return kernel(x, weight, bias, *extra)
+    for served in _observers:
+        fallback = getattr(kernel, "fallback", None)
+        served.append(Served(tail, kernel.name, fallback, threading.get_ident()))
+    return kernel(x, weight, named)
 
 
-def linear(spec: Spec, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    return run("store", _encode(spec), x, weight, bias)
-
-
-def stats_grad(spec: Spec, *operands: Any) -> Tensor:
-    return run("stats_grad", _encode(spec), *operands)
-
-
-def _sizes(spec: Spec, x: Tensor, weight: Tensor) -> tuple[int, int, int, int]:
-    """M, N and K as far as they decide the kernel, and the power of two that divides K."""
-    (m, k), n = x.shape, weight.shape[0]
-    if spec.role == "grad":  # K may be the token count here
-        return tiles.bucket(m), n, tiles.power_of_two(k), 0 if k % 128 else 128
-    return tiles.bucket(m), n, k, k & -k
-
-
-def problem_of(
-    tail: str, spec: Spec, x: Tensor, weight: Tensor, bias: Tensor | None, *extra: Any
-) -> Problem:
-    selection_bias = extra[0] if tail == "route" else None
-    own, selection = (None if b is None else b.dtype for b in (bias, selection_bias))
-    m, n, k, whole_k = _sizes(spec, x, weight)
-    return Problem(spec, tail, m, n, k, x.dtype, weight.dtype, own, selection, whole_k)
-
-
-def _choose(tail: str, spec: Spec, operands: tuple[Any, ...]) -> tuple[Kernel, bool]:
+def _choose(tail: str, spec: Spec, x: Tensor, weight: Tensor, named: Named) -> tuple[Any, bool]:
     """Return the kernel, and whether the choice is final."""
-    x, weight = operands[:2]
-    problem = problem_of(tail, spec, *operands)
-    in_torch = functools.partial(selfcheck.expected, problem)
-    kinds = (x.dtype, weight.dtype, problem.bias_dtype, problem.selection_bias_dtype)
-    chosen = path(spec, x.device, *kinds)
-    if chosen == "triton" and not x.is_cuda and os.environ.get("TRITON_INTERPRET") != "1":
+    chosen = family(spec, x.device, x.dtype, weight.dtype, *(t.dtype for t in named.values()))
+    if chosen == TORCH:
+        return TorchKernel(tail, spec), True
+    if chosen == TRITON and not x.is_cuda and os.environ.get("TRITON_INTERPRET") != "1":
         raise ValueError(
             f'"kernel": "triton" needs CUDA tensors or TRITON_INTERPRET=1, but these are on '
             f'{x.device}; use "auto"'
         )
+    reason = cards.card_of(x.device).objection() if chosen == TRITON else None
+    subject = "kernels"
+    capturing = x.is_cuda and not reason and torch.cuda.is_current_stream_capturing()
+    if capturing:
+        reason = "its first use fell inside a CUDA graph capture; run these shapes once before"
     try:
-        if chosen == "triton":
-            return _triton(problem, operands)
-        if chosen == "cpu":
-            return _cpu(tail, spec, operands) or in_torch, True
+        if chosen == CPU:
+            return cpu.kernel_for(tail, spec, x, weight, named), True
+        if not reason:
+            subject = f"{tail} kernel for a {weight.shape[0]}x{weight.shape[1]} weight"
+            problem = Problem.of(tail, spec, x, weight, named)
+            return choice.kernel_for(problem, x, weight, named, _mode.get() == "tune"), True
     except torch.OutOfMemoryError:
         raise
     except Exception as error:  # a compiler can fail in any way, and the policy must still hold
-        _log.debug("no kernel for %s", problem, exc_info=True)
-        if chosen not in _warned:
-            _warned.add(chosen)
-            warnings.warn(
-                f"fxprecision's {chosen} kernel cannot be used ({first_line(error)}); "
-                "slower torch ops compute the same values",
-                KernelWarning,
-                stacklevel=2,
-            )
-    return in_torch, True
-
-
-def _cpu(tail: str, spec: Spec, operands: tuple[Any, ...]) -> Kernel | None:
-    x, weight = operands[:2]
-    if tail == "stats":
-        stats = CpuSoftmax(spec, x, weight).stats
-        return functools.partial(softmax_stats.forward_by_tiles, linear, spec, tile_stats=stats)
-    if tail == "stats_grad":
-        grad = CpuSoftmax(spec, x, weight).grad
-        return functools.partial(softmax_stats.tile_grad, linear, spec, logit_grad=grad)
-    if weight.stride(1) != 1 and not spec.batch_invariant:
-        return None  # a transposed weight, as in backward, is widened block by block instead
-    kernel = CpuKernel(spec, x, weight, *operands[2:])
-    return kernel.route if tail == "route" else kernel.linear
-
-
-def _triton(problem: Problem, operands: tuple[Any, ...]) -> tuple[Kernel, bool]:
-    device = operands[0].device
-    card = launch.card_of(device)
-    on_gpu = device.type == "cuda"
-    vendor_exact = on_gpu and not torch.backends.cuda.matmul.allow_fp16_accumulation
-    options = [t for t in tiles.candidates(problem, card) if vendor_exact or t != tiles.VENDOR]
-    tuned = tuning.remembered(problem, device, options) if problem.spec.autotune else None
-    if on_gpu and torch.cuda.is_current_stream_capturing():  # checking and timing must wait
-        return launch.build(problem, tuned or options[0], card), False
-
-    def checked(tile: Tile) -> Kernel:
-        kernel = launch.build(problem, tile, card)
-        selfcheck.check(kernel, problem, tile, operands)
-        return kernel
-
-    if tuned or not problem.spec.autotune:
-        _log.debug("%s: %s", problem, tuned or options[0])
-        return checked(tuned or options[0]), True
-    working = {options[0]: checked(options[0])}
-    for tile in options[1:]:
-        try:
-            working[tile] = checked(tile)
-        except Exception:  # a rival that does not build or is wrong simply does not compete
-            _log.debug("dropped %s for %s", tile, problem, exc_info=True)
-    runs: dict[Tile, Callable[[], object]] = {
-        tile: functools.partial(kernel, *operands) for tile, kernel in working.items()
-    }
-    return working[tuning.tune(problem, device, runs)], True
+        _log.debug("no %s %s", chosen, subject, exc_info=True)
+        reason = first_line(error)
+    message = (
+        f"fxprecision's {chosen} {subject} cannot be used ({reason}); "
+        "slower torch ops compute the same values"
+    )
+    if message not in _warned:
+        warnings.warn(message, KernelWarning, stacklevel=2)
+        _warned.add(message)
+    return TorchKernel(tail, spec, reason), not capturing

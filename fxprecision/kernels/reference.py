@@ -1,4 +1,4 @@
-"""Every kernel in plain torch ops: the `"kernel": "torch"` path, and the check on the others."""
+"""The product and the routing in plain torch ops, from which each tail makes its reference."""
 
 import torch
 from torch import Tensor
@@ -40,10 +40,10 @@ def product(x: Tensor, weight: Tensor, spec: Spec) -> Tensor:
     return out.to(accumulate)
 
 
-def linear(spec: Spec, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    if spec.batch_invariant and len(x) > 1:  # torch promises nothing across shapes
-        return torch.cat([linear(spec, row.clone(), weight, bias) for row in x.split(1)])
-    return steps.run(spec.steps, product(x, weight, spec), bias).to(dtypes.BY_NAME[spec.out_dtype])
+def logits(
+    spec: Spec, sums: Tensor, bias: Tensor | None = None, per_token: Tensor | None = None
+) -> Tensor:
+    return steps.run(spec.steps, sums, bias, per_token).to(dtypes.BY_NAME[spec.out_dtype])
 
 
 def _best(scores: Tensor, count: int) -> Tensor:
@@ -71,18 +71,14 @@ def chosen_values(
     return steps.run(routing.values, steps.widened(logits), selection_bias).gather(-1, ids)
 
 
-def route(
-    spec: Spec, x: Tensor, weight: Tensor, bias: Tensor | None, selection_bias: Tensor | None
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Return mixing weights, ids and logits; the logits have no columns unless they are kept."""
-    routing = spec.routing
-    assert routing is not None
-    if spec.batch_invariant and len(x) > 1:
-        rows = [route(spec, row.clone(), weight, bias, selection_bias) for row in x.split(1)]
-        weights, ids, logits = (torch.cat(part) for part in zip(*rows, strict=True))
-        return weights, ids, logits
-    logits = linear(spec, x, weight, bias)
+def select(
+    routing: Routing,
+    logits: Tensor,
+    selection_bias: Tensor | None = None,
+    given: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Return mixing weights and ids. A token keeps its `given` ids unless they are negative."""
     ids = _best(ranking(routing, logits, selection_bias), routing.top_k)
+    ids = ids if given is None else given.where(given >= 0, ids)
     weights = steps.run(routing.final, chosen_values(routing, logits, selection_bias, ids))
-    kept = logits if routing.keep_logits else logits.new_empty((len(x), 0))
-    return weights.to(dtypes.BY_NAME[routing.out_dtype]), ids, kept
+    return weights.to(dtypes.BY_NAME[routing.out_dtype]), ids

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fxprecision.ops.library import define
+from fxprecision.ops.rules import define
 
 
 def _compute(x: Tensor, dtype: torch.dtype) -> Tensor:
@@ -17,7 +17,7 @@ def _save(ctx: Any, inputs: tuple[Tensor, torch.dtype], output: Tensor) -> None:
 
 
 cast = define(
-    "cast(Tensor x, ScalarType dtype) -> Tensor",
+    "cast",
     _compute,
     lambda x, dtype: x.new_empty(x.shape, dtype=dtype),
     _save,

@@ -8,58 +8,49 @@ from torch import Tensor
 
 from fxprecision.ir import dtypes, steps
 from fxprecision.ir.spec import Spec, decode
-from fxprecision.kernels import dispatch, softmax_stats
+from fxprecision.kernels import dispatch
 from fxprecision.ops import witness
-from fxprecision.ops.library import define
-
-_FLOATS = frozenset(dtypes.FLOATS)
+from fxprecision.ops.rules import define, entry
 
 
 def as_rows(x: Tensor) -> Tensor:
+    if x.dim() == 0:
+        raise ValueError("expected x as [..., K], but it is a scalar")
     return x if x.dim() == 2 else x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
 
 
 def with_rows_of(x: Tensor, result: Tensor) -> Tensor:
     """Undo `as_rows` in place: autograd would forbid the caller to modify a view made in an op."""
-    return result.resize_((*x.shape[:-1], result.shape[1]))
+    return result if x.dim() == 2 else result.resize_((*x.shape[:-1], result.shape[1]))
 
 
-def check_operands(x: Tensor, weight: Tensor, *biases: Tensor | None) -> None:
-    """The kernels take raw pointers, so nothing reaches them unchecked."""
-    shape, lead = weight.shape, x.shape
-    if len(shape) != 2 or not lead or lead[-1] != shape[1]:
-        shapes = f"x is {tuple(lead)} and the weight {tuple(shape)}"
-        raise ValueError(f"expected x as [..., K] and the weight as [N, K], but {shapes}")
-    if x.dtype not in _FLOATS:
-        raise TypeError(f"expected {', '.join(dtypes.BY_NAME)} operands, got {x.dtype}")
-    for tensor in (weight, *biases):
-        if tensor is None:
-            continue
-        if tensor is not weight and tensor.shape != (shape[0],):
-            raise ValueError(f"expected a bias of shape ({shape[0]},), got {tuple(tensor.shape)}")
-        if tensor.dtype not in _FLOATS:
-            raise TypeError(f"expected {', '.join(dtypes.BY_NAME)} operands, got {tensor.dtype}")
-        if not (x.is_cpu and tensor.is_cpu) and tensor.device != x.device:
-            raise ValueError(f"operands are on both {x.device} and {tensor.device}")
+def check(tail: str, spec: str, x: Tensor, weight: Tensor, **operands: Tensor | None) -> Spec:
+    """What a fake rule can check of a call."""
+    named = {name: tensor for name, tensor in operands.items() if tensor is not None}
+    dispatch.check(tail, decode(spec), as_rows(x), weight, named)
+    return decode(spec)
 
 
 def _compute(x: Tensor, weight: Tensor, bias: Tensor | None, spec: str) -> Tensor:
-    check_operands(x, weight, bias)
+    if x.dim() != 2:
+        dispatch.check_storage(x)
     if witness.watchers:
         witness.note(weight, spec)
-    out = dispatch.run("store", spec, as_rows(x), weight, bias)
-    return out if x.dim() == 2 else with_rows_of(x, out)
+    return with_rows_of(x, dispatch.run("store", spec, as_rows(x), weight, bias=bias))
 
 
 def _fake(x: Tensor, weight: Tensor, bias: Tensor | None, spec: str) -> Tensor:
-    check_operands(x, weight, bias)
-    dtype = dtypes.BY_NAME[decode(spec).out_dtype]
+    dtype = dtypes.BY_NAME[check("store", spec, x, weight, bias=bias).out_dtype]
     return x.new_empty((*x.shape[:-1], weight.shape[0]), dtype=dtype)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     ctx.save_for_backward(*inputs[:3])
     ctx.spec = decode(inputs[3])
+
+
+def product(spec: Spec, x: Tensor, weight: Tensor) -> Tensor:
+    return entry(linear)(x, weight, None, dispatch.encode(spec))
 
 
 def gradients(
@@ -71,17 +62,16 @@ def gradients(
         grad = grad.double()
     elif any(step.op not in ("bias", "cast") for step in spec.steps):
         grad = steps.widened(grad)
-    raw = None
-    if not steps.is_affine(spec.steps):
-        raw = linear(rows, weight, None, softmax_stats.raw_spec(spec).encode())
+    raw = None if steps.is_affine(spec.steps) else product(spec.raw(), rows, weight)
     grad, at_bias = steps.pull_back(spec.steps, grad, raw, bias)
+    grad = grad.contiguous() if 0 in grad.stride() else grad
     g_x = g_weight = g_bias = None
     if wanted[0]:
-        for_x = softmax_stats.grad_spec(spec, spec.w_casts, dtypes.name(x.dtype))
-        g_x = linear(grad, weight.t(), None, for_x.encode()).view(x.shape)
+        for_x = spec.backward(spec.w_casts, dtypes.name(x.dtype))
+        g_x = product(for_x, grad, weight.t()).view(x.shape)
     if wanted[1]:
-        for_weight = softmax_stats.grad_spec(spec, spec.x_casts, dtypes.name(weight.dtype))
-        g_weight = linear(grad.t(), rows.t(), None, for_weight.encode())
+        for_weight = spec.backward(spec.x_casts, dtypes.name(weight.dtype))
+        g_weight = product(for_weight, grad.t(), rows.t())
     if bias is not None and at_bias is not None and wanted[2]:
         g_bias = at_bias.sum(0, dtype=torch.promote_types(grad.dtype, torch.float32)).to(bias.dtype)
     return g_x, g_weight, g_bias
@@ -89,13 +79,7 @@ def gradients(
 
 def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     x, weight, bias = ctx.saved_tensors
-    return *gradients(ctx.spec, grad, x, weight, bias, ctx.needs_input_grad), None
+    return gradients(ctx.spec, grad, x, weight, bias, ctx.needs_input_grad)
 
 
-linear = define(
-    "linear(Tensor x, Tensor weight, Tensor? bias, str spec) -> Tensor",
-    _compute,
-    _fake,
-    _save,
-    _backward,
-)
+linear = define("linear", _compute, _fake, _save, _backward)

@@ -6,9 +6,20 @@ import torch
 from torch import Tensor
 
 from fxprecision.kernels import softmax_stats
-from fxprecision.ops import sharded
-from fxprecision.ops.token_stats import checked_labels
+from fxprecision.ops import gemm, sharded
+from fxprecision.ops.rules import entry
+from fxprecision.ops.token_stats import checked_labels, total_log_prob
 from fxprecision.torch_private import specialised
+
+
+def _prepared(
+    weight: Tensor, labels: Any, ignore_index: int | None, per_token: Tensor | None
+) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    """Return the labels, which of them count, and `per_token`, each with one value a token."""
+    labels = checked_labels(sharded.whole(labels), specialised(weight.shape[0]), ignore_index)
+    labels = labels.reshape(-1)
+    active = None if ignore_index is None else labels != ignore_index
+    return labels, active, None if per_token is None else per_token.reshape(-1)
 
 
 def token_log_probs(
@@ -18,18 +29,15 @@ def token_log_probs(
     labels: Any,
     ignore_index: int | None,
     spec: str,
-    entropy: bool = False,
-) -> tuple[Tensor, ...]:
-    """Return the labels' log-probs under `spec`, and the entropies if asked."""
-    labels = checked_labels(sharded.whole(labels), specialised(weight.shape[0]), ignore_index)
-    stats = sharded.stats(x, weight, bias, labels.reshape(-1), spec)
-    results = [softmax_stats.log_prob(stats)]
-    if entropy:
-        results.append(softmax_stats.entropy(stats))
-    results = [result.view(labels.shape) for result in results]
-    if ignore_index is None:
-        return tuple(results)
-    return tuple(result.where(labels != ignore_index, 0.0) for result in results)
+    per_token: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Return the labels' log-probs under `spec`, and the entropies if it asks for them."""
+    flat, *more = _prepared(weight, labels, ignore_index, per_token)
+    stats = sharded.stats(x, weight, bias, flat, spec, *more)
+    results = softmax_stats.log_prob(stats), softmax_stats.entropy(stats)
+    if more[0] is not None and sharded.is_sharded(weight):  # merging shards of zeros gives none
+        results = results[0].where(more[0], 0.0), results[1].where(more[0], 0.0)
+    return results[0].view(labels.shape), results[1].view(labels.shape)
 
 
 def label_loss(
@@ -40,23 +48,40 @@ def label_loss(
     ignore_index: int,
     reduction: str,
     placed: bool,
+    per_token: Tensor | None,
     spec: str,
 ) -> Tensor:
     """`cross_entropy` of the head's logits; a replicated DTensor if `placed`."""
-    loss = -token_log_probs(x, weight, bias, labels, ignore_index, spec)[0]
-    if reduction != "none":
-        loss = loss.sum()
+    operands = (x, weight, bias)
+    wanted = [torch.is_grad_enabled() and t is not None and t.requires_grad for t in operands]
+    if reduction != "none" and any(wanted) and not sharded.is_sharded(weight):
+        flat, *more = _prepared(weight, labels, ignore_index, per_token)
+        loss = -entry(total_log_prob)(gemm.as_rows(x), weight, bias, flat, wanted, spec, *more)[0]
+    else:
+        loss = -token_log_probs(*operands, labels, ignore_index, spec, per_token)[0]
+        loss = loss if reduction == "none" else loss.sum()
     if reduction == "mean":
-        loss = loss / (sharded.whole(labels) != ignore_index).sum()
+        loss = loss / (sharded.whole(labels).long() != ignore_index).sum()
     return sharded.replicated(loss, weight) if placed else loss
 
 
 def gathered_log_probs(
-    x: Tensor, weight: Tensor, bias: Tensor | None, index: Tensor, placed: bool, spec: str
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    index: Tensor,
+    placed: bool,
+    per_token: Tensor | None,
+    spec: str,
 ) -> Tensor:
     """`log_softmax(-1).gather(-1, index)` of the head's logits, for one index a token."""
-    picked = token_log_probs(x, weight, bias, index, None, spec)[0]
+    picked = token_log_probs(x, weight, bias, index, None, spec, per_token)[0]
     return sharded.replicated(picked, weight) if placed else picked
+
+
+def for_each_row(values: Tensor, x: Tensor) -> Tensor:
+    """Broadcast `values` to one for each row of x, as [..., 1]."""
+    return values.to(x.device).expand(*x.shape[:-1], 1)
 
 
 def hollow_logits(x: Tensor, width: int) -> Tensor:

@@ -1,39 +1,71 @@
-"""Registering ops in the `fxprecision` namespace."""
+"""The ops of the `fxprecision` namespace. Importing this registers them, and imports only torch.
 
+Each op's rules live in a module of its own, which loads on the op's first use. Exported programs
+name these schemas: an argument may be added only at the end, and with a default.
+"""
+
+import functools
+import importlib
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
+_HEAD = "Tensor x, Tensor weight, Tensor? bias, Tensor labels"
+_MORE = "Tensor? active=None, Tensor? per_token=None"
+_SCHEMAS = {
+    "cast": ("cast", "(Tensor x, ScalarType dtype) -> Tensor"),
+    "linear": ("gemm", "(Tensor x, Tensor weight, Tensor? bias, str spec) -> Tensor"),
+    "route": (
+        "routing",
+        "(Tensor x, Tensor weight, Tensor? bias, Tensor? selection_bias, str spec,"
+        " Tensor? given=None) -> (Tensor, Tensor, Tensor)",
+    ),
+    "checked_labels": ("token_stats", "(Tensor labels, int size, int? ignore_index) -> Tensor"),
+    "checked_temperature": ("token_stats", "(Tensor temperature) -> Tensor"),
+    "token_stats": ("token_stats", f"({_HEAD}, str spec, {_MORE}) -> Tensor"),
+    "token_stats_grad": (
+        "token_stats",
+        f"({_HEAD}, Tensor stats, Tensor grad, bool[] wanted, str spec, {_MORE})"
+        " -> (Tensor, Tensor, Tensor)",
+    ),
+    "total_log_prob": (
+        "token_stats",
+        f"({_HEAD}, bool[] wanted, str spec, {_MORE}) -> (Tensor, Tensor, Tensor, Tensor)",
+    ),
+}
+
+
+class Rules(NamedTuple):
+    compute: Callable[..., Any]
+    fake: Callable[..., Any]
+    differentiate: Callable[..., Any]  # runs the op under autograd
+
+
+RULES: dict[str, Rules] = {}
 _library = torch.library.Library("fxprecision", "FRAGMENT")
 
 
-def define(
-    schema: str,
-    compute: Callable[..., Any],
-    fake: Callable[..., Any],
-    save: Callable[..., None] | None = None,
-    backward: Callable[..., Any] | None = None,
-) -> Any:
-    """Register an op and return it. `torch.library.custom_op` costs several times more a call.
+def _by_rule(name: str, kind: int, *arguments: Any) -> Any:
+    if name not in RULES:
+        importlib.import_module(f"fxprecision.ops.{_SCHEMAS[name][0]}")
+    return RULES[name][kind](*arguments)
 
-    An op with a backward rule also gets the overload `inference`, which has none and so skips the
-    Python autograd layer: at one token that layer costs more than the router it wraps.
+
+def _register(name: str, signature: str) -> None:
+    """`torch.library.custom_op` would cost several times more a call.
+
+    The overload `inference` has no autograd rule: at one token that layer of Python costs more
+    than the router that it wraps.
     """
-    name, signature = schema.split("(", 1)
-    for overload in (name, f"{name}.inference") if backward else (name,):
-        _library.define(f"{overload}({signature}", tags=(torch.Tag.pt2_compliant_tag,))
+    compute, fake, differentiate = (functools.partial(_by_rule, name, kind) for kind in range(3))
+    for overload in (name, f"{name}.inference"):
+        _library.define(overload + signature, tags=(torch.Tag.pt2_compliant_tag,))
         _library.impl(overload, compute, "CompositeExplicitAutograd")
         torch.library.register_fake(f"fxprecision::{overload}", fake, lib=_library)
-    if backward:
-        torch.library.register_autograd(
-            f"fxprecision::{name}", backward, setup_context=save, lib=_library
-        )
-        _library.impl(f"{name}.inference", torch.library.fallthrough_kernel, "Autograd")
-    return getattr(torch.ops.fxprecision, name).default
+    _library.impl(name, differentiate, "Autograd")
+    _library.impl(f"{name}.inference", torch.library.fallthrough_kernel, "Autograd")
 
 
-def cheapest(op: Any) -> Any:
-    """Return `op`, or its `inference` overload in eager code with gradients off."""
-    full = torch.is_grad_enabled() or torch.compiler.is_compiling()  # a graph may be trained
-    return op if full else op.overloadpacket.inference
+for _name, (_, _signature) in _SCHEMAS.items():
+    _register(_name, _signature)

@@ -5,47 +5,64 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fxprecision import torch_private
 from fxprecision.ir import dtypes, steps
-from fxprecision.ir.spec import Routing, Spec, decode
-from fxprecision.kernels import dispatch, reference, softmax_stats
+from fxprecision.ir.spec import Spec, decode
+from fxprecision.kernels import dispatch, reference
+from fxprecision.kernels.tails.route import routing_of
 from fxprecision.ops import gemm, witness
-from fxprecision.ops.library import define
-
-MAX_EXPERTS = 4096  # one program holds a token's every score
+from fxprecision.ops.rules import define
 
 
-def objection(routing: Routing, experts: int) -> str | None:
-    """Return why the kernels cannot route among `experts` in this way, if they cannot."""
-    if experts > MAX_EXPERTS:
-        return f"{experts} experts are more than the limit of {MAX_EXPERTS}"
-    if not 1 <= routing.top_k <= experts:
-        return f"top_k must be from 1 to the {experts} experts, got {routing.top_k}"
-    if routing.groups < 1 or experts % routing.groups or routing.groups > 64:
-        return f"groups must divide the {experts} experts and be at most 64, got {routing.groups}"
-    if not 1 <= routing.top_groups <= routing.groups:
-        return f"top_groups must be from 1 to {routing.groups}, got {routing.top_groups}"
-    if not 1 <= routing.group_top <= experts // routing.groups:
-        return f"a group of {experts // routing.groups} has no best {routing.group_top}"
-    return None
+def faults_in(ids: Tensor, experts: int) -> dict[str, Tensor]:
+    """Return each way in which given ids can be wrong, with the tokens that it is true of."""
+    ordered = ids.sort(-1).values
+    return {
+        f"an id outside the {experts} experts": ((ids < -1) | (ids >= experts)).any(-1),
+        "-1 in only some of its slots": (ids < 0).any(-1) & (ids >= 0).any(-1),
+        "a repeated id": ((ordered.diff() == 0) & (ordered[..., 1:] >= 0)).any(-1),
+    }
+
+
+def _check_ids(ids: Tensor, experts: int) -> None:
+    for fault, tokens in faults_in(ids, experts).items():
+        if not ids.is_cpu:
+            torch_private.assert_on_device(~tokens.any(), f"a token has {fault}")
+        elif tokens.any():
+            token = int(tokens.nonzero()[0])
+            raise ValueError(f"token {token} has {fault}: {ids[token].tolist()}")
 
 
 def _compute(
-    x: Tensor, weight: Tensor, bias: Tensor | None, selection_bias: Tensor | None, spec: str
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    selection_bias: Tensor | None,
+    spec: str,
+    given: Tensor | None = None,
 ) -> tuple[Tensor, ...]:
-    gemm.check_operands(x, weight, bias, selection_bias)
+    if x.dim() != 2 or given is not None:
+        dispatch.check_storage(x, given)
     if witness.watchers:
         witness.note(weight, spec)
-    results = dispatch.run("route", spec, gemm.as_rows(x), weight, bias, selection_bias)
+    if given is not None:
+        _check_ids(given := gemm.as_rows(given), len(weight))
+    operands = {"bias": bias, "selection_bias": selection_bias, "given": given}
+    results = dispatch.run("route", spec, gemm.as_rows(x), weight, **operands)
     return results if x.dim() == 2 else tuple(gemm.with_rows_of(x, r) for r in results)
 
 
 def _fake(
-    x: Tensor, weight: Tensor, bias: Tensor | None, selection_bias: Tensor | None, spec: str
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    selection_bias: Tensor | None,
+    spec: str,
+    given: Tensor | None = None,
 ) -> tuple[Tensor, ...]:
-    gemm.check_operands(x, weight, bias, selection_bias)
-    decoded, lead = decode(spec), x.shape[:-1]
-    routing = decoded.routing
-    assert routing is not None
+    decoded = gemm.check("route", spec, x, weight, bias=bias, selection_bias=selection_bias)
+    lead = x.shape[:-1]
+    routing = routing_of(decoded)
     width = weight.shape[0] if routing.keep_logits else 0
     return (
         x.new_empty((*lead, routing.top_k), dtype=dtypes.BY_NAME[routing.out_dtype]),
@@ -64,9 +81,8 @@ def _backward(ctx: Any, g_weights: Tensor, _: Tensor, g_logits: Tensor) -> tuple
     """The ids are those of the forward pass; only the logits are computed again."""
     x, weight, bias, selection_bias, ids = ctx.saved_tensors
     spec: Spec = ctx.spec
-    routing = spec.routing
-    assert routing is not None
-    raw = gemm.linear(x, weight, None, softmax_stats.raw_spec(spec).encode())
+    routing = routing_of(spec)
+    raw = gemm.product(spec.raw(), x, weight)
     logits = steps.run(spec.steps, raw, bias)
     chosen = reference.chosen_values(routing, logits, selection_bias, ids)
     g_chosen, _none = steps.pull_back(routing.final, g_weights.to(chosen.dtype), chosen)
@@ -80,14 +96,7 @@ def _backward(ctx: Any, g_weights: Tensor, _: Tensor, g_logits: Tensor) -> tuple
     g_selection = None
     if selection_bias is not None and at_bias is not None and ctx.needs_input_grad[3]:
         g_selection = gemm.as_rows(at_bias).sum(0).to(selection_bias.dtype)
-    return *gemm.gradients(spec, grad, x, weight, bias, ctx.needs_input_grad), g_selection, None
+    return *gemm.gradients(spec, grad, x, weight, bias, ctx.needs_input_grad), g_selection
 
 
-route = define(
-    "route(Tensor x, Tensor weight, Tensor? bias, Tensor? selection_bias, str spec)"
-    " -> (Tensor, Tensor, Tensor)",
-    _compute,
-    _fake,
-    _save,
-    _backward,
-)
+route = define("route", _compute, _fake, _save, _backward)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fxprecision.kernels import softmax_stats
 from fxprecision.ops import gemm
-from fxprecision.ops.library import cheapest
+from fxprecision.ops.rules import entry
 from fxprecision.ops.token_stats import token_stats
 
 
@@ -93,7 +93,7 @@ def _from_local(local: Tensor, mesh: Any, placements: list[Any], shape: tuple[in
 def linear(x: Any, weight: Any, bias: Any, spec: str) -> Tensor:
     """`fxprecision::linear` for plain tensors and DTensors alike."""
     if not is_sharded(weight):
-        return cheapest(gemm.linear)(x, weight, bias, spec)
+        return entry(gemm.linear)(x, weight, bias, spec)
     from torch.distributed.tensor import Shard
 
     x, *shards = _locals(x, weight, bias)
@@ -103,13 +103,13 @@ def linear(x: Any, weight: Any, bias: Any, spec: str) -> Tensor:
     return _from_local(gemm.linear(*shards, spec), weight.device_mesh, placements, shape)
 
 
-def stats(x: Any, weight: Any, bias: Any, labels: Tensor, spec: str) -> Tensor:
+def stats(x: Any, weight: Any, bias: Any, labels: Tensor, spec: str, *more: Any) -> Tensor:
     """`fxprecision::token_stats` over the whole vocabulary, as a plain tensor [4, tokens].
 
     Ranks exchange four numbers for each token. Every rank holds all of x and of the labels.
     """
     if not is_sharded(weight):
-        return token_stats(gemm.as_rows(x), weight, bias, labels, spec)
+        return entry(token_stats)(gemm.as_rows(x), weight, bias, labels, spec, *more)
     mesh, x = weight.device_mesh, replicated(x, weight)
     if (reason := objection(x, weight, bias)) is not None:
         raise ValueError(f"cannot compute log-probs of this head: {reason}")
@@ -120,6 +120,6 @@ def stats(x: Any, weight: Any, bias: Any, labels: Tensor, spec: str) -> Tensor:
             chunk = -(-size // mesh.size(axis))
             start = min(size, chunk * mesh.get_local_rank(axis))
             first, size, parts = first + start, min(chunk, size - start), parts * mesh.size(axis)
-    local = token_stats(gemm.as_rows(rows), shard, shard_bias, labels - first, spec)
+    local = token_stats(gemm.as_rows(rows), shard, shard_bias, labels - first, spec, *more)
     placed = _from_local(local[None], mesh, list(weight.placements), (parts, *local.shape))
     return softmax_stats.merge(placed.full_tensor())

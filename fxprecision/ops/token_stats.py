@@ -1,4 +1,4 @@
-"""`fxprecision::token_stats`: what log-probs and entropy need of a head, with no logits stored."""
+"""The ops of log-probs and losses, which store no logits."""
 
 from typing import Any
 
@@ -6,46 +6,57 @@ import torch
 from torch import Tensor
 
 from fxprecision import torch_private
-from fxprecision.ir.spec import decode
-from fxprecision.kernels import dispatch, softmax_stats
+from fxprecision.ir import dtypes
+from fxprecision.ir.spec import Spec
+from fxprecision.kernels import dispatch, losses
+from fxprecision.kernels.losses import Head
+from fxprecision.kernels.tails.stats import dtype_of
 from fxprecision.ops import gemm, witness
-from fxprecision.ops.library import define
+from fxprecision.ops.rules import define, entry
 
 
-def _compute(x: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, spec: str) -> Tensor:
-    _check(x, weight, bias, labels)
-    if witness.watchers:
-        witness.note(weight, spec)
-    return dispatch.run("stats", spec, x, weight, bias, labels)
-
-
-def _check(x: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor) -> None:
-    gemm.check_operands(x, weight, bias)
+def _checked(spec: str, head: Head) -> Spec:
+    x, weight, bias, labels, active, per_token = head
     if x.dim() != 2 or labels.shape != x.shape[:1] or labels.device != x.device:
         raise ValueError(f"expected one label on {x.device} for each row of x")
+    if active is not None and (active.shape, active.dtype) != (labels.shape, torch.bool):
+        raise ValueError("expected one bool for each token, to say whether it counts")
+    return gemm.check("stats", spec, x, weight, bias=bias, labels=labels, per_token=per_token)
 
 
-def _fake(x: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, spec: str) -> Tensor:
-    _check(x, weight, bias, labels)
-    wide = decode(spec).out_dtype == "float64"
-    return x.new_empty((4, x.shape[0]), dtype=torch.float64 if wide else torch.float32)
+def _stats(x: Tensor, weight: Tensor, bias: Any, labels: Tensor, spec: str, *more: Any) -> Tensor:
+    if witness.watchers:
+        witness.note(weight, spec)
+    head = Head(x, weight, bias, labels, *more)
+    return losses.stats(_checked(spec, head), head)
 
 
-def _compute_grad(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    labels: Tensor,
-    stats: Tensor,
-    grad: Tensor,
-    wanted: list[bool],
-    spec: str,
-) -> tuple[Tensor, ...]:
-    operands = (x, weight, bias, labels)
-    kernels = (dispatch.linear, dispatch.stats_grad)
-    return tuple(
-        softmax_stats.backward_by_tiles(*kernels, decode(spec), operands, stats, grad, wanted)
-    )
+def _fake_stats(
+    x: Tensor, weight: Tensor, bias: Any, labels: Tensor, spec: str, *more: Any
+) -> Tensor:
+    decoded = _checked(spec, Head(x, weight, bias, labels, *more))
+    return x.new_empty((4, x.shape[0]), dtype=dtype_of(decoded))
+
+
+def _save_stats(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.save_for_backward(*inputs[:4], output, *inputs[5:])
+    ctx.spec = inputs[4]
+
+
+def _stats_backward(ctx: Any, grad: Tensor) -> list[Tensor | None]:
+    saved, wanted = ctx.saved_tensors, [bool(flag) for flag in ctx.needs_input_grad[:3]]
+    grads = entry(token_stats_grad)(*saved[:5], grad, wanted, ctx.spec, *saved[5:])
+    return [g if w else None for g, w in zip(grads, wanted, strict=True)]
+
+
+def _grad(*arguments: Any) -> tuple[Tensor, ...]:
+    stats, grad, wanted, spec = arguments[4:8]
+    head = Head(*arguments[:4], *arguments[8:])
+    decoded = _checked(spec, head)
+    if not stats.shape == grad.shape == (4, len(head.x)) or len(wanted) != 3:
+        raise ValueError(f"expected statistics and their gradient as [4, {len(head.x)}]")
+    dispatch.check_storage(stats, grad)
+    return losses.gradients(decoded, head, stats, grad, wanted)
 
 
 def _fake_grad(x: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any) -> tuple[Tensor, ...]:
@@ -54,18 +65,47 @@ def _fake_grad(x: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any) -> tu
     return tuple(t.new_empty(t.shape if w else 0) for t, w in zip(likes, wanted, strict=True))
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.save_for_backward(*inputs[:4], output)
-    ctx.spec = inputs[4]
+def _total(*arguments: Any) -> tuple[Tensor, ...]:
+    (wanted, spec), head = arguments[4:6], Head(*arguments[:4], *arguments[6:])
+    if witness.watchers:
+        witness.note(head.weight, spec)
+    return losses.total_with_gradients(_checked(spec, head), head, wanted)
 
 
-def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    wanted = [bool(flag) for flag in ctx.needs_input_grad[:3]]
-    grads = token_stats_grad(*ctx.saved_tensors, grad, wanted, ctx.spec)
-    return *(g if w else None for g, w in zip(grads, wanted, strict=True)), None, None
+def _fake_total(*arguments: Any) -> tuple[Tensor, ...]:
+    (wanted, spec), head = arguments[4:6], Head(*arguments[:4], *arguments[6:])
+    decoded, shapes = _checked(spec, head), (head.x.shape, head.weight.shape, head.weight.shape[:1])
+    wide = dtypes.BY_NAME[decoded.accumulate]
+    grads = [
+        head.x.new_empty(s if w else 0, dtype=wide) for s, w in zip(shapes, wanted, strict=True)
+    ]
+    return head.x.new_empty((), dtype=dtype_of(decoded)), *grads
+
+
+def _save_total(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+    ctx.save_for_backward(*output[1:])
+    ctx.mark_non_differentiable(*output[1:])
+    ctx.set_materialize_grads(False)
+    pairs = zip(inputs[:3], inputs[4], strict=True)
+    ctx.dtypes = [operand.dtype if wanted else None for operand, wanted in pairs]
+
+
+def _total_backward(ctx: Any, grad: Tensor | None, *_: Any) -> list[Tensor | None]:
+    pairs = zip(ctx.dtypes, ctx.needs_input_grad, strict=False)
+    if torch.is_grad_enabled() or any(needed and dtype is None for dtype, needed in pairs):
+        raise NotImplementedError(
+            "fxprecision's fused loss takes its gradients in the forward pass, so it has no "
+            "second derivative, and none for an operand that was frozen when it was compiled"
+        )
+    return [
+        (unit * grad).to(dtype) if dtype and grad is not None else None
+        for unit, dtype in zip(ctx.saved_tensors, ctx.dtypes, strict=True)
+    ]
 
 
 def _check_labels(labels: Tensor, size: int, ignore_index: int | None) -> Tensor:
+    dispatch.check_storage(labels)
+    labels = labels.to(torch.int64, copy=True, memory_format=torch.contiguous_format)
     bad = (labels < 0) | (labels >= size)
     if ignore_index is not None:
         bad &= labels != ignore_index
@@ -73,26 +113,29 @@ def _check_labels(labels: Tensor, size: int, ignore_index: int | None) -> Tensor
         torch_private.assert_on_device(~bad.any(), f"a label is outside the vocabulary of {size}")
     elif bad.any():
         raise IndexError(f"label {int(labels[bad][0])} is outside the vocabulary of {size}")
-    return labels.to(torch.int64, copy=True, memory_format=torch.contiguous_format)
+    return labels
 
 
-# Returns the statistics of `softmax_stats` as [4, tokens]. A label may lie in another shard.
-token_stats = define(
-    "token_stats(Tensor x, Tensor weight, Tensor? bias, Tensor labels, str spec) -> Tensor",
-    _compute,
-    _fake,
-    _save,
-    _backward,
-)
-token_stats_grad = define(
-    "token_stats_grad(Tensor x, Tensor weight, Tensor? bias, Tensor labels, Tensor stats,"
-    " Tensor grad, bool[] wanted, str spec) -> (Tensor, Tensor, Tensor)",
-    _compute_grad,
-    _fake_grad,
-)
+def _check_temperature(temperature: Tensor) -> Tensor:
+    valid = (temperature > 0) & temperature.isfinite()
+    if not temperature.is_cpu:
+        torch_private.assert_on_device(valid.all(), "a temperature is not positive and finite")
+    elif not valid.all():
+        wrong = float(temperature[~valid][0])
+        raise ValueError(f"each temperature must be positive and finite, got {wrong}")
+    return temperature.new_zeros(())
+
+
+# Returns the statistics of `softmax_stats` as [4, tokens].
+token_stats = define("token_stats", _stats, _fake_stats, _save_stats, _stats_backward)
+token_stats_grad = define("token_stats_grad", _grad, _fake_grad)
+# Returns the sum of the labels' log-probs, then the `wanted` gradients that its backward scales.
+total_log_prob = define("total_log_prob", _total, _fake_total, _save_total, _total_backward)
 # An op, so that the check survives compilation and costs a GPU no synchronisation.
 checked_labels = define(
-    "checked_labels(Tensor labels, int size, int? ignore_index) -> Tensor",
+    "checked_labels",
     _check_labels,
     lambda labels, size, ignore_index: labels.new_empty(labels.shape, dtype=torch.int64),
 )
+# Returns 0, for the caller to add.
+checked_temperature = define("checked_temperature", _check_temperature, lambda t: t.new_zeros(()))

@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from fxprecision.ir import dtypes
-from fxprecision.ir.spec import Spec, cast_step
+from fxprecision.ir.spec import Spec
+from fxprecision.ir.steps import cast_step
 from fxprecision.policy.model import Rule
 from fxprecision.semantics import calls
 from fxprecision.semantics.calls import Call

@@ -13,6 +13,7 @@ from fxprecision.ir import dtypes
 from fxprecision.ir.spec import Spec, decode
 from fxprecision.semantics import calls
 from fxprecision.semantics.calls import Call
+from fxprecision.torch_private import statically_known_true
 
 FIRM_CAST = "fxprecision::cast"
 _PURE = frozenset().union(
@@ -81,13 +82,25 @@ def insert(before: Node, target: Any, args: tuple[Any, ...], value: Any) -> Node
     return node
 
 
+def _spec_position(op: Node) -> int:
+    return next(i for i, arg in enumerate(op.args) if isinstance(arg, str) and arg[:1] == "{")
+
+
 def spec_of(op: Node) -> Spec:
-    """Return the spec of one of our ops, whose last argument it always is."""
-    return decode(op.args[-1])  # type: ignore[arg-type]
+    """Return the spec of one of our ops."""
+    return decode(op.args[_spec_position(op)])  # type: ignore[arg-type]
 
 
 def set_spec(op: Node, spec: Spec) -> None:
-    op.update_arg(len(op.args) - 1, spec.encode())
+    op.update_arg(_spec_position(op), spec.encode())
+
+
+def detached(value: Any, before: Node) -> Any:
+    """Return `value` cut off from its gradient, if it has one."""
+    tensor = tensor_of(value)
+    if tensor is None or not tensor.requires_grad:
+        return value
+    return insert(before, "detach", (value,), tensor.detach())
 
 
 def graphs_in(module: GraphModule) -> list[Graph]:
@@ -239,6 +252,16 @@ def replay(view: Node, source: Node, before: Node, value: Any, last: int | None 
         if last is not None and sizes[-1] != -1:
             sizes[-1] = last
         return insert(before, "reshape", (source, sizes), value)
+    if call.name == "squeeze":  # the new source may have other axes of size 1, such as top-1's
+        old, new = tensor_of(call.args[0]).shape[:-1], list(tensor_of(view).shape[:-1])
+        axes = []
+        for axis, size in enumerate(old):
+            is_one = statically_known_true(size == 1)
+            if is_one and not (new and statically_known_true(new[0] == 1)):
+                axes.append(axis)
+            else:
+                del new[0]
+        return insert(before, "squeeze", (source, tuple(axes)), value) if axes else source
     node = insert(before, view.target, (source, *view.args[1:]), value)
     node.kwargs = view.kwargs
     return node

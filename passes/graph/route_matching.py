@@ -6,7 +6,8 @@ from typing import Any
 from torch.fx import Node
 
 from fxprecision.ir import dtypes
-from fxprecision.ir.spec import Routing, Step, Steps, cast_step
+from fxprecision.ir.spec import Routing
+from fxprecision.ir.steps import Step, Steps, cast_step
 from fxprecision.passes.graph import nodes
 from fxprecision.passes.graph.nodes import call_of, tensor_of, width
 from fxprecision.passes.graph.step_matching import link_of, number, simplified

@@ -8,11 +8,12 @@ from torch.fx import Node
 
 from fxprecision import torch_private
 from fxprecision.ir import dtypes
-from fxprecision.ir.spec import BIAS, Step, Steps, cast_step
+from fxprecision.ir.steps import BIAS, TOKEN, Step, Steps, cast_step
 from fxprecision.passes.graph import nodes
 from fxprecision.passes.graph.nodes import call_of, tensor_of, width
 from fxprecision.semantics import calls
 from fxprecision.semantics.calls import Call
+from fxprecision.torch_private import statically_known_true
 
 
 class Link(NamedTuple):
@@ -116,11 +117,59 @@ def views_rows(node: Node) -> bool:
             return False
         reaches_last = Ellipsis in index or sum(i is not None for i in index) == rank
         return not reaches_last or index[-1] is Ellipsis or index[-1] == slice(None)
+    if call.name in ("slice", "select") and calls.along_last(call, rank):
+        return False
     if call.name in ("view", "reshape"):
         return all(tensor_of(v) is None for v in calls.operands(call)[1:]) and not any(
             isinstance(nodes.value_of(v), torch.Size) for v in calls.operands(call)
         )
-    return call.name in ("flatten", "squeeze", "unsqueeze")
+    return call.name in ("slice", "select", "flatten", "squeeze", "unsqueeze")
+
+
+def column_slice(node: Node) -> tuple[slice | None, tuple[Any, ...] | None]:
+    """Return the run of columns that `node` keeps, and the index that it puts on the rows."""
+    call = call_of(node)
+    source = call.args[0] if call.args else None
+    if not nodes.is_float(source) or not width(node) or not width(source):
+        return None, None
+    if (
+        width(node) >= width(source)
+        or tensor_of(source).requires_grad > tensor_of(node).requires_grad
+    ):  # type: ignore[operator]
+        return None, None
+    rank, rows = tensor_of(source).dim(), None
+    if call.name in ("narrow", "slice") and calls.along_last(call, rank):
+        start = calls.argument(call, 2, "start") or 0
+        step = calls.argument(call, 4, "step", 1)
+    elif call.name == "getitem":
+        index = call.args[1] if isinstance(call.args[1], tuple) else (call.args[1],)
+        plain = all(i is None or i is Ellipsis or isinstance(i, int | slice) for i in index)
+        reaches_last = Ellipsis in index or sum(i is not None for i in index) == rank
+        if not (plain and reaches_last and isinstance(index[-1], slice)):
+            return None, None
+        start, step = index[-1].start or 0, index[-1].step or 1
+        if any(i not in (Ellipsis, slice(None)) for i in index[:-1]):
+            rows = (*index[:-1], slice(None))
+    else:
+        return None, None
+    if not isinstance(start, int) or step != 1:
+        return None, None
+    start %= width(source)  # type: ignore[operator]
+    return slice(start, start + width(node)), rows  # type: ignore[operator]
+
+
+def token_step(node: Node, source: Node) -> tuple[Step, Node] | None:
+    """Read `node` as scaling or shifting `source` by a tensor with one value for each token."""
+    call = call_of(node)
+    if call.name not in ("add", "mul", "div") or len(call.args) != 2 or call.kwargs:
+        return None
+    first, other = call.args[::-1] if call.args[1] is source and call.name != "div" else call.args
+    if first is not source or not nodes.is_float(other) or width(other) not in (None, 1):
+        return None
+    same = tensor_of(node).dtype == tensor_of(source).dtype
+    same = same and statically_known_true(tensor_of(node).numel() == tensor_of(source).numel())
+    each = tensor_of(other).dim() == 0 or width(other) == 1
+    return (Step(call.name, TOKEN), other) if same and each else None
 
 
 def simplified(steps: Steps, dtype: torch.dtype) -> Steps:

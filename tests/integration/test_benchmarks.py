@@ -19,20 +19,29 @@ def test_the_gpu_check_on_small_cpu_sizes(tmp_path):
     )
     results = json.loads((tmp_path / "out.json").read_text())
     assert done.stdout.count("passed: ") == len(gpu_tests.ANY_DEVICE)
-    assert len({row["work"] for row in results["rows"]}) == 6
+    assert len({row["work"] for row in results["rows"]}) == 8
     assert {target["status"] for target in results["targets"]} == {"not run"}
     assert all(row["rivals"]["fxprecision"]["error"] < BOUND for row in results["rows"][:5])
     assert "| router, small" in (tmp_path / "out.md").read_text()
 
-    for row in results["rows"]:  # the GPU's own rival, so that every target can be worked out
-        row["rivals"]["mm(out_dtype=)"] = row["rivals"]["fxprecision"]
-        for figures in row["rivals"].values():
-            figures["peak_bytes"] = 1
-    rows = results["rows"] + [{**row, "tokens": 4096} for row in results["rows"]]
-    assert {runner.judge(target, rows)["status"] for target in gpu_check.TARGETS} <= {
-        "met",
-        "missed",
-    }
+    assert {row["rivals"]["fxprecision"]["kernel"] for row in results["rows"]} == {"C++"}
+
+    def statuses(ours):
+        """With every rival at 1, and our figures at `ours`, on rows of every size."""
+        rows = [{**row, "tokens": tokens} for row in results["rows"] for tokens in (4, 4096)]
+        for row in rows:
+            names = [*row["rivals"], "mm(out_dtype=)"]
+            levels = {name: ours if name.startswith("fxprecision") else 1 for name in names}
+            if "fxprecision, batch-invariant" in levels:
+                levels["fxprecision, batch-invariant"] = ours * max(1, ours)
+            figures = ("wall_us", "peak_bytes", "error")
+            row["rivals"] = {
+                k: dict.fromkeys(figures, v) | {"kernel": ""} for k, v in levels.items()
+            }
+            row["memory_floor_us"] = 1
+        return {runner.judge(target, rows)["status"] for target in gpu_check.TARGETS}
+
+    assert (statuses(1e-9), statuses(10)) == ({"met"}, {"missed"})
 
 
 def test_a_target_is_missed_if_any_row_misses():

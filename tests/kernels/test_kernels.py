@@ -7,9 +7,10 @@ import torch
 import torch.nn.functional as F
 
 import fxprecision
-from fxprecision.ir.spec import BIAS, Routing, Spec, Step
-from fxprecision.kernels import dispatch
-from fxprecision.kernels.gpu import launch, source, tiles
+from fxprecision.ir.spec import Routing, Spec
+from fxprecision.ir.steps import BIAS, Step
+from fxprecision.kernels.gpu import cards, launch, source, tiles
+from fxprecision.kernels.problem import Problem
 from tests.support.helpers import BF16, BOUND, FP16, FP32, error, exact, randn
 
 pytestmark = pytest.mark.filterwarnings("ignore:.* encountered in :RuntimeWarning")  # NumPy's
@@ -43,20 +44,27 @@ def test_the_cpu_kernel_across_its_blocks(shape):
         bias = randn(len(weight))
         got = fxprecision.linear(x, weight, bias, scale=0.5)
         assert error(got, exact(x, weight, bias) / 2) < BOUND
+        for left, right in ((x.T.contiguous().T, weight), (x, weight.T.contiguous().T)):
+            assert error(fxprecision.linear(left, right), exact(x, weight)) < BOUND
 
 
 @pytest.mark.parametrize("w_dtype", [BF16, FP32], ids=str)
-@pytest.mark.parametrize("tokens", [3, 70])
+@pytest.mark.parametrize("tokens", [3, 19, 70])
 def test_every_candidate_tile(triton_device, tokens, w_dtype):
     x, weight = operands(tokens, 12, 2880, triton_device, BF16, w_dtype)
-    problem = dispatch.problem_of("store", Spec(), x, weight, None)
-    card = launch.card_of(x.device)
-    kinds = {(t.family, t.splits > 1, t.weight_first): t for t in tiles.candidates(problem, card)}
+    problem = Problem.of("store", Spec(), x, weight, {})
+    card = cards.card_of(x.device)
+    kinds = {
+        (t.family, t.splits > 1, t.weight_first, t.m > 1): t
+        for t in tiles.candidates(problem, card)
+    }
     kinds["tiled"] = tiles.Tile("dot", 64, 16, 64, stages=2)
+    if w_dtype == BF16 and card.generation() == 90:
+        kinds["TMA"] = tiles.Tile("dot", 64, 16, 64, stages=2, tma=True)
     for tile in kinds.values():
-        assert error(launch.build(problem, tile, card)(x, weight, None), exact(x, weight)) < BOUND
+        assert error(launch.build(problem, tile, card)(x, weight, {}), exact(x, weight)) < BOUND
     assert any(tile.splits > 1 for tile in kinds.values())
-    assert any(tile.family == "fma" for tile in kinds.values()) == (tokens == 3)
+    assert any(tile.family == "fma" for tile in kinds.values()) == (tokens < 70)
 
 
 @pytest.mark.parametrize("scale", [1e-3, 1.0, 100.0])
@@ -230,13 +238,13 @@ def test_batch_invariance_bit_for_bit(kernel_on, w_dtype):
 @pytest.mark.parametrize("w_dtype", [BF16, FP32], ids=str)
 def test_invariant_tiles_for_every_token_count_give_the_same_bits(triton_device, w_dtype):
     x, weight = operands(33, 40, 700, triton_device, BF16, w_dtype)
-    card, found = launch.card_of(x.device), {}
+    card, found = cards.card_of(x.device), {}
     for tokens in (1, 64, 16384):
-        problem = dispatch.problem_of(
-            "store", Spec(batch_invariant=True), x[:1].expand(tokens, -1), weight, None
+        problem = Problem.of(
+            "store", Spec(batch_invariant=True), x[:1].expand(tokens, -1), weight, {}
         )
         for tile in tiles.candidates(problem, card)[:2]:
-            found[tile] = launch.build(problem, tile, card)(x, weight, None)
+            found[tile] = launch.build(problem, tile, card)(x, weight, {})
     assert {tile.splits > 1 for tile in found} == {True, False}
     assert all(torch.equal(result, next(iter(found.values()))) for result in found.values())
 
@@ -248,17 +256,16 @@ def test_offsets_are_64_bit_for_16384_by_151936_logits(triton_device):
         t.expand(size, -1)
         for t, size in zip(operands(1, 1, 16, triton_device), (m, n), strict=True)
     )
-    problem = dispatch.problem_of("store", Spec(), x, weight, None)
-    tile = tiles.candidates(problem, tiles.CARDS["sm_90"])[0]
-    last = (m // tile.m) * (n // tile.n) - 1
+    problem = Problem.of("store", Spec(), x, weight, {})
+    tile = tiles.Tile("dot", 128, 128, 64, warps=8)
     first_row = m - tile.m
     assert first_row * n > 2**31
-    text = source.generate(problem, tile).replace(
-        "tl.program_id(0)", f"(tl.program_id(0) + {last})"
+    text = source.generate(problem, tile, cards.INTERPRETER).replace(
+        "loops.place(M, N, 128, 128)", f"tl.program_id(0) + {first_row}, {n - tile.n}"
     )
     text = text.replace("OUT + rows * N", f"OUT + (rows * N - {first_row * n})")
     out = torch.zeros(tile.m, n, device=triton_device)
-    launch.load(text).gemm[(1,)](x, weight, None, out, m, n, 16, 0, 1, 0, 1, num_warps=tile.warps)
+    launch.load(text).gemm[(1,)](x, weight, out, m, n, 16, 0, 1, 0, 1, num_warps=tile.warps)
     assert error(out[:, -tile.n :], exact(x[: tile.m], weight[: tile.n])) < BOUND
     assert not out[:, : -tile.n].any()
 

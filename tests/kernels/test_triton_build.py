@@ -11,7 +11,7 @@ pytest.importorskip("triton")
 _ROWS = (
     r"(deepseek-v3/router(-invariant)?/fp32|granite.*/router/bf16"
     r"|gpt-oss.*/(router/bf16|router-backward/fp32/x)"
-    r"|gemma.*/(head|log-probs.*|head-backward/x))/M=(1|4096)$"
+    r"|gemma.*/(head|log-probs.*|loss|loss-backward/fp32/.*|head-backward/x))/M=(1|4096)$"
 )
 
 
@@ -26,63 +26,87 @@ def test_kernels_build_within_each_cards_limits(target):
     for row in rows:
         assert (row["spill_bytes"], row["uses_tf32"]) == (0, False), row
         assert row["shared_bytes"] <= row["shared_limit"]
-        if row["name"].endswith("M=4096"):
+        if row["name"].endswith("M=4096") and row["tile"] != "one row":
             assert row["mma"] == "wgmma" if target == "sm_90" else row["mma"]
 
 
-_PTX = """
-import re, sys
-from benchmarks import kernel_report
-from fxprecision.kernels.gpu import source
+def test_what_the_sm_90_machine_code_shows():
+    wanted = (
+        r"(deepseek-v3/(router/bf16|log-probs)/M=(1|4096)$"
+        r"|granite.*/(head-backward|loss-backward/fp32)/weight/M=4096"
+        r"|mixtral/router-backward/bf16/weight/M=4096)"
+    )
+    report = python("-m", "benchmarks.kernel_report", "--json", "--only", wanted).stdout
+    rows = {row["name"]: row for row in json.loads(report)}
+    for name in ("deepseek-v3/router/bf16/M=4096", "deepseek-v3/log-probs/M=4096"):
+        assert rows[name]["wgmma_in_flight"] is True
+    decode = [rows[f"deepseek-v3/router/bf16/M=1{part}"] for part in ("", "/finish")]
+    assert [(row["launches"], row["dependent_launch"]) for row in decode] == [(2, True)] * 2
+    gradients = [row for name, row in rows.items() if name.endswith("/weight/M=4096")]
+    assert [row["copy_bits"] for row in gradients] == [[128]] * 3
 
-case = next(c for c in kernel_report.cases() if c.name == "deepseek-v3/head/M=4096")
-generate = source.generate
-for form in (r"\\g<0>", r"acc += \\1"):
-    source.generate = lambda *a: re.sub(r"acc = tl.fma\\((.*), 1.0, acc\\)", form, generate(*a))
-    _, tile, binary = next(kernel_report.compiled(case, "sm_90"))
-    adds = re.findall(r"\\b(?:fma|add)(?:\\.rn)?\\.f32\\b", binary.asm["ptx"])
-    print(len(adds) / (tile.m * tile.n / tile.warps / 32))
+
+_SASS = """
+import dataclasses
+from benchmarks import binaries, kernel_report
+from fxprecision.kernels.gpu import tiles
+
+cases, candidates = {c.name: c for c in kernel_report.cases()}, tiles.candidates
+for name, flush in (("head", 4), ("head", 0), ("router-gemm/fp32", 0)):
+    tiles.candidates = lambda *a: [dataclasses.replace(candidates(*a)[0], flush=flush)]
+    _, tile, binary = next(kernel_report.compiled(cases[f"deepseek-v3/{name}/M=4096"], "sm_90"))
+    loop = binaries.main_loop(binaries.sass(binary))
+    adds = sum(text.startswith(("FADD", "FFMA")) for text in loop)
+    adds -= 3 * tile.n * tile.k / tile.warps / 32 * ("fp32" in name)  # the split's own
+    print(adds / (tile.m * tile.n / tile.warps / 32))
 """
 
 
 def test_partial_sums_leave_the_tensor_core():
-    """Each accumulator register gets an fp32 add; written as `+=`, Triton would fold it away."""
-    promoted, folded = map(float, python("-c", _PTX).stdout.split())
-    assert promoted >= 1
-    assert folded == 0
+    """Each accumulator register gets a true fp32 add inside the loop, unless the flush is off."""
+    flushed, never, split = map(float, python("-c", _SASS).stdout.split())
+    assert (flushed, never, split) == (1, 0, 1)
 
 
 _LAUNCHES = """
 import torch
 from benchmarks import absent_gpu, kernel_report, launch_cost
 from fxprecision.ir.spec import Routing, Spec
+from fxprecision.kernels.gpu import cards, selfcheck
 
 def launched(call, *arguments):
+    absent_gpu.launches.clear()
     call(*arguments)
     described = lambda a: (a.shape, a.dtype) if isinstance(a, torch.Tensor) else a
     return [(binary, grid, [*map(described, given)]) for binary, grid, given in absent_gpu.launches]
 
 pool, weight, bias = (torch.zeros(n).bfloat16() for n in (8192, (128, 1024), 129))
-x = pool[:3072].view(3, 1024)
+x, routed, grad = pool[:3072].view(3, 1024), Spec(routing=Routing(2)), torch.zeros(700, 1001)
+backward, hidden = Spec().backward((), "bfloat16"), torch.zeros(1001, 48).bfloat16()
 forms = [
-    (x, bias[:128]),
-    (pool[:4096].view(4, 1024), bias[:128]),
-    (pool[1:3073].view(3, 1024), bias[:128]),
-    (pool[:6144].view(3, 2048)[:, ::2], bias[:128]),
-    (x, bias[1:]),
+    ("route", routed, x, weight, {"bias": bias[:128]}),
+    ("route", routed, pool[:4096].view(4, 1024), weight, {"bias": bias[:128]}),
+    ("route", routed, x, weight, {"bias": bias[1:]}),
+    ("route", routed, pool[1:3073].view(3, 1024), weight, {"bias": bias[:128]}),
+    ("route", routed, pool[:6144].view(3, 2048)[:, ::2], weight, {"bias": bias[:128]}),
+    ("store", backward, grad, hidden.T, {}),
+    ("store", backward, grad.T, hidden[:700].T, {}),
 ]
 with absent_gpu.pretending(launch_cost.TARGET):
-    spec, operands = Spec(routing=Routing(2)), (x, weight, bias, None)
-    kernel = kernel_report.unchecked("route", spec, operands, launch_cost.TARGET)
     binaries = set()
-    for x, bias in forms * 2:
-        ours = launched(kernel, x, weight, bias, None)
-        assert ours == launched(launch_cost.through_the_jit, kernel, x, weight, bias, None)
+    for tail, spec, *operands in forms:
+        case = kernel_report.Case("", tail, spec, *operands)
+        kernel = kernel_report.unchecked(case, cards.CARDS[launch_cost.TARGET])
+        ours = launched(kernel, *operands)
+        assert ours == launched(kernel, *operands)
+        assert ours == launched(launch_cost.through_the_jit, kernel, *operands)
+        tried = launched(kernel, *selfcheck.trial_for(kernel, *operands))
+        assert [each[0] for each in tried] == [each[0] for each in ours], operands[0].stride()
         binaries.add(tuple(binary for binary, *_ in ours))
 print(len(binaries))
 """
 
 
-def test_a_launch_gets_the_binary_and_arguments_that_the_jit_would_give_it():
-    """A new token count shares a binary; a stride or a misaligned operand needs another."""
-    assert int(python("-c", _LAUNCHES).stdout) == 4
+def test_a_launch_and_its_trial_get_the_binary_that_the_jit_would_give_them():
+    """A new token count shares a binary; a stride or a misaligned matrix needs another."""
+    assert int(python("-c", _LAUNCHES).stdout) == 5

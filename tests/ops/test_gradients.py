@@ -5,7 +5,8 @@ import torch
 import torch.nn.functional as F
 
 import fxprecision
-from fxprecision.ir.spec import BIAS, Routing, Spec, Step, softcap_steps
+from fxprecision.ir.spec import Routing, Spec
+from fxprecision.ir.steps import BIAS, Step, softcap_steps
 from tests.kernels.test_kernels import FORMS, routed_in_float64
 from tests.support.helpers import BF16, BOUND, FP16, FP32, error, exact, randn
 

@@ -43,11 +43,11 @@ def test_folding_any_chain_of_casts_keeps_every_bit(source, chain):
     patterns = torch.arange(-(2**15), 2**15, dtype=torch.int16)
     halves = torch.cat([patterns.view(dtype).double() for dtype in dtypes.HALVES])
     values = torch.cat([halves * factor for factor in (1, 1 + 2**-8 + 2**-30, 1 + 2**-11 + 2**-20)])
-    values, folded = values.to(source), dtypes.fold(source, chain)
-    got, want = through(values, folded), through(values, chain)
+    values, folded = values.to(source), dtypes.roundings(source, chain)
+    got, want = through(values, folded).double(), through(values, chain).double()
     torch.testing.assert_close(got, want, rtol=0, atol=0, equal_nan=True)
     assert torch.equal(got.signbit() | got.isnan(), want.signbit() | want.isnan())
-    assert dtypes.fold(source, folded) == folded
+    assert dtypes.roundings(source, folded) == folded
 
 
 @settings(max_examples=15)

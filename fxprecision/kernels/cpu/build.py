@@ -14,18 +14,23 @@ import subprocess
 import tempfile
 from pathlib import Path
 
+from fxprecision.ir.steps import FORMULAS
 from fxprecision.kernels import cache
 
 _HERE = Path(__file__).parent
 _FLAGS = ("-O2", "-std=c++17", "-shared", "-fPIC", "-fopenmp", "-ffp-contract=fast")
+OPCODES = list(dict.fromkeys(formula.opcode for formula in FORMULAS.values()))
 TARGET = "-mcpu=native" if platform.machine() in ("arm64", "aarch64") else "-march=native"
 
 
-def load(weight_format: int, all_bfloat16: bool = False) -> ctypes.CDLL:
-    """Return the library. Raises `OSError` with the cause if it cannot be built."""
+def packs() -> bool:
+    """AMD's cores run the bf16 dot product at twice the rate of FMA. Intel's gain nothing by it."""
     macros = _compiler(TARGET)[1]
-    # AMD's cores run the bf16 dot product at twice the rate of FMA. Intel's gain nothing by it.
-    packed = all_bfloat16 and "__AVX512BF16__" in macros and "__znver" in macros
+    return "__AVX512BF16__" in macros and "__znver" in macros
+
+
+def load(weight_format: int, packed: bool) -> ctypes.CDLL:
+    """Return the library. Raises `OSError` with the cause if it cannot be built."""
     return _build(TARGET, f"-DWEIGHT_FORMAT={weight_format}", f"-DPER_LANE={1 + packed}")
 
 
@@ -43,7 +48,7 @@ def _compiler(target: str) -> tuple[list[str], str]:
 @functools.cache
 def _build(target: str, *defines: str) -> ctypes.CDLL:
     command, macros = _compiler(target)
-    command = [*command, *defines]
+    command = [*command, *defines, f"-DOPCODES={','.join(OPCODES)}", "-Werror=switch"]
     sources = [path.read_text() for path in sorted([*_HERE.glob("*.h"), _HERE / "gemm.cpp"])]
     # A cache folder that unlike machines share must not hand one of them another's instructions.
     key = hashlib.sha256("\0".join([*command, *sorted(macros.splitlines()), *sources]).encode())

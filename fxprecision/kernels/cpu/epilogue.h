@@ -3,12 +3,13 @@
 #include <algorithm>
 #include <cmath>
 
-enum Op { BIAS, CAST, ADD, MUL, DIV, TANH, SIGMOID, SOFTPLUS, SQRT, SOFTMAX, NORMALIZE, CLAMPED };
-struct Step { int op; float value; };
+enum Op { OPCODES };  // from the table in ir/steps.py; a missing case below fails the build
+enum Source { CONSTANT, COLUMN, TOKEN };
+struct Step { Op op; Source source; float value; };
 struct Steps { int count; const Step* items; };
 
 struct Plan {
-  int x_format, bias_format, selection_bias_format, out_format, weights_format, invariant;
+  int x_format, bias_format, selection_bias_format, out_format, weights_format, invariant, adds;
   int top_k, groups, top_groups, group_top, reuse_choice;
   float fill;
   Steps steps, choice, values, final;
@@ -46,18 +47,22 @@ template <class F> INLINE float reduce(float* row, int64_t n, float neutral, F f
   return lanes[0];
 }
 
-static void run_steps(Steps steps, float* row, int64_t n, const char* bias, int bias_format) {
+// What a row's steps may read beside their constants.
+struct Operands { const char* column; int format; float token; };
+
+static void run_steps(Steps steps, float* row, int64_t n, Operands given) {
   auto total = [&] { return reduce(row, n, 0, [](Floats a, Floats b) { return a + b; }); };
   auto divide = [&](float by) { map(row, n, [=](Floats v, int64_t) { return v / by; }); };
   for (int s = 0; s < steps.count; ++s) {
-    const float c = steps.items[s].value;
-    switch (steps.items[s].op) {
-      case BIAS:
-        if (!bias) break;
-        map(row, n, [=](Floats v, int64_t i) {
-          return v + widen_some(bias_format, bias + i * size_of(bias_format), n - i);
-        });
-        break;
+    const Step step = steps.items[s];
+    const float c = step.source == TOKEN ? given.token : step.value;
+    auto binary = [&](auto f) {
+      if (step.source != COLUMN) return map(row, n, [=](Floats v, int64_t) { return f(v, splat(c)); });
+      map(row, n, [=](Floats v, int64_t i) {
+        return f(v, widen_some(given.format, given.column + i * size_of(given.format), n - i));
+      });
+    };
+    switch (step.op) {
       case CAST:
         map(row, n, [=](Floats v, int64_t) {
           char stored[sizeof(Floats)];
@@ -65,9 +70,9 @@ static void run_steps(Steps steps, float* row, int64_t n, const char* bias, int 
           return widen(int(c), stored);
         });
         break;
-      case ADD: map(row, n, [=](Floats v, int64_t) { return v + c; }); break;
-      case MUL: map(row, n, [=](Floats v, int64_t) { return v * c; }); break;
-      case DIV: divide(c); break;
+      case ADD: binary([](Floats v, Floats by) { return v + by; }); break;
+      case MUL: binary([](Floats v, Floats by) { return v * by; }); break;
+      case DIV: binary([](Floats v, Floats by) { return v / by; }); break;
       case TANH: map(row, n, [](Floats v, int64_t) { return tanh_of(v); }); break;
       case SIGMOID: map(row, n, [](Floats v, int64_t) { return 1.0f / (1.0f + exp_of(-v)); }); break;
       case SOFTPLUS:
@@ -120,12 +125,13 @@ static void select_best(const float* row, int n, int count, int32_t* keys, int64
 INLINE int64_t route_scratch(int64_t n) { return 6 * (round_up(n, VL) + VL); }  // floats
 
 static void route_row(const Plan& p, const float* logits, int n, const char* selection_bias,
-                      char* weights, int64_t* ids, float* scratch) {
+                      const int64_t* given, char* weights, int64_t* ids, float* scratch) {
+  const Operands shift{selection_bias, p.selection_bias_format, 0};
   const int64_t unit = route_scratch(n) / 6;
   float *choice = scratch, *values = scratch + unit, *few = scratch + 2 * unit;
   int32_t* keys = (int32_t*)(scratch + 3 * unit);
   std::copy_n(logits, n, choice);
-  run_steps(p.choice, choice, n, selection_bias, p.selection_bias_format);
+  run_steps(p.choice, choice, n, shift);
   if (p.groups > 1) {
     const int size = n / p.groups;
     int64_t* kept = (int64_t*)(scratch + 4 * unit);
@@ -140,11 +146,13 @@ static void route_row(const Plan& p, const float* logits, int n, const char* sel
         std::fill_n(choice + g * size, size, p.fill);
   }
   select_best(choice, n, p.top_k, keys, ids);
+  for (int i = 0; given && i < p.top_k; ++i)
+    if (given[i] >= 0 && given[i] < n) ids[i] = given[i];
   if (!p.reuse_choice) {
     std::copy_n(logits, n, values);
-    run_steps(p.values, values, n, selection_bias, p.selection_bias_format);
+    run_steps(p.values, values, n, shift);
   }
   for (int i = 0; i < p.top_k; ++i) few[i] = (p.reuse_choice ? choice : values)[ids[i]];
-  run_steps(p.final, few, p.top_k, nullptr, FLOAT32);
+  run_steps(p.final, few, p.top_k, {});
   store_row(p.weights_format, weights, few, p.top_k);
 }

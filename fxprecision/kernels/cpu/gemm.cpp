@@ -12,17 +12,26 @@
 constexpr int W = WEIGHT_FORMAT, W_SIZE = size_of(W);
 constexpr int PAIR = 2 * VL * PER_LANE;  // K advances two vectors at a time
 
+constexpr Step ADD_COLUMN{ADD, COLUMN, 0};
+
 struct Problem {
   const Plan& plan;
   const char *x, *w, *bias;
+  const float* per_token;
   char* out;
   int out_format;
   int64_t m, n, k, x_stride, w_stride;  // strides in bytes
+  bool x_turned, w_turned;  // the operand is stored as [K, rows], as in a backward pass
 };
 
 #if PER_LANE == 2
 INLINE Floats add_products(Floats sum, Floats a, Floats b) {
   return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b);
+}
+#elif defined(__FMA__)
+INLINE Floats add_products(Floats sum, Floats a, Floats b) {  // in place, or GCC shuffles and spills
+  asm("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+  return sum;
 }
 #else
 INLINE Floats add_products(Floats sum, Floats a, Floats b) { return sum + a * b; }
@@ -48,6 +57,23 @@ INLINE void load_pair(int format, const char* from, Floats& a, Floats& b) {
   }
 }
 
+// One of the weight's two vectors from `load_pair`. With 16 registers none is left for the mask,
+// or to keep the words between the two.
+INLINE Floats load_half(const char* from, int half) {
+  Floats pair[2];
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  static const Words HIGH = Words{} + 0xffff0000u;
+  const auto& words = *(const char(*)[sizeof(Words)])from;
+  if (W == BFLOAT16) {
+    if (half) asm("vmovdqu %1, %0; vpand %2, %0, %0" : "=&x"(pair[0]) : "m"(words), "m"(HIGH));
+    else asm("vmovdqu %1, %0; vpslld $16, %0, %0" : "=x"(pair[0]) : "m"(words));
+    return pair[0];
+  }
+#endif
+  load_pair(W, from, pair[0], pair[1]);
+  return pair[half];
+}
+
 static void __attribute__((noinline))
 load_last_pair(int format, const char* from, int64_t count, Floats* pair) {
   char padded[2 * sizeof(Floats)] = {};
@@ -71,12 +97,35 @@ static void pack_x(const Problem& p, int64_t m0, int rows, int64_t k0, int64_t d
   }
 }
 
+// Which of a pair's values `load_pair` puts at `position`.
+constexpr int unzipped(int position) { return W == BFLOAT16 ? position % VL * 2 + position / VL : position; }
+
+// As `pack_x`, from x stored as [K, M]. It may fill rows up to the next multiple of VL.
+static void pack_turned_x(const Problem& p, int64_t m0, int rows, int64_t k0, int64_t depth, float* to,
+                          int64_t stride) {
+  const int format = p.plan.x_format, size = size_of(format);
+  for (int64_t k = 0; k < round_up(depth, PAIR); k += VL)
+    for (int r = 0; r < rows; r += VL) {
+      Floats block[VL];
+      UNROLL for (int i = 0; i < VL; ++i) {
+        const int64_t at = k / PAIR * PAIR + unzipped(k % PAIR + i);
+        const char* from = p.x + (k0 + at) * p.x_stride + (m0 + r) * size;
+        if (at + PAIR < depth) __builtin_prefetch(from + PAIR * p.x_stride, 0, 2);
+        block[i] = at < depth ? widen_some(format, from, rows - r) : Floats{};
+      }
+      transpose(block);
+      UNROLL for (int i = 0; i < VL; ++i) store(to + (r + i) * stride + k, block[i]);
+    }
+}
+
 static void finish(const Problem& p, float* sums, int64_t stride, int64_t m0, int rows, int64_t n0,
                    int columns) {
   const char* bias = p.bias ? p.bias + n0 * size_of(p.plan.bias_format) : nullptr;
   for (int r = 0; r < rows; ++r, sums += stride) {
-    run_steps(p.plan.steps, sums, columns, bias, p.plan.bias_format);
     char* to = p.out + ((m0 + r) * p.n + n0) * size_of(p.out_format);
+    if (p.plan.steps.count)
+      run_steps(p.plan.steps, sums, columns, {bias, p.plan.bias_format, p.per_token ? p.per_token[m0 + r] : 0});
+    if (p.plan.adds) run_steps({1, &ADD_COLUMN}, sums, columns, {to, FLOAT32, 0});
     if (to != (char*)sums) store_row(p.out_format, to, sums, columns);
   }
 }
@@ -84,45 +133,54 @@ static void finish(const Problem& p, float* sums, int64_t stride, int64_t m0, in
 // ---- Few tokens, few experts, or batch invariance: dot products along K. ----
 // Every output is summed in the same order whatever tile it falls in.
 
-constexpr int DOT_M = MANY_REGISTERS ? 4 : 2, DOT_N = 4, DOT_K = 1024 * PER_LANE, DOT_BLOCK = 32;
+constexpr int DOT_M = 4, DOT_N = MANY_REGISTERS ? 4 : 3, DOT_K = 1024 * PER_LANE, DOT_BLOCK = 384;
+constexpr int LINE = 64, STRETCH = std::max(PAIR, LINE / W_SIZE);  // of K, between prefetches
 
+// Each line of the rows `w` also prefetches one place in each: first `ahead`, then `pace` further.
 template <int ROWS>
 static void dot_tile(const float* x, int64_t x_stride, const char* const (&w)[DOT_N], int64_t depth,
-                     int64_t ahead, float* sums) {
-  constexpr int COUNT = (ROWS * DOT_N + VL - 1) / VL;
-  Floats acc[COUNT][VL] = {};
+                     int64_t ahead, int64_t pace, float* sums, int apart) {
+  Floats acc[ROWS][DOT_N];
+  const char* rows[DOT_N];
+  UNROLL for (int c = 0; c < DOT_N; ++c) {
+    rows[c] = w[c];
+    UNROLL for (int r = 0; r < ROWS; ++r) acc[r][c] = Floats{};
+  }
   auto step = [&](int64_t k, auto load_weight) __attribute__((always_inline)) {
-    Floats left[ROWS][2];
-    UNROLL for (int r = 0; r < ROWS; ++r) {
-      left[r][0] = load<Floats>(x + r * x_stride + k / PER_LANE);
-      left[r][1] = load<Floats>(x + r * x_stride + k / PER_LANE + VL);
-    }
-    UNROLL for (int c = 0; c < DOT_N; ++c) {
-      Floats a, b;
-      load_weight(c, a, b);
+    UNROLL for (int half = 0; half < 2; ++half) {
+      Floats right[DOT_N];
+      UNROLL for (int c = 0; c < DOT_N; ++c) right[c] = load_weight(c, half);
       UNROLL for (int r = 0; r < ROWS; ++r) {
-        Floats& sum = acc[(r * DOT_N + c) / VL][(r * DOT_N + c) % VL];
-        sum = add_products(add_products(sum, left[r][0], a), left[r][1], b);
+        Floats left = load<Floats>(x + r * x_stride + k / PER_LANE + half * VL);
+        UNROLL for (int c = 0; c < DOT_N; ++c) acc[r][c] = add_products(acc[r][c], left, right[c]);
       }
     }
   };
-  int64_t k = 0;
+  auto whole_step = [&](int64_t k) __attribute__((always_inline)) {
+    step(k, [&](int c, int half) { return load_half(rows[c] + k * W_SIZE, half); });
+  };
   Floats last[DOT_N][2];
   const int64_t whole = depth / PAIR * PAIR;
   if (whole < depth)
     for (int c = 0; c < DOT_N; ++c) load_last_pair(W, w[c] + whole * W_SIZE, depth - whole, last[c]);
-  for (; k < whole; k += PAIR)
-    step(k, [&](int c, Floats& a, Floats& b) {
-      UNROLL for (int line = 0; line < PAIR * W_SIZE; line += 64)
-        __builtin_prefetch(w[c] + k * W_SIZE + ahead + line, 0, 2);
-      load_pair(W, w[c] + k * W_SIZE, a, b);
-    });
-  if (k < depth) step(k, [&](int c, Floats& a, Floats& b) { a = last[c][0], b = last[c][1]; });
-  float totals[COUNT * VL];
-  UNROLL for (int i = 0; i < COUNT; ++i) store(totals + i * VL, sum_each(acc[i]));
-  typedef float Quad __attribute__((vector_size(4 * DOT_N)));
-  UNROLL for (int r = 0; r < ROWS; ++r)
-    store(sums + r * DOT_BLOCK, load<Quad>(sums + r * DOT_BLOCK) + load<Quad>(totals + r * DOT_N));
+  int64_t k = 0;
+  for (; k + STRETCH <= whole; k += STRETCH, ahead += pace) {
+    UNROLL for (int c = 0; c < DOT_N; ++c)
+      UNROLL for (int line = 0; line < STRETCH * W_SIZE; line += LINE)
+        __builtin_prefetch(rows[c] + ahead + line, 0, 2);
+    UNROLL for (int i = 0; i < STRETCH; i += PAIR) whole_step(k + i);
+  }
+  for (; k < whole; k += PAIR) whole_step(k);
+  if (whole < depth) step(whole, [&](int c, int half) { return last[c][half]; });
+  UNROLL for (int first = 0; first < ROWS * DOT_N; first += VL) {
+    Floats some[VL];
+    UNROLL for (int i = 0, at = first; i < VL; ++i, ++at)
+      some[i] = at < ROWS * DOT_N ? acc[at / DOT_N][at % DOT_N] : Floats{};
+    float totals[VL];
+    store(totals, sum_each(some));
+    UNROLL for (int i = 0, at = first; i < VL; ++i, ++at)
+      if (at < ROWS * DOT_N) sums[at / DOT_N * DOT_BLOCK + at % DOT_N * apart] += totals[i];
+  }
 }
 
 template <int ROWS, class... Arguments> INLINE void dot_rows(int rows, Arguments&&... arguments) {
@@ -134,27 +192,30 @@ INLINE int64_t dot_stride(int64_t k) { return round_up(k, PAIR) / PER_LANE + VL;
 
 static void dot_task(const Problem& p, int64_t m0, int rows, int64_t n0, int64_t n1, float* scratch,
                      bool packed) {
-  const int64_t stride = dot_stride(p.k);
+  const int64_t stride = dot_stride(p.k), passes = (rows + DOT_M - 1) / DOT_M;
   float *sums = scratch, *x = scratch + rows * DOT_BLOCK;
   if (!packed) pack_x(p, m0, rows, 0, p.k, x, stride);
-  for (; n0 < n1; n0 += DOT_BLOCK) {
-    const int columns = std::min<int64_t>(DOT_BLOCK, n1 - n0);
-    std::fill_n(sums, rows * DOT_BLOCK, 0.0f);
-    for (int64_t k0 = 0; k0 < p.k; k0 += DOT_K)
-      for (int r = 0; r < rows; r += DOT_M)
-        for (int c = 0; c < columns; c += DOT_N) {
-          const char* w[DOT_N];
-          for (int i = 0; i < DOT_N; ++i)
-            w[i] = p.w + std::min(n0 + c + i, p.n - 1) * p.w_stride + k0 * W_SIZE;
-          // Each pass over the block fetches the tile that follows it; the last looks a block on.
-          // A prefetch past the weight's end would cost a page walk.
-          const int skip = r == 0 ? 2 * DOT_N : r + DOT_M >= rows ? DOT_BLOCK : 0;
-          const int64_t ahead = n0 + c + skip < p.n ? skip * p.w_stride : 0;
-          dot_rows<DOT_M>(rows - r, x + r * stride + k0 / PER_LANE, stride, w,
-                          std::min<int64_t>(DOT_K, p.k - k0), ahead, sums + r * DOT_BLOCK + c);
-        }
-    finish(p, sums, DOT_BLOCK, m0, rows, n0, columns);
-  }
+  // The rows of a tile lie far apart, so that each is a long stream for the hardware's prefetcher.
+  const int apart = (n1 - n0 + DOT_N - 1) / DOT_N;
+  for (int r = 0; r < rows; ++r) std::fill_n(sums + r * DOT_BLOCK, apart * DOT_N, 0.0f);
+  const int64_t run = rows > DOT_M ? DOT_K : p.k;  // of K for all columns; it keeps x in cache
+  for (int64_t first = 0; first < p.k; first += run)
+    for (int c = 0; c < apart; ++c)
+      for (int64_t k0 = first; k0 < std::min(first + run, p.k); k0 += DOT_K) {
+        const int64_t depth = std::min<int64_t>(DOT_K, p.k - k0);
+        const char* w[DOT_N];
+        for (int i = 0; i < DOT_N; ++i)
+          w[i] = p.w + std::min(n0 + c + i * apart, p.n - 1) * p.w_stride + k0 * W_SIZE;
+        // The passes over these rows share the fetching of the next, so that memory and arithmetic
+        // overlap throughout. A prefetch past the weight's end would cost a page walk.
+        const int64_t next = passes > 1 ? p.w_stride : 8 * LINE;
+        const int64_t ahead = n0 + c + (DOT_N - 1) * apart + 1 < p.n ? next : 0;
+        const int64_t pace = (STRETCH * W_SIZE + passes - 1) / passes;
+        for (int pass = 0, r = 0; r < rows; ++pass, r += DOT_M)
+          dot_rows<DOT_M>(rows - r, x + r * stride + k0 / PER_LANE, stride, w, depth,
+                          ahead + pass * depth * W_SIZE / passes, pace, sums + r * DOT_BLOCK + c, apart);
+      }
+  finish(p, sums, DOT_BLOCK, m0, rows, n0, n1 - n0);
 }
 
 // ---- Many tokens: outer products with a widened, transposed panel of the weight. ----
@@ -162,6 +223,8 @@ static void dot_task(const Problem& p, int64_t m0, int rows, int64_t n0, int64_t
 constexpr int PANEL_M = MANY_REGISTERS ? 12 : 6, PANEL_N = 2 * VL, PANEL_DEPTH = 128;
 constexpr int PANEL_K = PANEL_DEPTH * PER_LANE, PANEL_STRIDE = PANEL_DEPTH + VL;
 constexpr int PANEL_ROWS = 264, PANEL_COLUMNS = 256, SUM_STRIDE = PANEL_COLUMNS + VL;
+constexpr int PANEL_SIZE = 2 * PANEL_DEPTH + 2;  // in vectors; a power of two would collide in cache
+constexpr int PANELS = PANEL_COLUMNS / PANEL_N * PANEL_SIZE * VL, X_ROWS = PANEL_ROWS + VL;
 
 static void pack_panel(const Problem& p, int64_t n0, int64_t k0, int64_t depth, Floats* panel) {
   for (int half = 0; half < 2; ++half) {
@@ -187,6 +250,20 @@ static void pack_panel(const Problem& p, int64_t n0, int64_t k0, int64_t depth, 
   }
 }
 
+// As `pack_panel`, from a weight stored as [K, N]. Each row of it is read once for all the panels.
+static void pack_turned_panels(const Problem& p, int64_t n0, int64_t n1, int64_t k0, int64_t depth,
+                               Floats* panels) {
+  for (int64_t k = 0; k < round_up(depth, PAIR); ++k) {
+    const int64_t at = k / PAIR * PAIR + unzipped(k % PAIR);
+    const char* row = p.w + (k0 + at) * p.w_stride;
+    for (int64_t i = 0, n = n0; i < round_up(n1 - n0, PANEL_N) / VL; ++i, n += VL) {
+      if (k0 + at + PAIR < p.k) __builtin_prefetch(row + PAIR * p.w_stride + n * W_SIZE, 0, 2);
+      panels[i / 2 * PANEL_SIZE + 2 * k + i % 2] =
+          at < depth && n < p.n ? widen_some(W, row + n * W_SIZE, p.n - n) : Floats{};
+    }
+  }
+}
+
 template <int ROWS>
 static void panel_tile(const float* x, const Floats* panel, int64_t depth, bool adds, float* to,
                        int64_t stride) {
@@ -208,25 +285,26 @@ static void panel_tile(const float* x, const Floats* panel, int64_t depth, bool 
 
 static void panel_task(const Problem& p, int64_t m0, int rows, int64_t n0, int64_t n1, float* scratch) {
   constexpr int THIRD = PANEL_M / 3;
-  Floats* panel = (Floats*)scratch;
-  float *x = scratch + PANEL_DEPTH * PANEL_N, *sums = x + PANEL_ROWS * PANEL_STRIDE;
+  float *x = scratch + PANELS, *sums = x + X_ROWS * PANEL_STRIDE;
   const int tiles = (rows + PANEL_M - 1) / PANEL_M, fetches = (PANEL_N + tiles - 1) / tiles;
   // Where K is short, copying the result would cost much, so whole fp32 tiles go straight there.
-  const bool direct = p.k <= PANEL_K && p.out_format == FLOAT32 && rows % THIRD == 0 &&
+  const bool direct = p.k <= PANEL_K && p.out_format == FLOAT32 && rows % THIRD == 0 && !p.plan.adds &&
                       (n1 - n0) % PANEL_N == 0;
   float* result = direct ? (float*)p.out + m0 * p.n + n0 : sums;
   const int64_t stride = direct ? p.n : SUM_STRIDE;
   std::fill(x + rows * PANEL_STRIDE, x + round_up(rows, THIRD) * PANEL_STRIDE, 0.0f);
   for (int64_t k0 = 0; k0 < p.k; k0 += PANEL_K) {
     const int64_t depth = std::min<int64_t>(PANEL_K, p.k - k0), padded = round_up(depth, PAIR) / PER_LANE;
-    pack_x(p, m0, rows, k0, depth, x, PANEL_STRIDE);
+    (p.x_turned ? pack_turned_x : pack_x)(p, m0, rows, k0, depth, x, PANEL_STRIDE);
+    if (p.w_turned) pack_turned_panels(p, n0, n1, k0, depth, (Floats*)scratch);
     for (int64_t n = n0; n < n1; n += PANEL_N) {
-      pack_panel(p, n, k0, depth, panel);
+      Floats* panel = (Floats*)scratch + (p.w_turned ? (n - n0) / PANEL_N * PANEL_SIZE : 0);
+      if (!p.w_turned) pack_panel(p, n, k0, depth, panel);
       const char* next = n + PANEL_N < n1 ? p.w + (n + PANEL_N) * p.w_stride + k0 * W_SIZE
                                           : p.w + n0 * p.w_stride + (k0 + PANEL_K) * W_SIZE;
-      for (int r = 0, fetched = 0; r < rows; r += PANEL_M) {
+      for (int r = 0, fetched = p.w_turned ? PANEL_N : 0; r < rows; r += PANEL_M) {
         for (int i = 0; i < fetches && fetched < PANEL_N; ++i, ++fetched)
-          for (int line = 0; line < PANEL_K * W_SIZE; line += 64)
+          for (int line = 0; line < PANEL_K * W_SIZE; line += LINE)
             __builtin_prefetch(next + fetched * p.w_stride + line, 0, 2);
         auto tile = rows - r > 2 * THIRD ? panel_tile<PANEL_M>
                     : rows - r > THIRD   ? panel_tile<2 * THIRD>
@@ -274,7 +352,8 @@ template <class Task> static bool share(int64_t tasks, int threads, int64_t floa
 
 static bool multiply(const Problem& p, int threads) {
   if (p.m * p.n * p.k < (1 << 17)) threads = 1;
-  const bool dots = p.plan.invariant || p.m < (W == FLOAT32 ? 12 : 24) || p.n < PANEL_N || p.k == 0;
+  const bool few = p.m < (W == FLOAT32 ? 12 : MANY_REGISTERS ? 24 : 33) || p.n < PANEL_N;
+  const bool dots = !p.x_turned && !p.w_turned && (p.plan.invariant || few);
   const int64_t unit = dots ? DOT_M : PANEL_M;
   const int64_t tallest = dots ? std::clamp<int64_t>((1 << 17) / (p.k + 1) / unit, 2, 32) * unit : PANEL_ROWS;
   int64_t row_blocks = (p.m + tallest - 1) / tallest;
@@ -282,11 +361,12 @@ static bool multiply(const Problem& p, int threads) {
   const int64_t height = round_up((p.m + row_blocks - 1) / row_blocks, unit);
   row_blocks = (p.m + height - 1) / height;
   const int64_t shares = (threads + row_blocks - 1) / row_blocks;
-  const int64_t cuts = round_up((p.n + PANEL_COLUMNS - 1) / PANEL_COLUMNS, shares);
-  const int64_t width = round_up((p.n + cuts - 1) / cuts, DOT_BLOCK);
+  const int64_t widest = dots ? DOT_BLOCK : PANEL_COLUMNS;
+  const int64_t cuts = round_up((p.n + widest - 1) / widest, shares);
+  const int64_t width = round_up((p.n + cuts - 1) / cuts, dots ? DOT_N : PANEL_N);
   const int64_t column_blocks = (p.n + width - 1) / width;
   const int64_t floats = dots ? height * (DOT_BLOCK + dot_stride(p.k))
-                              : PANEL_DEPTH * PANEL_N + PANEL_ROWS * (PANEL_STRIDE + SUM_STRIDE);
+                              : PANELS + X_ROWS * PANEL_STRIDE + PANEL_ROWS * SUM_STRIDE;
   return share(row_blocks * column_blocks, threads, floats, [&](int64_t i, int64_t previous, float* scratch) {
     const int64_t m0 = i / column_blocks * height, n0 = i % column_blocks * width;
     const int rows = std::min(height, p.m - m0);
@@ -309,9 +389,11 @@ static void prefer_huge_pages(char* data, int64_t bytes) {
 struct Call {
   const Plan* plan;
   const char *x, *w, *bias;
+  const float* per_token;
   char* out;
-  int64_t m, n, k, x_stride, w_stride, threads;
+  int64_t m, n, k, x_stride, w_stride, x_turned, w_turned, threads;
   const char* selection_bias;
+  const int64_t* given;
   char* weights;
   int64_t* ids;
 };
@@ -323,8 +405,9 @@ extern "C" int fxprecision_run(const void* words) {
   const Plan& plan = *c.plan;
   Scratch own;
   char* out = c.out ? c.out : (char*)own.at_least(c.m * c.n);
-  const Problem p{plan, c.x, c.w, c.bias, out, plan.top_k ? FLOAT32 : plan.out_format, c.m, c.n, c.k,
-                  c.x_stride * size_of(plan.x_format), c.w_stride * W_SIZE};
+  const Problem p{plan, c.x, c.w, c.bias, c.per_token, out, plan.top_k ? FLOAT32 : plan.out_format,
+                  c.m, c.n, c.k, c.x_stride * size_of(plan.x_format), c.w_stride * W_SIZE,
+                  c.x_turned != 0, c.w_turned != 0};
   if (!out) return 0;
   prefer_huge_pages(out, c.m * c.n * size_of(p.out_format));
   if (!multiply(p, c.threads)) return 0;
@@ -332,7 +415,7 @@ extern "C" int fxprecision_run(const void* words) {
   constexpr int ROWS = 16;
   return share((c.m + ROWS - 1) / ROWS, c.threads, route_scratch(c.n), [&](int64_t i, int64_t, float* scratch) {
     for (int64_t r = i * ROWS; r < std::min(c.m, (i + 1) * ROWS); ++r)
-      route_row(plan, (float*)out + r * c.n, c.n, c.selection_bias,
+      route_row(plan, (float*)out + r * c.n, c.n, c.selection_bias, c.given ? c.given + r * plan.top_k : nullptr,
                 c.weights + r * plan.top_k * size_of(plan.weights_format), c.ids + r * plan.top_k, scratch);
   });
 }

@@ -12,17 +12,33 @@ LOWEST = tl.constexpr(-3.4028234663852886e38)
 
 
 @triton.jit
-def peel(v):
-    """Split fp32 `v` into its top 16 bits, as bf16, and the exact remainder."""
-    top = (v.to(tl.int32, bitcast=True) & -65536).to(tl.float32, bitcast=True)
-    top = tl.where(v == v, top, v)  # a NaN whose payload is all in the low bits stays a NaN
-    return top.to(tl.bfloat16), v - top
+def padded(size):
+    """The next multiple of 16, in a form from which the compiler knows it for one."""
+    return (size + 15) // 16 * 16
 
 
 @triton.jit
-def join(main, small):
-    """Add the small terms' sum, which an infinite operand has turned into a false NaN."""
-    return tl.where(tl.abs(main) < float("inf"), main + small, main)
+def peel(v):
+    """Split fp32 `v` into its top 16 bits, as bf16, and the exact remainder."""
+    bits = v.to(tl.int32, bitcast=True)
+    top = (bits >> 16).to(tl.int16).to(tl.bfloat16, bitcast=True)
+    return top, v - (bits & -65536).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def split(v, TERMS: tl.constexpr):
+    """Return `v` as a sum of bf16 terms, largest first. Three are exact; two keep 16 bits."""
+    if TERMS == 1:
+        terms = (v,)
+    else:
+        # Arithmetic makes a NaN quiet. Otherwise one with only low bits would read as infinity.
+        first, rest = peel(v.to(tl.float32) + 0.0)
+        if TERMS == 2:
+            terms = (first, rest.to(tl.bfloat16))
+        else:
+            second, rest = peel(rest)
+            terms = (first, second, peel(rest)[0])
+    return terms
 
 
 @triton.jit
@@ -87,10 +103,10 @@ def from_key(key):
 
 
 @triton.jit
-def kept_by_group(x, real, GROUPS: tl.constexpr, BEST: tl.constexpr, KEEP: tl.constexpr):
-    """Whether each column lies in one of the KEEP groups whose BEST values sum highest."""
+def kept_by_group(x, real, SIZE: tl.constexpr, BEST: tl.constexpr, KEEP: tl.constexpr):
+    """Whether each column lies in one of the KEEP groups of SIZE whose BEST values sum highest."""
     ROWS: tl.constexpr = x.shape[0]
-    SIZE: tl.constexpr = x.shape[1] // GROUPS
+    GROUPS: tl.constexpr = x.shape[1] // SIZE
     keys = tl.reshape(to_key(x, real), (ROWS, GROUPS, SIZE))
     lane = tl.arange(0, SIZE)[None, None, :]
     best = tl.max(keys, 2)
@@ -111,8 +127,12 @@ def kept_by_group(x, real, GROUPS: tl.constexpr, BEST: tl.constexpr, KEEP: tl.co
 
 
 @triton.jit
-def top_k(choice, values, ids, real, COUNT: tl.constexpr, SLOTS: tl.constexpr):
-    """Return `values` and `ids` at the COUNT best of `choice`; the lowest id wins a tie."""
+def top_k(choice, values, cols, real, given, COUNT: tl.constexpr, SLOTS: tl.constexpr):
+    """Return `values` and `cols` at the COUNT best of `choice`; the lowest id wins a tie.
+
+    An id in `given` that is not negative wins its round outright.
+    """
+    ids = cols.to(tl.int32)
     keys = to_key(choice, real)
     bits = values.to(tl.int32, bitcast=True)  # an integer sum is one instruction, and exact
     slot = tl.arange(0, SLOTS)[None, :]
@@ -121,8 +141,57 @@ def top_k(choice, values, ids, real, COUNT: tl.constexpr, SLOTS: tl.constexpr):
     for i in range(COUNT):
         best = tl.max(keys, 1)[:, None]
         winner = tl.min(tl.where(keys == best, ids, NAN_KEY), 1)[:, None]
+        if given is not None:
+            forced = tl.max(tl.where(slot == i, given.to(tl.int32), -1), 1)[:, None]
+            winner = tl.where(forced >= 0, forced, winner)
         here = (ids == winner) & real
         chosen = tl.where(slot == i, winner, chosen)
         picked = tl.where(slot == i, tl.sum(tl.where(here, bits, 0), 1)[:, None], picked)
         keys = tl.where(here, LAST, keys)
     return picked.to(tl.float32, bitcast=True), chosen
+
+
+@triton.jit
+def no_stats(row):
+    """The running statistics before any tile: top, total, picked and moment."""
+    zeros = tl.zeros(row.shape, tl.float32)
+    return zeros + LOWEST, zeros, zeros, zeros
+
+
+@triton.jit
+def fold_stats(state, z, cols, real, label, ENTROPY: tl.constexpr):
+    """Fold one tile of logits into the running statistics."""
+    top, total, picked, moment = state
+    picked += tl.sum(tl.where(cols.to(tl.int32) == label[:, None], z, 0.0), 1)
+    z = tl.where(real, z, float("-inf"))
+    higher = tl.maximum(top, tl.max(z, 1))
+    z -= higher[:, None]
+    e = tl.exp(z)
+    scale = exp(top - higher)
+    if ENTROPY:
+        moment = scale * (moment + total * tl.maximum(top - higher, -1e4))
+        moment += tl.sum(e * tl.maximum(z, -1e4), 1)
+    return higher, total * scale + tl.sum(e, 1), picked, moment
+
+
+@triton.jit
+def store_stats(OUT, state, row, M):
+    """Write the four numbers of `softmax_stats`."""
+    top, total, picked, moment = state
+    total = tl.where(total == 0.0, 1.0, total)  # nothing but -inf
+    values = (top, tl.log(total), picked, moment / total)
+    for i in tl.static_range(4):
+        tl.store(OUT + i * M + row, values[i], mask=row < M)
+
+
+@triton.jit
+def logit_grad(z, FACTORS, LABELS, rows, cols, live, ENTROPY: tl.constexpr):
+    """The gradient at a tile of logits, from `softmax_stats.factors`."""
+    factors = FACTORS + rows * 5
+    z -= tl.load(factors, mask=live, other=0.0)
+    share = tl.load(factors + 3, mask=live, other=0.0)
+    if ENTROPY:
+        share += tl.load(factors + 4, mask=live, other=0.0) * tl.maximum(z, -1e4)
+    z = tl.exp(z - tl.load(factors + 1, mask=live, other=0.0)) * share
+    picked = cols == tl.load(LABELS + rows, mask=live, other=-1)
+    return z + tl.where(picked, tl.load(factors + 2, mask=live, other=0.0), 0.0)

@@ -1,61 +1,127 @@
-"""Timing candidate tiles once for each problem, and remembering the winner on disk."""
+"""Tables of timed tiles: one that the package ships for a card, and one that the user made.
+
+A table maps a problem's key to its tiles, fastest first. The key covers the kernels' source, so
+that no change to them leaves a stale winner in use.
+"""
 
 import contextlib
 import dataclasses
+import functools
 import hashlib
 import json
-import logging
-import statistics
-import time
+import os
+import re
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
 
-from fxprecision import __version__
-from fxprecision.kernels import cache
-from fxprecision.kernels.gpu.tiles import Problem, Tile
+from fxprecision.ir.spec import MAX_EXPERTS
+from fxprecision.kernels import cache, timing
+from fxprecision.kernels.gpu.tiles import Tile
+from fxprecision.kernels.problem import Problem
 
-_log = logging.getLogger(__name__)
+SHIPPED = Path(__file__).with_name("tables")
 
 
-def _path(problem: Problem, device: torch.device) -> Path:
-    import triton
+@functools.cache
+def _source_digest() -> str:
+    kernels = Path(__file__).parents[1]
+    files = [kernels / "gpu" / f"{name}.py" for name in ("device", "loops", "source")]
+    files += [*sorted((kernels / "tails").glob("*.py")), kernels.parent / "ir" / "steps.py"]
+    return hashlib.sha256("".join(f.read_text("utf-8") for f in files).encode()).hexdigest()[:12]
 
+
+def key_of(problem: Problem) -> str:
+    """Name what decides a GEMM's speed. Every route to one site gets the same key."""
+    spec, dtypes = problem.spec, (problem.x_dtype, problem.w_dtype, *problem.operand_dtypes())
+    words = [
+        f"{problem.tail} {problem.m}x{problem.n}x{problem.k}",
+        *(str(dtype).removeprefix("torch.") for dtype in dtypes),
+        f"terms={spec.fp32_terms + problem.has('x_low')}",
+        f"units={problem.x_layout.unit},{problem.w_layout.unit}",
+        *["invariant"] * spec.batch_invariant,
+        _source_digest(),
+    ]
+    return " ".join(words)
+
+
+def table_name(device: torch.device) -> str:
     card = torch.cuda.get_device_name(device) if device.type == "cuda" else "interpreter"
-    shape = dataclasses.replace(problem, spec=problem.spec.replace(policy=""))
-    key = repr((shape, card, __version__, torch.__version__, triton.__version__))
-    return cache.directory() / f"tile-{hashlib.sha256(key.encode()).hexdigest()[:24]}.json"
+    return re.sub(r"\W+", "-", card).strip("-").lower() + ".json"
+
+
+def own_table(device: torch.device) -> Path:
+    return cache.directory() / f"tiles-{table_name(device)}"
+
+
+def _read(path: Path) -> dict[str, Any]:
+    """A damaged table counts as empty."""
+    try:
+        table = json.loads(path.read_bytes())
+    except (OSError, ValueError):
+        return {}
+    return table if isinstance(table, dict) else {}
+
+
+def _fastest(path: Path, problem: Problem, allowed: list[Tile]) -> Tile | None:
+    ranking, known = _read(path).get(key_of(problem)), [dataclasses.asdict(t) for t in allowed]
+    stored = [entry for entry in ranking if entry in known] if isinstance(ranking, list) else []
+    return allowed[known.index(stored[0])] if stored else None
+
+
+def untimed(problem: Problem, device: torch.device, candidates: list[Tile]) -> Tile:
+    """The choice that is the same on every machine with this card."""
+    return _fastest(SHIPPED / table_name(device), problem, candidates) or candidates[0]
+
+
+def _has_peers() -> bool:
+    dist = torch.distributed
+    joined = dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+    return joined or os.environ.get("WORLD_SIZE", "1") not in ("", "1")
+
+
+def open_to_timing(problem: Problem, device: torch.device, candidates: list[Tile]) -> list[Tile]:
+    """Ranks that replicate a router must agree in every bit, and their timings may differ."""
+    if not _has_peers() or (problem.n > MAX_EXPERTS and problem.spec.role != "router"):
+        return candidates
+    order = untimed(problem, device, candidates).order()
+    return [tile for tile in candidates if tile.order() == order]
 
 
 def remembered(problem: Problem, device: torch.device, candidates: list[Tile]) -> Tile | None:
-    """Return the stored winner. A file that names no candidate is damaged, and counts as absent."""
-    try:
-        stored = json.loads(_path(problem, device).read_bytes())
-    except (OSError, ValueError):
-        return None
-    return next((tile for tile in candidates if dataclasses.asdict(tile) == stored), None)
+    """Return the winner of the user's own timing, if there was one."""
+    with contextlib.suppress(OSError):
+        return _fastest(own_table(device), problem, open_to_timing(problem, device, candidates))
+    return None
+
+
+def store(device: torch.device, key: str, value: Any) -> None:
+    path = own_table(device)
+    table = {k: v for k, v in _read(path).items() if k.endswith(_source_digest())} | {key: value}
+    lines = (f" {json.dumps(k)}: {json.dumps(v)}" for k, v in sorted(table.items()))
+    cache.write(path, ("{\n" + ",\n".join(lines) + "\n}\n").encode())
 
 
 def tune(problem: Problem, device: torch.device, runs: dict[Tile, Callable[[], object]]) -> Tile:
-    """Time each of `runs`, then store and return the fastest tile."""
-    times = {tile: _milliseconds(run, device) for tile, run in runs.items()}
-    best = min(times, key=times.__getitem__)
-    _log.debug("tuned %s: %s", problem, {str(tile): ms for tile, ms in times.items()})
+    """Time each of `runs`, store their ranking and return the fastest tile."""
+    times = timing.device_times(runs, device)
+    ranking = sorted(times, key=times.__getitem__)
     with contextlib.suppress(OSError):  # an unwritable cache costs time, not correctness
-        cache.write(_path(problem, device), json.dumps(dataclasses.asdict(best)).encode())
-    return best
+        store(device, key_of(problem), [dataclasses.asdict(tile) for tile in ranking])
+    return ranking[0]
 
 
-def _milliseconds(run: Callable[[], object], device: torch.device) -> float:
-    if device.type == "cuda":
-        from triton.testing import do_bench
+def note_gain(problem: Problem, device: torch.device, gain: float) -> None:
+    """Store our speed as a multiple of `torch.mm(out_dtype=)`'s, for engines that have a choice."""
+    store(device, f"gain {key_of(problem)}", gain)
 
-        with torch.cuda.device(device):
-            return do_bench(run, warmup=5, rep=25, return_mode="median")
-    times = []
-    for _ in range(2):
-        start = time.perf_counter()
-        run()
-        times.append(time.perf_counter() - start)
-    return statistics.median(times) * 1e3
+
+def beats_vendor(problem: Problem, device: torch.device) -> bool:
+    """Whether tuning found our kernel the faster. Ranks heed only the shipped table."""
+    paths = [SHIPPED / table_name(device)]
+    with contextlib.suppress(OSError):
+        paths[:0] = [] if _has_peers() and problem.n <= MAX_EXPERTS else [own_table(device)]
+    gains = [_read(path).get(f"gain {key_of(problem)}") for path in paths]
+    return next((gain > 1 for gain in gains if isinstance(gain, float)), False)

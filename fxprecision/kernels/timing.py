@@ -1,14 +1,17 @@
-"""Timing and peak memory, on a GPU or a CPU."""
+"""Timing and peak memory, on a GPU or a CPU: for tuning, `fxprecision bench` and benchmarks."""
 
+import functools
 import re
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import TypeVar
 
 import torch
 
 Run = Callable[[], object]
+Key = TypeVar("Key")
 
 
 def _synchronise(device: str) -> None:
@@ -25,11 +28,11 @@ def _wall(run: Run, device: str, calls: int) -> float:
     return (time.perf_counter() - start) / calls * 1e6
 
 
-def wall_times(runs: dict[str, Run], device: str, seconds: float) -> dict[str, float]:
+def wall_times(runs: Mapping[Key, Run], device: str, seconds: float) -> dict[Key, float]:
     """Median microseconds a call, launch cost included. Rivals take turns, so drift hits all."""
     once = {name: _wall(run, device, 1) for name, run in runs.items()}
     calls = {name: max(1, min(200, int(2e3 / once[name]))) for name in runs}
-    samples: dict[str, list[float]] = {name: [] for name in runs}
+    samples: dict[Key, list[float]] = {name: [] for name in runs}
     stop, rounds = time.perf_counter() + seconds * len(runs), 0
     while rounds < 3 or time.perf_counter() < stop:
         for name, run in runs.items():
@@ -61,15 +64,30 @@ def _replayed(graph: torch.cuda.CUDAGraph, before: Run, repeats: int) -> float:
     return statistics.median(start.elapsed_time(end) for start, end in events) * 1e3
 
 
+def _warm(run: Run, wall: float) -> float:
+    calls, repeats = (20, 9) if wall < 1e3 else (1, 3)
+    return _replayed(capture(run, calls), lambda: None, repeats) / calls
+
+
 def graph_times(run: Run, wall: float) -> dict[str, float]:
     """Microseconds a call under CUDA graph replay, with L2 warm and with it flushed.
 
     The cold time is that of a graph of one call, so it includes the launch of the graph.
     """
-    calls, repeats = (20, 9) if wall < 1e3 else (1, 3)
-    warm = _replayed(capture(run, calls), lambda: None, repeats) / calls
     flush = torch.empty(256 << 20, dtype=torch.uint8, device="cuda")
-    return {"warm_us": warm, "cold_us": _replayed(capture(run), flush.zero_, repeats)}
+    cold = _replayed(capture(run), flush.zero_, 9 if wall < 1e3 else 3)
+    return {"warm_us": _warm(run, wall), "cold_us": cold}
+
+
+def device_times(
+    runs: Mapping[Key, Run], device: torch.device, seconds: float = 0.005
+) -> dict[Key, float]:
+    """Microseconds a call: on a GPU under graph replay, where the host's cost hides nothing."""
+    if device.type != "cuda":
+        return wall_times(runs, "cpu", seconds)
+    with torch.cuda.device(device):
+        walls = wall_times(runs, "cuda", seconds)
+        return {name: _warm(run, walls[name]) for name, run in runs.items()}
 
 
 def _resident(field: str) -> int:
@@ -94,11 +112,20 @@ def peak_bytes(run: Run, device: str) -> int | None:
 
 
 def ceilings(device: str) -> dict[str, float]:
-    """Measured memory bandwidth and matrix rate (bf16, or fp32 on a CPU), per microsecond."""
-    size, side = (1 << 30, 8192) if device == "cuda" else (1 << 26, 1024)
-    source = torch.randn(size // 4, device=device)
-    target, matrix = torch.empty_like(source), torch.randn(side, side, device=device)
-    matrix = matrix.bfloat16() if device == "cuda" else matrix
-    runs: dict[str, Run] = {"copy": lambda: target.copy_(source), "mm": lambda: matrix @ matrix}
-    times = wall_times(runs, device, 0.1)
-    return {"bytes_per_us": 2 * size / times["copy"], "flops_per_us": 2 * side**3 / times["mm"]}
+    """Measured memory bandwidth and matrix rate, per microsecond.
+
+    A GPU copies and multiplies in bf16. A CPU reads, since its writes cost more, and uses fp32.
+    """
+    size, side = (1 << 30, 8192) if device == "cuda" else (1 << 28, 1024)
+    source, matrix = torch.ones(size // 4, device=device), torch.randn(side, side, device=device)
+    move: Run = source.sum
+    if device == "cuda":
+        move, matrix = functools.partial(torch.empty_like(source).copy_, source), matrix.bfloat16()
+        size *= 2
+    times = wall_times({"move": move, "mm": lambda: matrix @ matrix}, device, 0.1)
+    return {"bytes_per_us": size / times["move"], "flops_per_us": 2 * side**3 / times["mm"]}
+
+
+def machine(device: str) -> str:
+    card = torch.cuda.get_device_name() if device == "cuda" else None
+    return f"{card or f'CPU, {torch.get_num_threads()} threads'}, torch {torch.__version__}"

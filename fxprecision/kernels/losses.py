@@ -1,0 +1,188 @@
+"""A head's log-probs and their gradients from kernel calls, never holding all the logits.
+
+Ignored tokens are moved behind the others first. A CPU then drops them. A GPU, whose host may not
+wait to learn their number, hands that number to the kernels, which skip the tiles beyond it.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fxprecision.ir import dtypes, steps
+from fxprecision.ir.spec import Spec
+from fxprecision.kernels import dispatch, softmax_stats
+from fxprecision.kernels.problem import round_up
+from fxprecision.kernels.tails import stats as tiles
+from fxprecision.kernels.tails.base import LIVE_UNIT
+
+_GPU_TILE = 1 << 26  # gradients of logits that a GPU holds at one time
+
+
+class Head(NamedTuple):
+    """The operands of a loss. A label may lie in another shard; `active` is False to ignore it."""
+
+    x: Tensor
+    weight: Tensor
+    bias: Tensor | None
+    labels: Tensor
+    active: Tensor | None = None
+    per_token: Tensor | None = None
+
+
+def objection(spec: Spec) -> str | None:
+    """The bias's gradient is taken as that of the sums, so no step may scale between them."""
+    scaled = False
+    for step in spec.steps:
+        if step.reads() == steps.COLUMN and (scaled or steps.FORMULAS[step.op].slope != "1.0"):
+            return "a fused loss takes a value for each column only as a bias, before any scale"
+        scaled |= steps.FORMULAS[step.op].slope != "1.0"
+    return None
+
+
+class _Tokens:
+    """A call's tokens, with the active ones first."""
+
+    def __init__(self, spec: Spec, head: Head) -> None:
+        if reason := objection(spec):
+            raise ValueError(reason)
+        x, active = head.x, head.active
+        dispatch.check_storage(*head)
+        self.spec, self.head, self.total = spec, head, len(x)
+        self.on_gpu = dispatch.family(spec, x.device, x.dtype, head.weight.dtype) == dispatch.TRITON
+        self._order: Tensor | None = None
+        self._count: Tensor | None = None
+        self.active = active
+        if active is not None and x.is_cpu and not self.on_gpu:
+            self._order, self.active = None if active.all() else active.nonzero()[:, 0], None
+        elif active is not None and len(x) > LIVE_UNIT:
+            self._order = (~active).to(torch.uint8).argsort(stable=True)
+            self._count = ((active.sum() + LIVE_UNIT - 1) // LIVE_UNIT * LIVE_UNIT).int()
+            self.active = active[self._order]
+        self.x, self.labels = self.packed(x), self.packed(head.labels)
+        self.per_token = None if head.per_token is None else self.packed(head.per_token, 1)
+
+    def packed(self, values: Tensor, ignored: int = 0) -> Tensor:
+        """An ignored token may hold anything, NaN too, and must leave no trace."""
+        values = values if self._order is None else values[self._order]
+        return self.masked(values, slice(None), ignored)
+
+    def masked(self, values: Tensor, rows: slice, ignored: int = 0) -> Tensor:
+        if self.active is None:
+            return values
+        return values.where(self.active[rows].view(-1, *[1] * (values.dim() - 1)), ignored)
+
+    def unpacked(self, values: Tensor) -> Tensor:
+        values = self.masked(values, slice(None))
+        if self._order is None:
+            return values
+        return values.new_zeros((self.total, *values.shape[1:])).index_copy_(0, self._order, values)
+
+    def live(self, rows: slice) -> Tensor | None:
+        return None if self._count is None else self._count - (rows.start or 0)
+
+    def run(self, tail: str, rows: slice, span: slice, **named: Tensor | None) -> Tensor:
+        """Run a tail of `tails.stats` on some tokens and a span of the vocabulary."""
+        head = self.head
+        return dispatch.run(
+            tail,
+            dispatch.encode(self.spec),
+            self.x[rows],
+            head.weight[span],
+            labels=self.labels[rows] - span.start if span.start else self.labels[rows],
+            bias=None if head.bias is None else head.bias[span],
+            per_token=None if self.per_token is None else self.per_token[rows],
+            live_rows=self.live(rows),
+            **named,
+        )
+
+
+class _Gradients:
+    """Wide sums for the gradients of x and bias, which tiles add to. An unwanted one is empty."""
+
+    def __init__(self, tokens: _Tokens, wanted: list[bool]) -> None:
+        self._tokens, self._wanted, spec = tokens, wanted, tokens.spec
+        self._for_x = spec.backward(spec.w_casts, spec.accumulate)
+        self._for_weight = spec.backward(spec.x_casts, spec.accumulate)
+        self.dtype = dtypes.BY_NAME[spec.accumulate]
+        self.x = tokens.x.new_zeros(tokens.x.shape if wanted[0] else 0, dtype=self.dtype)
+        self.bias = tokens.x.new_zeros(len(tokens.head.weight) * wanted[2], dtype=self.dtype)
+
+    def add(self, planes: Any, rows: slice, span: slice, g_weight: Tensor) -> None:
+        """Take in one tile's gradient. `g_weight` holds the weight's rows in `span`."""
+        tokens, live = self._tokens, self._tokens.live(rows)
+        high, low = (*planes, None)[:2]
+        if self._wanted[0]:
+            text, block = dispatch.encode(self._for_x), tokens.head.weight[span].T
+            dispatch.run(
+                "accumulate", text, high, block, x_low=low, into=self.x[rows], live_rows=live
+            )
+        if self._wanted[1]:
+            text, low = dispatch.encode(self._for_weight), None if low is None else low.T
+            x = tokens.x[rows].T
+            dispatch.run("accumulate", text, high.T, x, x_low=low, into=g_weight, live_depth=live)
+        for plane in planes if self._wanted[2] else ():
+            self.bias[span] += tokens.masked(plane, rows).sum(0, dtype=self.dtype)
+
+
+def _slices(size: int, step: int) -> list[slice]:
+    return [slice(start, start + step) for start in range(0, size, max(1, step))]
+
+
+def stats(spec: Spec, head: Head) -> Tensor:
+    """Return the statistics as [4, tokens], zeros for an ignored token."""
+    tokens = _Tokens(spec, head)
+    return tokens.unpacked(tokens.run("stats", slice(None), slice(None)).T).T.contiguous()
+
+
+def gradients(
+    spec: Spec, head: Head, stats: Tensor, grad: Tensor, wanted: list[bool]
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the gradients of x, weight and bias, by computing the logits again.
+
+    Each block of the vocabulary finishes its rows of the weight's gradient, so that no fp32
+    buffer of the weight's size exists.
+    """
+    tokens, weight = _Tokens(spec, head), head.weight
+    factors, count = tokens.packed(softmax_stats.factors(stats, grad)), len(tokens.x)
+    height, width = tiles.ROWS, tiles.COLUMNS
+    if tokens.on_gpu:
+        height, width = count, max(256, _GPU_TILE // max(1, count) // 256 * 256)
+    sums = _Gradients(tokens, wanted)
+    g_weight = weight.new_empty(weight.shape if wanted[1] else 0)
+    for span in _slices(len(weight), width):
+        block = g_weight.new_zeros(g_weight[span].shape, dtype=sums.dtype)
+        for rows in _slices(count, height):
+            sums.add(tokens.run("stats_grad", rows, span, factors=factors[rows]), rows, span, block)
+        g_weight[span] = block
+    g_x = tokens.unpacked(sums.x) if wanted[0] else sums.x
+    return (
+        g_x.to(head.x.dtype),
+        g_weight,
+        sums.bias.to((stats if head.bias is None else head.bias).dtype),
+    )
+
+
+def total_with_gradients(spec: Spec, head: Head, wanted: list[bool]) -> tuple[Tensor, ...]:
+    """Return the sum of the log-probs, and its wide gradients, with nothing computed twice.
+
+    A chunk of tokens keeps its logits until their gradient is taken. The chunk is at most half
+    the size of the weight's fp32 gradient, and a quarter of the tokens.
+    """
+    tokens, weight = _Tokens(spec, head), head.weight
+    count, everything = len(tokens.x), slice(None)
+    unit = LIVE_UNIT if tokens.on_gpu else 64
+    height = round_up(max(1, min(weight.shape[1] // 2, tokens.total // 4)), unit)
+    sums = _Gradients(tokens, wanted)
+    g_weight = weight.new_zeros(weight.shape if wanted[1] else 0, dtype=sums.dtype)
+    room = weight.new_empty((min(height, count), len(weight)), dtype=sums.dtype)
+    picked = weight.new_empty(count, dtype=tiles.dtype_of(spec))
+    for rows in _slices(count, height):
+        kept = room[: len(picked[rows])]
+        stats = tokens.run("stats", rows, everything, keep=kept)
+        picked[rows] = softmax_stats.log_prob(stats)
+        factors = tokens.masked(softmax_stats.log_prob_factors(stats), rows)
+        planes = tokens.run("stats_grad", rows, everything, factors=factors, sums=kept)
+        sums.add(planes, rows, everything, g_weight)
+    g_x = tokens.unpacked(sums.x) if wanted[0] else sums.x
+    return tokens.masked(picked, everything).sum(), g_x, g_weight, sums.bias

@@ -1,0 +1,185 @@
+"""The tails of a loss: the statistics of `softmax_stats`, and the gradient that they lead to."""
+
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from fxprecision.ir import dtypes, steps
+from fxprecision.ir.spec import Spec
+from fxprecision.kernels import reference, softmax_stats
+from fxprecision.kernels.problem import ALIGNMENT, Named, Problem, round_up
+from fxprecision.kernels.tails import base
+from fxprecision.kernels.tails.base import LIVE, Fragment, Operand, Tail, Trial
+
+Product = Callable[..., Tensor]  # from x and a block of the weight to their sums, in `out` if given
+
+# A tile of logits that stays in a CPU's cache. Rows a power of two apart would evict each other.
+ROWS, COLUMNS = 1056, 1008
+
+_SUMS = Operand(lambda spec, m, n, k: (m, n), lambda t: t.normal(t.m, t.n), dtypes.FLOATS[:2])
+_LABELS = Operand(
+    lambda spec, m, n, k: (m,), lambda t: t.normal(t.m, t.n).argmax(1), (torch.int64,)
+)
+
+
+def dtype_of(spec: Spec) -> torch.dtype:
+    return torch.float64 if spec.out_dtype == "float64" else torch.float32
+
+
+def _logits(spec: Spec, sums: Tensor, bias: Tensor | None, per_token: Tensor | None) -> Tensor:
+    return reference.logits(spec, sums, bias, per_token).to(dtype_of(spec))
+
+
+def _height(sums: Tensor) -> int:
+    """Whole rows that stay in cache through the steps."""
+    return max(2, ROWS * COLUMNS // max(1, sums.shape[1]))
+
+
+class Stats(Tail):
+    """Returns the statistics as [4, tokens]. Given `keep`, it also leaves the raw sums there."""
+
+    name, sweeps, splits = "stats", True, False
+    operands: ClassVar = {**Tail.operands, "labels": _LABELS, "keep": _SUMS, "live_rows": LIVE}
+    required = ("labels",)
+
+    def allocate(self, spec: Spec, x: Tensor, n: int, parts: int = 1) -> dict[str, Tensor]:
+        return {"out": x.new_empty((parts, 4, x.shape[0]), dtype=dtype_of(spec))}
+
+    def result(self, spec: Spec, results: dict[str, Tensor], named: Named, n: int) -> Tensor:
+        stats = softmax_stats.merge(results["out"])
+        if not spec.entropy:
+            stats[3].zero_()
+        return stats
+
+    def reference(self, spec: Spec, x: Tensor, weight: Tensor, **named: Tensor) -> Tensor:
+        def product(x: Tensor, block: Tensor, out: Tensor | None = None) -> Tensor:
+            sums = reference.product(x, block, spec)
+            return sums if out is None else out.copy_(sums)
+
+        return self.by_tiles(product, softmax_stats.of_logits, spec, x, weight, named)
+
+    def by_tiles(
+        self,
+        product: Product,
+        of_logits: Callable[[Tensor, Tensor], Tensor],
+        spec: Spec,
+        x: Tensor,
+        weight: Tensor,
+        named: Named,
+    ) -> Tensor:
+        """Hold one tile of logits at a time. The CPU kernel brings its own two functions."""
+        bias, per_token, keep = (named.get(name) for name in ("bias", "per_token", "keep"))
+        height, width = ROWS, COLUMNS * max(1, ROWS // max(1, len(x)))
+        if keep is not None:
+            product(x, weight, keep)
+            height, width = _height(keep), max(1, len(weight))
+        starts = range(0, len(weight), width)
+        parts = self.allocate(spec, x, len(weight), len(starts))["out"]
+        for first in range(0, len(x), height):
+            rows = slice(first, first + height)
+            each = None if per_token is None else per_token[rows]
+            for part, start in zip(parts, starts, strict=True):
+                span = slice(start, start + width)
+                sums = product(x[rows], weight[span]) if keep is None else keep[rows]
+                logits = _logits(spec, sums, None if bias is None else bias[span], each)
+                part[:, rows] = of_logits(logits, named["labels"][rows] - start)
+        return self.result(spec, {"out": parts}, named, len(weight))
+
+    def fragment(self, problem: Problem) -> Fragment:
+        loads, body, *_ = base.logits_fragment(problem)
+        if problem.has("keep"):
+            body.insert(0, "tl.store(KEEP + rows * N + cols, z, mask=live & real)")
+        entropy = problem.spec.entropy
+        body.append(f"state = device.fold_stats(state, z, cols, real, label, {entropy})")
+        start = (
+            "label = tl.load(LABELS + row, mask=row < M, other=-1)",
+            "label = tl.where((label >= 0) & (label < N), label, -1).to(tl.int32)",
+            "state = device.no_stats(row)",
+        )
+        end = ("device.store_stats(OUT + tl.program_id(0).to(tl.int64) * 4 * M, state, row, M)",)
+        return Fragment(loads, body, start, end)
+
+
+def _some_factors(trial: Trial) -> Tensor:
+    """`top` is large enough that no probability overflows under any scale of the logits."""
+    factors = trial.normal(trial.m, 5)
+    factors[:, 4] *= trial.spec.entropy
+    sums = trial.normal(trial.m, 1) * 0 + 5
+    one = sums.new_ones(1)
+    factors[:, :1] = steps.run(trial.spec.steps, sums, one, one).abs()
+    return factors
+
+
+class StatsGrad(Tail):
+    """Returns the gradient at the raw sums, as planes that add up to it.
+
+    Torch ops and the CPU give one wide plane. A Triton kernel gives 16-bit ones, ready for tensor
+    cores and padded with zeros to whole 128-bit loads: high and low for `grad_dtype` float32.
+    With `sums`, which it may overwrite, there is no GEMM.
+    """
+
+    name, splits, accumulators = "stats_grad", False, 1
+    operands: ClassVar = {
+        **Tail.operands,
+        "labels": _LABELS,
+        "factors": Operand(lambda spec, m, n, k: (m, 5), _some_factors, dtypes.FLOATS[:2]),
+        "sums": _SUMS,
+        "live_rows": LIVE,
+    }
+    required = ("labels", "factors")
+
+    def allocate(self, spec: Spec, x: Tensor, n: int, parts: int = 1) -> dict[str, Tensor]:
+        shape, dtype = (x.shape[0], round_up(n, ALIGNMENT)), dtypes.BY_NAME[spec.grad_dtype]
+        if dtype == torch.float32:
+            return {name: x.new_empty(shape, dtype=torch.bfloat16) for name in ("out", "out_low")}
+        return {"out": x.new_empty(shape, dtype=dtype if dtype in dtypes.HALVES else torch.float32)}
+
+    def result(
+        self, spec: Spec, results: dict[str, Tensor], named: Named, n: int
+    ) -> tuple[Tensor, ...]:
+        return tuple(plane[:, :n] for plane in results.values())
+
+    def reference(self, spec: Spec, x: Tensor, weight: Tensor, **named: Tensor) -> tuple[Tensor]:
+        sums = named["sums"] if "sums" in named else reference.product(x, weight, spec)
+        return self.of_sums(softmax_stats.logit_grad, spec, sums, named)
+
+    def of_sums(
+        self, logit_grad: Callable[..., Tensor], spec: Spec, sums: Tensor, named: Named
+    ) -> tuple[Tensor]:
+        """Overwrite `sums` with their gradient. The CPU kernel brings its own `logit_grad`."""
+        bias, per_token = named.get("bias"), named.get("per_token")
+        if not steps.present(spec.steps, bias is not None) and sums.dtype == dtype_of(spec):
+            return (logit_grad(sums, named["labels"], named["factors"]),)
+        height = _height(sums)
+        for first in range(0, len(sums), height):
+            rows = slice(first, first + height)
+            each = None if per_token is None else per_token[rows]
+            logits = _logits(spec, sums[rows], bias, each)
+            grad = logit_grad(logits, named["labels"][rows], named["factors"][rows])
+            at = None if steps.is_affine(spec.steps) else sums[rows]
+            sums[rows] = steps.pull_back(spec.steps, grad, at, bias, each)[0]
+        return (sums,)
+
+    def fragment(self, problem: Problem) -> Fragment:
+        loads, body, *_ = base.logits_fragment(problem, slope=True)
+        entropy = problem.spec.entropy
+        body += [
+            f"z = device.logit_grad(z, FACTORS, LABELS, rows, cols, live, {entropy})",
+            "z = tl.where(real, z * slope, 0.0)",
+            "width = device.padded(N)",
+            "at, inside = rows * width + cols, live & (cols < width)",
+        ]
+        if problem.spec.grad_dtype == "float32":
+            body += [
+                "high, low = device.split(z, 2)",
+                "tl.store(OUT + at, high, mask=inside)",
+                "tl.store(OUT_LOW + at, low, mask=inside)",
+            ]
+        else:
+            body.append("tl.store(OUT + at, z.to(OUT.dtype.element_ty), mask=inside)")
+        return Fragment(loads, body)
+
+    def pairs(self, got: Any, want: Any) -> list[tuple[Tensor, Tensor]]:
+        return [(torch.stack(got).double().sum(0), want[0])]

@@ -1,0 +1,150 @@
+"""Ignored tokens, temperatures, gradient dtypes and the scalar loss, against float64."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import fxprecision
+from fxprecision.ir.spec import Spec
+from fxprecision.ir.steps import BIAS, TOKEN, Step, softcap_steps
+from fxprecision.kernels import dispatch
+from fxprecision.ops import label_ops
+from tests.ops.test_gradients import check_gradients, leaves, log_probs_in_float64
+from tests.support.helpers import BF16, BOUND, FP16, FP32, error, exact, head, randn, rewritten
+
+pytestmark = pytest.mark.filterwarnings("ignore:.* encountered in :RuntimeWarning")  # NumPy's
+
+
+def labels_of(m, n, ignored, device="cpu"):
+    return torch.randint(n, (m,)).masked_fill(torch.rand(m) < ignored, -100).to(device)
+
+
+@pytest.mark.parametrize("ignored", [0.0, 0.7, 1.0])
+def test_the_scalar_loss_and_per_token_temperatures(kernel_on, ignored):
+    kernel, device = kernel_on
+    labels, each = labels_of(270, 75, ignored, device), torch.rand(270, device=device) + 0.5
+    steps = (BIAS, *softcap_steps(4.0), Step("div", TOKEN))
+    spec = Spec(steps=steps, kernel=kernel).encode()
+
+    def ours(x, w, b):
+        x = x.masked_fill(labels[:, None] < 0, torch.nan)  # padding may hold anything
+        options = {"bias": b, "softcap": 4.0, "temperature": each, "kernel": kernel}
+        return (
+            label_ops.label_loss(x, w, b, labels, -100, "sum", False, each, spec),
+            fxprecision.log_probs(x, w, labels, **options),
+        )
+
+    def theirs(x, w, b):
+        picked = log_probs_in_float64(4 * torch.tanh(exact(x, w, b) / 4) / each[:, None], labels)[0]
+        return -picked.sum(), picked
+
+    check_gradients(ours, theirs, leaves(270, 75, 24, device, (FP32, FP32)))
+
+
+def test_a_scalar_loss_multiplies_each_active_token_three_times_and_no_more(op_calls):
+    model = head(randn(90, 32), lambda m, x, y: F.cross_entropy(m.lm_head(x).float(), y))
+    x, labels = randn(300, 32).requires_grad_(), labels_of(300, 90, 0.5)
+    loss = rewritten(model, x, labels)[0]
+    before = len(op_calls)
+    loss.backward()
+    products = [call for call in op_calls if call.tail != "stats_grad"]
+    assert len(op_calls) == before
+    assert (
+        sum(call.x.numel() * len(call.weight) for call in products)
+        == 3 * 90 * 32 * (labels >= 0).sum()
+    )
+    assert max(len(call.x) for call in op_calls if call.tail == "stats") <= 300 // 4
+
+
+@pytest.mark.parametrize(
+    ("dtype", "low", "high"), [(FP32, 0, 2e-5), (BF16, 1e-4, 4e-3), (FP16, 2e-5, 1e-3)]
+)
+def test_grad_dtype(kernel_on, dtype, low, high):
+    kernel, device = kernel_on
+    (x, weight, _), labels = leaves(20, 50, 24, device, (BF16, FP32)), labels_of(20, 50, 0, device)
+    wide = weight.detach().double().requires_grad_()
+    fxprecision.log_probs(x, weight, labels, grad_dtype=dtype, kernel=kernel).sum().backward()
+    log_probs_in_float64(exact(x.detach(), wide), labels)[0].sum().backward()
+    assert low <= error(weight.grad, wide.grad) < high
+
+
+@pytest.mark.parametrize("shape", [(), (3, 1), (3, 4)], ids=str)
+def test_a_learnt_temperature_gets_its_gradient(shape):
+    x, weight, labels = randn(3, 4, 16), randn(30, 16, scale=0.3), labels_of(12, 30, 0.2).view(3, 4)
+    check_gradients(
+        lambda t: (fxprecision.log_probs(x, weight, labels, temperature=t),),
+        lambda t: log_probs_in_float64(exact(x, weight) / t[..., None], labels)[:1],
+        [(torch.rand(shape) + 0.5).requires_grad_()],
+    )
+
+
+@pytest.mark.parametrize(
+    ("temperature", "cause"),
+    [(0, "positive"), (torch.tensor([1.0, -2.0]), "got -2"), (torch.ones(3), "for each label")],
+)
+def test_a_bad_temperature_is_named(temperature, cause):
+    with pytest.raises(ValueError, match=cause):
+        fxprecision.log_probs(randn(2, 8), randn(5, 8), torch.arange(2), temperature=temperature)
+
+
+@pytest.mark.parametrize("dtype", [torch.int16, torch.uint8, torch.uint16], ids=str)
+def test_labels_in_a_dtype_too_small_for_the_vocabulary(dtype):
+    x, weight, labels = randn(2, 8), randn(70000, 8), torch.tensor([1, 156])  # 156 is uint8's -100
+    want = log_probs_in_float64(exact(x, weight), labels)[0]
+    assert error(fxprecision.log_probs(x, weight, labels.to(dtype)), want) < BOUND
+
+
+FUSED = {
+    "slice": lambda z, t: 3 * torch.tanh(z[..., :47].float() / 3),
+    "shifted slice": lambda z, t: z.view(2, 6, 50)[:, :, 2:].narrow(-1, 0, 45) / 2,
+    "temperature": lambda z, t: z.float() / t[..., None],
+    "for each sequence": lambda z, t: (t[:, :1, None] * z[..., :47]).tanh().view(12, 47) * 2,
+}
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("form", FUSED)
+def test_a_vocabulary_slice_or_a_temperature_for_each_token_is_fused(form, dynamic):
+    def loss(logits, t, y):
+        logits = FUSED[form](logits, t)
+        return F.cross_entropy(logits.reshape(12, -1), y)
+
+    weight, bias = randn(50, 32, dtype=FP32, scale=0.3), randn(50, dtype=FP32)
+    model = head(weight, lambda m, x, t, y: loss(m.lm_head(x.float()), t, y), bias=bias)
+    x, t, labels = randn(2, 6, 32), torch.rand(2, 6) + 0.5, labels_of(12, 45, 0.2)
+    out, _, report = rewritten(model, x, t, labels, dynamic=dynamic)
+    assert report.sites[0].op == "log_probs"
+    wide = [p.detach().double().requires_grad_() for p in model.parameters()]
+    logits = exact(x, *wide)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(torch.Tensor, "float", torch.Tensor.double)
+        want = loss(logits, t.double(), labels)
+    torch.autograd.backward([out, want])
+    assert error(out, want) < BOUND
+    assert max(error(p.grad, q.grad) for p, q in zip(model.parameters(), wide, strict=True)) < 2e-5
+
+
+def test_a_bias_after_a_scale_keeps_the_logits_and_its_gradient():
+    model = head(randn(50, 32), lambda m, x, y: F.cross_entropy(m.lm_head(x).float() * 3 + m.b, y))
+    model.b, x, labels = (
+        torch.nn.Parameter(torch.zeros(50)),
+        randn(6, 32, scale=0.1),
+        torch.arange(6),
+    )
+    out, _, report = rewritten(model, x, labels)
+    out.backward()
+    want = (exact(x, model.lm_head.weight) * 3).softmax(-1) - F.one_hot(labels, 50)
+    assert error(model.b.grad, want.mean(0)) < 2e-5
+    assert "before any scale" in report.sites[0].notes[0]
+
+
+def test_steps_that_read_a_value_for_each_column(kernel_on):
+    kernel, device = kernel_on
+    spec = Spec(steps=(Step("mul", "column"), Step("tanh")), kernel=kernel).encode()
+    check_gradients(
+        lambda x, w, c: (torch.ops.fxprecision.linear(x, w, c, spec),),
+        lambda x, w, c: ((exact(x, w) * c).tanh(),),
+        leaves(7, 19, 24, device),
+    )
+    with pytest.raises(ValueError, match="needs a value for each column"):
+        dispatch.run("store", spec, *leaves(7, 19, 24, device)[:2])
