@@ -3,19 +3,23 @@
     torch.compile(model, backend="fxprecision")
 
 Names load on first use, and no subpackage's `__init__` imports anything: `--help` has to be
-quick, and `TORCH_LOGS=+fxprecision` imports these packages while torch is half loaded.
+quick, and `TORCH_LOGS=+fxprecision` imports these packages while torch is half loaded. Only the
+ops are registered as soon as torch is there, since a saved program names them.
 """
 
 import importlib
+import importlib.util
+import sys
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from fxprecision.audit.comparison import compare
+    from fxprecision.engines.applying import apply
     from fxprecision.errors import CoverageError, PolicyError
     from fxprecision.frontends.explanation import explain
-    from fxprecision.frontends.handle import apply
     from fxprecision.frontends.inductor_pass import InductorPass
-    from fxprecision.frontends.verification import verify
+    from fxprecision.frontends.routing_replay import record_routing, replay_routing
+    from fxprecision.frontends.verification import verify, watch
     from fxprecision.ops.functional import linear, log_probs, route
     from fxprecision.policy.model import Policy
     from fxprecision.semantics.annotation import annotate
@@ -33,8 +37,11 @@ __all__ = [
     "explain",
     "linear",
     "log_probs",
+    "record_routing",
+    "replay_routing",
     "route",
     "verify",
+    "watch",
 ]
 
 _HOMES = {
@@ -43,11 +50,14 @@ _HOMES = {
     "Policy": "policy.model",
     "PolicyError": "errors",
     "annotate": "semantics.annotation",
-    "apply": "frontends.handle",
+    "apply": "engines.applying",
     "compare": "audit.comparison",
     "explain": "frontends.explanation",
     "linear": "ops.functional",
     "log_probs": "ops.functional",
+    "record_routing": "frontends.routing_replay",
+    "replay_routing": "frontends.routing_replay",
+    "watch": "frontends.verification",
     "route": "ops.functional",
     "verify": "frontends.verification",
 }
@@ -63,3 +73,32 @@ def __getattr__(name: str) -> Any:
 
 def __dir__() -> list[str]:
     return [*__all__, "__version__"]
+
+
+class _AfterTorch:
+    """An import hook that registers the ops once torch has loaded, and then removes itself."""
+
+    def find_spec(self, name: str, *_: Any) -> Any:
+        if name != "torch":
+            return None
+        sys.meta_path.remove(self)  # type: ignore[arg-type]
+        try:
+            spec: Any = importlib.util.find_spec(name)
+        finally:
+            sys.meta_path.insert(0, self)  # type: ignore[arg-type]  # it may only have been asked for
+        if spec is not None:
+            load = spec.loader.exec_module
+
+            def load_and_register(module: Any) -> None:
+                load(module)
+                sys.meta_path.remove(self)  # type: ignore[arg-type]
+                importlib.import_module("fxprecision.ops.library")
+
+            spec.loader.exec_module = load_and_register
+        return spec
+
+
+if "torch" not in sys.modules:
+    sys.meta_path.insert(0, _AfterTorch())  # type: ignore[arg-type]
+elif not getattr(sys.modules["torch"].__spec__, "_initializing", False):
+    importlib.import_module("fxprecision.ops.library")

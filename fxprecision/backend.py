@@ -1,67 +1,20 @@
 """The `torch.compile` backend: run the passes, then hand the graph to Inductor."""
 
-import os
 import traceback
-import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from torch import nn
-from torch.fx import Graph, GraphModule
+from torch.fx import GraphModule
 
 from fxprecision import torch_private
-from fxprecision.binding import wrapper
-from fxprecision.errors import PolicyError, suggest
+from fxprecision.errors import suggest
+from fxprecision.frontends import dynamo
 from fxprecision.ir.spec import KERNELS
 from fxprecision.ops import witness
-from fxprecision.passes import runner
 from fxprecision.passes.context import Context
 from fxprecision.passes.graph import nodes
-from fxprecision.passes.graph.naming import Names
-from fxprecision.policy.model import Policy, PolicySource, resolve
-from fxprecision.report.dumps import Dump
 
 _OWN_OPTIONS = ("policy", "dump", "kernel", "mode")
-
-# For `verify`: every policy compiled with, by fingerprint, and the last for each model.
-policies: dict[str, Policy] = {}
-compiled_with: weakref.WeakKeyDictionary[nn.Module, Policy] = weakref.WeakKeyDictionary()
-
-
-def context_for(graphs: list[Graph], named: "PolicySource | None") -> Context:
-    """Prepare the passes for the graph that Dynamo is compiling. A bound policy comes first."""
-    policy = resolve(named)
-    names = Names.of_dynamo(graphs, policy)
-    read = {id(tensor) for tensor in names.tensors.values()}
-    sites = [s for root in names.roots for s in wrapper.sites_in(root) if id(s.weight()) in read]
-    for site in sites:
-        if named is not None and site.policy != policy:
-            raise PolicyError(
-                f"{site.name} is bound to {site.policy!r} by fxprecision.apply, but the compiler "
-                f"was given {policy!r}; leave the option out, or remove the binding"
-            )
-    bound = {id(site.weight()): (site.name, site.rule) for site in sites}
-    broken = torch_private.ends_in_graph_break()
-    return Context(graphs, sites[0].policy if sites else policy, names, broken, bound=bound)
-
-
-def run_passes(context: Context, folder: Any = None) -> Dump | None:
-    """Rewrite the graphs in place, with a dump if one is asked for."""
-    folder = folder or os.environ.get("FXPRECISION_DUMP")
-    dump = Dump(folder) if folder else None
-    runner.run(context, dump=dump)
-    runner.warn(context)
-    policies[context.policy.fingerprint] = context.policy
-    for root in context.names.roots:
-        compiled_with[root] = context.policy
-    recompile(context)
-    return dump
-
-
-def recompile(context: Context) -> None:
-    for graph in context.graphs:
-        if graph.owning_module is not None:
-            graph.owning_module.recompile()
 
 
 def _inductor_patches(mode: str | None, options: dict[str, Any]) -> dict[str, Any]:
@@ -74,7 +27,7 @@ def _inductor_patches(mode: str | None, options: dict[str, Any]) -> dict[str, An
 
 
 def _with_witness(compiled: Callable[..., Any], context: Context) -> Callable[..., Any]:
-    """A CUDA graph replays without Python, so tell `verify` here what the ops would have."""
+    """A CUDA graph replays without Python, so tell `watch` here what the ops would have."""
     inputs = [context.stored(node) for node in context.graphs[0].find_nodes(op="placeholder")]
     positions = {id(tensor): i for i, tensor in enumerate(inputs) if tensor is not None}
     sites = [
@@ -84,8 +37,9 @@ def _with_witness(compiled: Callable[..., Any], context: Context) -> Callable[..
     ]
 
     def run(*arguments: Any) -> Any:
-        for position, spec in sites if witness.watchers else ():
-            witness.note(torch_private.local_shard(arguments[position]), spec)  # type: ignore[arg-type]
+        for listener in witness.replay_listeners:
+            for position, spec in sites:
+                listener(torch_private.local_shard(arguments[position]), spec)
         return compiled(*arguments)
 
     return run
@@ -109,9 +63,10 @@ class _Backend:
         kernel = options.get("kernel", "auto")
         if kernel not in KERNELS:
             raise ValueError(f"unknown kernel {kernel!r}; {suggest(kernel, KERNELS)}")
-        context = context_for(nodes.graphs_in(module), options.get("policy"))
+        context = dynamo.context_for(nodes.graphs_in(module), options.get("policy"))
         context.kernel, context.autotune = kernel, bool(patches.get("max_autotune"))
-        dump = run_passes(context, options.get("dump"))
+        dump = dynamo.run_passes(context, options.get("dump"))
+        dynamo.warn_of_eager_code(context)
         try:
             compiled = torch_private.compile_with_inductor(module, inputs, patches)
         except Exception as error:

@@ -2,13 +2,19 @@
 
 import contextlib
 import copy
+import dis
+import functools
 import inspect
+import os
 import sys
+import threading
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import torch
 import torch._dynamo
+import torch.utils.checkpoint
 from torch import Tensor, nn
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.utils import _disable_side_effect_safety_checks_for_current_subtracer
@@ -66,6 +72,21 @@ def assert_on_device(condition: Tensor, message: str) -> None:
     torch._assert_async(condition, message)
 
 
+def size_hint(size: Any) -> Any:
+    """Return a size's present value with no guard on it, or its formula if it has none."""
+    if not isinstance(size, torch.SymInt):
+        return size
+    return size.node.hint if size.node.has_hint() else str(size)
+
+
+def faking(tensors: list[Tensor]) -> contextlib.AbstractContextManager[Any]:
+    """Return the mode in which calls on these stand-ins run."""
+    shards = [local_shard(tensor) for tensor in tensors]
+    return next(
+        (t.fake_mode for t in shards if isinstance(t, FakeTensor)), contextlib.nullcontext()
+    )
+
+
 def op_name(target: Any) -> str | None:
     """Return `namespace::name` if `target` is a registered op."""
     if isinstance(target, torch._ops.OpOverload):
@@ -90,26 +111,133 @@ def current_function_mode() -> Any:
     return torch.overrides._get_current_function_mode()
 
 
-def change_mode_stack(change: Callable[..., Any], *arguments: Any) -> None:
-    """Push or pop a torch function mode, which Dynamo otherwise refuses inside `checkpoint`.
+def with_side_effects(change: Callable[..., Any], *arguments: Any) -> None:
+    """Change Python state, which Dynamo otherwise refuses inside `checkpoint`.
 
-    It is safe there because every change is undone before the checkpointed function returns.
+    That is safe for a change that is undone before the checkpointed function returns, or that
+    only the tracing itself reads.
     """
     _disable_side_effect_safety_checks_for_current_subtracer(change, *arguments)
 
 
-def inline_only(*functions: Callable[..., Any]) -> None:
-    """Let Dynamo trace these as part of a caller, but never compile one as a frame of its own."""
+def _set_strategy(functions: tuple[Callable[..., Any], ...], callees: str) -> None:
     from torch._C._dynamo.eval_frame import _FrameAction, _FrameExecStrategy, set_code_exec_strategy
 
     for function in functions:
-        skip = _FrameExecStrategy(_FrameAction.SKIP, _FrameAction.SKIP)
-        set_code_exec_strategy(function.__code__, skip)
+        strategy = _FrameExecStrategy(_FrameAction.SKIP, getattr(_FrameAction, callees))
+        set_code_exec_strategy(function.__code__, strategy)
+
+
+def inline_only(*functions: Callable[..., Any]) -> None:
+    """Let Dynamo trace these as part of a caller, but never compile one as a frame of its own."""
+    _set_strategy(functions, "SKIP")
+
+
+def pass_through(*functions: Callable[..., Any]) -> None:
+    """As `inline_only`, but the frames that they call are still compiled."""
+    _set_strategy(functions, "DEFAULT")
+
+
+def is_checkpoint(function: Any) -> bool:
+    """Whether this is what Dynamo makes of `torch.utils.checkpoint.checkpoint`."""
+    return function is torch.ops.higher_order.tag_activation_checkpoint
+
+
+@constant
+def in_nested_graph() -> bool:
+    """Whether Dynamo is tracing a checkpointed function, an `autograd.Function` or the like."""
+    return _translator().output.current_tracer.parent is not None
+
+
+_NOT_THE_USERS = tuple(os.path.dirname(file) + os.sep for file in (torch.__file__, __file__))
+
+
+def is_users(code: Any) -> bool:
+    return not code.co_filename.startswith(_NOT_THE_USERS)
+
+
+def user_line() -> tuple[str, int]:
+    """Return the file and line of the innermost running code outside torch and this package."""
+    frame: Any = sys._getframe(1)
+    while frame.f_back is not None and not is_users(frame.f_code):
+        frame = frame.f_back
+    return frame.f_code.co_filename, frame.f_lineno
+
+
+@constant
+def traced_user_line() -> str:
+    """The same for the code that Dynamo is tracing, as `file:line`."""
+    translator = _translator().output.current_tx
+    while translator.parent is not None and not is_users(translator.f_code):
+        translator = translator.parent
+    return f"{os.path.basename(translator.f_code.co_filename)}:{translator.lineno}"
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def is_function_node(node: Any) -> bool:
+    """Whether this is the `ctx`, and so the backward node, of an `autograd.Function`."""
+    return isinstance(node, torch.autograd.function.BackwardCFunction)
+
+
+def recomputers(stop: Any, passes: int) -> Iterator[tuple[Any, tuple[Any, ...]]]:
+    """Yield each running block that a backward pass will come back to, with its arguments.
+
+    That is an `autograd.Function`'s node, or an object whose `recompute_fn` runs a checkpointed
+    function again. The search ends once it has passed `passes` frames of the code `stop`.
+    """
+    frame: Any = sys._getframe(1)
+    recent: list[Any] = []
+    while frame is not None and passes:
+        code = frame.f_code
+        passes -= code is stop
+        if code.co_filename == torch.utils.checkpoint.__file__ and "gen" in code.co_varnames:
+            if (generator := frame.f_locals.get("gen")) is not None:
+                held = generator.gi_frame.f_locals
+                yield held["new_frame"], held["args"]
+        elif code.co_filename == torch.autograd.function.__file__ and recent:
+            arguments = inspect.getargvalues(recent[-1])
+            values = [arguments.locals.get(name) for name in arguments.args[:1]]
+            values += arguments.locals.get(arguments.varargs or "", ())[:1]
+            if values and is_function_node(values[0]):
+                yield values[0], ()
+        frame, recent = frame.f_back, [frame]
+
+
+def around_backward(node: Any, wrap: Callable[[Callable[..., Any]], Any]) -> None:
+    """Have `wrap` run the backward pass of one node, without making a cycle of it."""
+    reference = weakref.ref(node)
+    for name in ("apply", "apply_boxed"):
+        if method := getattr(type(node), name, None):
+            setattr(node, name, lambda *a, m=method: wrap(functools.partial(m, reference(), *a)))
+
+
+def wrapper_subclass(cls: type, like: Tensor, dtype: torch.dtype) -> Any:
+    return Tensor._make_wrapper_subclass(cls, like.shape, dtype=dtype, device=like.device)  # type: ignore[arg-type]
+
+
+no_torch_function = torch._C._disabled_torch_function_impl
 
 
 def local_shard(tensor: Tensor) -> Tensor:
     """Return a DTensor's own shard, and any other tensor as it is."""
     return getattr(tensor, "_local_tensor", tensor)
+
+
+def base_of(tensor: Tensor) -> Tensor | None:
+    return tensor._base
+
+
+def own_tensor(module: nn.Module, name: str) -> Any:
+    """`getattr`, at a fraction of its cost for a parameter; None if there is no such thing."""
+    found = module._parameters.get(name)
+    return getattr(module, name, None) if found is None else found
+
+
+def child_of(module: nn.Module, name: str) -> nn.Module | None:
+    return module._modules.get(name)
 
 
 def is_wrapper(tensor: Tensor) -> bool:
@@ -182,6 +310,68 @@ def ends_in_graph_break() -> bool:
     return bool(reason and reason.graph_break)
 
 
+def words_after_break() -> set[str]:
+    """Return the names that the frame's code uses from its graph break on, and `@` for that."""
+    translator = _translator()
+    line, words = 0, set()
+    for instruction in dis.get_instructions(translator.f_code):
+        starts = instruction.starts_line and getattr(
+            instruction, "line_number", instruction.starts_line
+        )
+        line = starts or line
+        if line >= translator.lineno:
+            matmul = "MATRIX" in instruction.opname or instruction.argrepr in ("@", "@=")
+            named = instruction.opcode in dis.hasname
+            words |= {"@"} if matmul else {instruction.argval} if named else set()
+    return words
+
+
+def is_last_compilation() -> bool:
+    """Whether one more kind of input would take this frame past the recompile limit."""
+    found = torch._guards.CompileContext.current_compile_id()
+    return bool(found) and found.frame_compile_id + 1 == torch._dynamo.config.recompile_limit  # type: ignore[union-attr, operator]
+
+
+def outermost_compiled_call() -> tuple[Any, list[Callable[[], None]]] | None:
+    """Return what the running `torch.compile` wraps, and the list of what it calls as it ends."""
+    found, frame = None, inspect.currentframe()
+    while frame is not None:
+        if frame.f_code.co_name == "compile_wrapper" and "cleanups" in frame.f_locals:
+            found = frame.f_locals["fn"], frame.f_locals["cleanups"]
+        frame = frame.f_back
+    if found is None:
+        return None
+    target = inspect.unwrap(found[0], stop=lambda each: isinstance(each, nn.Module))
+    return getattr(target, "__self__", target), found[1]
+
+
+def compiles_only_decoding(model: nn.Module) -> bool:
+    """Whether transformers' `generate` has compiled this model for itself."""
+    return "_compiled_call" in vars(model) and model._compiled_call_impl is None
+
+
+_stance_lock = threading.RLock()
+
+
+@contextlib.contextmanager
+def stance_of_this_thread(stance: str, backend: Any = None) -> Iterator[None]:
+    """`torch.compiler.set_stance`, which leaves other threads as they were."""
+    from torch._dynamo import eval_frame
+
+    class ByThread:
+        def __getattr__(self, name: str) -> Any:
+            return getattr(own if threading.get_ident() == thread else others, name)
+
+    own, thread = eval_frame.DynamoStance(stance, False, backend), threading.get_ident()  # type: ignore[arg-type]
+    with _stance_lock:
+        others = eval_frame._stance
+        eval_frame._stance = ByThread()  # type: ignore[assignment]
+        try:
+            yield
+        finally:
+            eval_frame._stance = others
+
+
 def compile_id() -> str:
     """Dynamo's name for this compilation, as in its logs: frame and attempt."""
     found = torch._guards.CompileContext.current_compile_id()
@@ -244,7 +434,7 @@ def borrowed_dynamo(backend: Callable[..., Any]) -> Iterator[Callable[[Any], Any
 
     extra = {"isolate_recompiles": True} if isolate else {}
     try:
-        with torch.compiler.set_stance("default", force_backend=noting):
+        with stance_of_this_thread("default", noting):
             yield lambda function: torch.compile(function, backend=noting, **extra)  # type: ignore
     finally:
         pgo._CODE_STATE = sizes

@@ -19,7 +19,7 @@ from fxprecision.ir.spec import decode
 from fxprecision.ops import gemm, sharded
 from fxprecision.ops.cast import cast
 from fxprecision.passes.context import Context, Found
-from fxprecision.passes.graph import nodes
+from fxprecision.passes.graph import boundaries, nodes
 from fxprecision.passes.graph.nodes import call_of, tensor_of
 from fxprecision.semantics import calls, region
 from fxprecision.semantics.calls import Call
@@ -27,18 +27,18 @@ from fxprecision.semantics.region import Region, Tag
 
 
 def apply_policy(context: Context) -> None:
-    for found in context.found:
+    for found in context.at_hand():
         if found.site.status == "applied" and not found.lowered:
-            rewrite(found, context.policy.fingerprint)
+            rewrite(context, found)
 
 
-def rewrite(found: Found, fingerprint: str) -> None:
+def rewrite(context: Context, found: Found) -> None:
     """Apply `found.rule` to one site."""
     assert found.parts is not None and found.rule is not None
     old, (x, weight, bias, transposed) = found.gemm, found.parts
     result, site = tensor_of(old), found.site
     held = [nodes.operand(node, old).holder() for node in (x, weight)]
-    recipe = region.make_recipe(found.rule, fingerprint, held[1], result.dtype)
+    recipe = region.make_recipe(found.rule, context.policy.fingerprint, held[1], result.dtype)
     if transposed:
         weight = nodes.insert(old, "t", (weight,), tensor_of(weight).t())
     target = sharded.linear if sharded.is_sharded(tensor_of(weight)) else gemm.linear
@@ -60,14 +60,14 @@ def rewrite(found: Found, fingerprint: str) -> None:
         site.roundings_removed.append(f"logits to {dtypes.name(result.dtype)}")
     site.roundings_added += [f"{part} to {dtypes.name(d)}" for part in added for d in added[part]]
     site.after["logits"] = dtypes.name(recipe.chain[-1])
-    _GraphRegion(found).carry(Tag(recipe, region.LOGITS, result.dtype))
+    _GraphRegion(context, found).carry(Tag(recipe, region.LOGITS, result.dtype))
 
 
 class _GraphRegion(Region):
     """The rule, over the nodes that follow one site's GEMM."""
 
-    def __init__(self, found: Found) -> None:
-        self._found = found
+    def __init__(self, context: Context, found: Found) -> None:
+        self._context, self._found = context, found
         self._tags: dict[Node, Tag] = {}
         self._converted: dict[tuple[Node, torch.dtype], Node] = {}
         self._at = found.gemm  # new nodes go in front of this one
@@ -96,8 +96,10 @@ class _GraphRegion(Region):
         after, self._at = self._at, node
         if call.name in calls.QUERIES or not inside:
             return node
-        if node.op == "output":
-            node.args = torch.fx.map_arg(node.args, self.released)  # type: ignore[assignment]
+        narrow = boundaries.needs_narrow(self._context, self._found, node)
+        if node.op == "output" or narrow:
+            leave = self.restored if narrow else self.released
+            node.args = torch.fx.map_arg(node.args, leave)  # type: ignore[assignment]
         elif tensor_of(inside[0]) is None:  # an item of a tuple, such as topk's values
             items = nodes.value_of(inside[0])
             index = call.args[1] if call.name == "getitem" else int(call.name == "indices")
@@ -163,7 +165,7 @@ class _GraphRegion(Region):
 
     def distinct(self, value: Any, device: Any) -> Node:
         stand_in = tensor_of(value)
-        if device is not None and "modules" not in self._at.meta and device != stand_in.device:
+        if device is not None:
             return nodes.insert(self._at, "to", (value, device), stand_in.to(device))
         return nodes.insert(self._at, "clone", (value,), stand_in)
 

@@ -1,15 +1,16 @@
 """What the passes share while they work on one graph."""
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from fxprecision.passes.graph.naming import Names
+from fxprecision.passes.graph.view import GraphView
 from fxprecision.policy.model import Policy, Rule
-from fxprecision.report.sites import Site
+from fxprecision.report.sites import Site, Suspect
 from fxprecision.report.tables import Report
-from fxprecision.semantics.calls import Gemm
+from fxprecision.semantics.products import Gemm
 
 
 @dataclass
@@ -29,25 +30,43 @@ class Found:
     lowered: bool = False  # whether `gemm` is our op
 
 
+class Respelt(NamedTuple):
+    """A product of the model's, and the plain spelling that stands in for it on trial."""
+
+    old: Node
+    new: Node  # what its readers now read
+    gemm: Node
+    added: list[Node]
+
+
 @dataclass
 class Context:
-    graphs: list[Graph]  # the outermost first
+    view: GraphView
     policy: Policy
-    names: Names
-    broken: bool = False  # whether the code goes on, unseen, after the outermost graph
     kernel: str = "auto"
     autotune: bool = False
     strict: bool = True  # whether a rule that cannot be placed is an error or a skipped site
     bound: dict[int, tuple[str, Rule | None]] = field(default_factory=dict)  # by id of weight
     found: list[Found] = field(default_factory=list)
+    only: Found | None = None  # the one site that a pass may rewrite, when the runner retries it
+    suspects: list[Suspect] = field(default_factory=list)
+    dismissed: list[str] = field(default_factory=list)  # weights under `annotate(None)`
+    respelt: list[Respelt] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 
+    @property
+    def graphs(self) -> list[Graph]:
+        return self.view.graphs
+
     def stored(self, node: Node | None) -> Tensor | None:
-        return self.names.tensors.get(node) if node else None
+        return self.view.tensors.get(node) if node else None
+
+    def at_hand(self) -> list[Found]:
+        return self.found if self.only is None else [self.only]
 
     def lowered(self, role: str | None = None) -> list[Found]:
-        return [f for f in self.found if f.lowered and role in (None, f.site.role)]
+        return [f for f in self.at_hand() if f.lowered and role in (None, f.site.role)]
 
     def report(self) -> Report:
         return Report(self.policy, [found.site for found in self.found], self.notes)

@@ -49,6 +49,12 @@ def _match(found: Found) -> Match:
     watched = [op, match.selection_bias, *match.covered]
     if nodes.is_mutated(watched, op, max(match.covered), but=match.covered):
         raise Inexpressible("something writes to its scores or bias in between")
+    for writer in (node for node in match.covered if call_of(node).in_place):
+        storage = nodes.storage_of(writer)
+        shared = [n for n in (op, *match.covered) if nodes.storage_of(n) is storage]
+        others = {r for n in shared if n is not match.weights for r in nodes.readers(n)}
+        if others - match.covered:
+            raise Inexpressible("it writes to scores that something else reads")
     return match
 
 

@@ -6,15 +6,12 @@ Before:                                  After:
 The tile for a token count is chosen inside the op, so a new count needs no new graph.
 """
 
-from typing import Any
-
 import torch
 
 from fxprecision.ir import dtypes
 from fxprecision.ir.spec import Spec
 from fxprecision.kernels import dispatch
-from fxprecision.kernels.gpu import cards, source, tiles
-from fxprecision.kernels.problem import Problem
+from fxprecision.kernels.gpu import cards, tiles
 from fxprecision.ops import label_ops
 from fxprecision.passes.context import Context, Found
 from fxprecision.passes.graph import nodes
@@ -29,7 +26,7 @@ def lower(context: Context) -> None:
         nodes.set_spec(op, spec)
         if call_of(op).name.startswith("fxprecision::") and not _needs_grad(op):
             op.target = op.target.overloadpacket.inference  # type: ignore[union-attr]
-        _describe(found, spec, _device(context, found))
+        _describe(found, spec, device_of(context, found))
 
 
 def _needs_grad(op: torch.fx.Node) -> bool:
@@ -40,19 +37,19 @@ def _needs_grad(op: torch.fx.Node) -> bool:
     return any(tensor_of(node).requires_grad for node in op.all_input_nodes)
 
 
-def _device(context: Context, found: Found) -> torch.device:
+def device_of(context: Context, found: Found) -> torch.device:
     stored = context.stored(found.leaf)
     return (tensor_of(found.gemm.args[0]) if stored is None else stored).device
 
 
-def _tail(found: Found) -> str:
+def tail_of(found: Found) -> str:
     if found.gemm.target in (label_ops.label_loss, label_ops.gathered_log_probs):
         return "stats"
     return "route" if nodes.spec_of(found.gemm).routing else "store"
 
 
 def _describe(found: Found, spec: Spec, device: torch.device) -> None:
-    site, tail = found.site, _tail(found)
+    site, tail = found.site, tail_of(found)
     x, weight = (tensor_of(node).dtype for node in found.gemm.args[:2])
     site.op = {"store": "linear", "route": "route", "stats": "log_probs"}[tail]
     site.after.setdefault("logits", spec.out_dtype)
@@ -81,25 +78,3 @@ def _describe(found: Found, spec: Spec, device: torch.device) -> None:
         written = written * spec.routing.keep_logits + spec.routing.top_k * each
     site.flops = 2 * n * k * TOKENS
     site.bytes = n * k * weight.itemsize + (k * x.itemsize + written) * TOKENS
-
-
-def triton_sources(context: Context, found: Found) -> dict[str, str]:
-    """Return the Triton module that a GPU runs for this site, at a few token counts."""
-    spec, tail = nodes.spec_of(found.gemm), _tail(found)
-    op = found.gemm
-    x_dtype, w_dtype = (tensor_of(node).dtype for node in op.args[:2])
-    if dispatch.family(spec, torch.device("cuda"), x_dtype, w_dtype) != dispatch.TRITON:
-        return {}
-    fourth = {"route": "selection_bias", "stats": "labels"}.get(tail)
-    given = {"bias": op.args[2], fourth: op.args[3]}
-    given |= {"per_token": op.args[-2]} if tail == "stats" else {}
-    named: Any = {name: tensor_of(node) for name, node in given.items() if name and node}
-    card, (n, k) = cards.card_of(_device(context, found)), found.site.shape
-    card = cards.CARDS["sm_90"] if card == cards.INTERPRETER else card
-    weight, texts = torch.empty((n, k), dtype=w_dtype, device="meta"), {}
-    for tokens in (1, 64, 4096):
-        x = torch.empty((tokens, k), dtype=x_dtype, device="meta")
-        problem = Problem.of(tail, spec, x, weight, named)
-        tile = next(tile for tile in tiles.candidates(problem, card) if tile != tiles.VENDOR)
-        texts[f"M{tokens}"] = source.generate(problem, tile, card)
-    return texts

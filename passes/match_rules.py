@@ -5,9 +5,10 @@ Nothing in the graph changes here.
 
 from fxprecision.errors import PolicyError
 from fxprecision.passes.context import Context, Found
-from fxprecision.passes.graph.naming import module_path, names_any, tensor_at
+from fxprecision.passes.graph.view import names_any, tensor_at
 from fxprecision.policy.model import rule_for
 from fxprecision.semantics import selection_bias
+from fxprecision.semantics.names import module_path
 
 
 def match_rules(context: Context) -> None:
@@ -36,9 +37,14 @@ def match_rules(context: Context) -> None:
             if complaint := selection_bias.complaint(site.selection_bias, bias, found.rule):
                 site.notes.append("its selection bias has already been rounded")
                 context.warnings.append(complaint)
-    roles, roots = {found.site.role for found in context.found}, context.names.roots
+    context.suspects = [
+        suspect
+        for suspect in context.suspects
+        if rule_for(context.policy, suspect.role, module_path(suspect.weight))
+    ]
+    roles, roots = {found.site.role for found in context.found}, context.view.roots
     for rule in context.policy.rules:
-        in_sight = rule.role in roles and not context.bound and not context.names.whole
+        in_sight = rule.role in roles and not context.bound and not context.view.whole
         if in_sight and rule.targets and not any(names_any(r, rule.targets) for r in roots):
             context.warnings.append(
                 f"{rule.where}: targets {list(rule.targets)} match no module of the compiled code; "
@@ -51,21 +57,21 @@ def _doubt(context: Context, found: Found) -> str | None:
 
     So a rule that names layers holds only if it treats alike all that this graph may serve.
     """
-    names, site = context.names, found.site
-    if names.whole or not any(
+    view, site = context.view, found.site
+    if view.whole or not any(
         r.targets or r.ignore for r in context.policy.rules if r.role == site.role
     ):
         return None
     advice = "bind the policy to the model with fxprecision.apply(model, policy=...)"
-    homes = names.homes(found.leaf)
+    homes = view.homes(found.leaf)
     if not homes:
         return f"the policy names layers, but this {site.role} is in no module in sight; {advice}"
-    present = {id(tensor) for tensor in names.tensors.values()}
+    present = {id(tensor) for tensor in view.tensors.values()}
     kind = type(homes[0].module)
-    for other in names.lookalikes(found.leaf):
+    for other in view.lookalikes(found.leaf):
         path = module_path(other.name)
         last_words = {p.rpartition(".")[2].rstrip("0123456789") for p in (path, site.module)}
-        alike = type(other.module) is kind and (len(last_words) == 1 or len(names.tensors) < 5)
+        alike = type(other.module) is kind and (len(last_words) == 1 or len(view.tensors) < 5)
         if alike and id(tensor_at(other)) not in present:
             if rule_for(context.policy, site.role, path) != found.rule:
                 return (

@@ -3,10 +3,8 @@
 import logging
 import time
 import traceback
-import warnings
 from collections.abc import Callable, Sequence
 
-from fxprecision.errors import PrecisionWarning
 from fxprecision.passes.apply_contracts import apply_contracts
 from fxprecision.passes.apply_policy import apply_policy
 from fxprecision.passes.context import Context
@@ -15,17 +13,21 @@ from fxprecision.passes.fold_casts import fold_casts
 from fxprecision.passes.fuse_epilogues import fuse_epilogues
 from fxprecision.passes.fuse_log_probs import fuse_log_probs
 from fxprecision.passes.fuse_routing import fuse_routing
-from fxprecision.passes.graph import nodes
-from fxprecision.passes.lower import lower, triton_sources
+from fxprecision.passes.graph import nodes, verifier
+from fxprecision.passes.graph.snapshot import Snapshot
+from fxprecision.passes.lower import lower
 from fxprecision.passes.match_rules import match_rules
+from fxprecision.passes.respell import respell, settle_spellings
 from fxprecision.report.dumps import Dump
 
 Pass = Callable[[Context], None]
 
-ANALYSIS: tuple[Pass, ...] = (detect_sites, match_rules)
+ANALYSIS: tuple[Pass, ...] = (respell, detect_sites, match_rules, settle_spellings)
 FUSIONS: tuple[Pass, ...] = (fold_casts, fuse_epilogues, fuse_routing, fuse_log_probs, lower)
 REWRITES: tuple[Pass, ...] = (apply_policy, apply_contracts, *FUSIONS)
 PASSES = ANALYSIS + REWRITES
+# These leave every value as it is, but for the dtypes that a contract states.
+_UNCHECKED = (*ANALYSIS, apply_contracts, lower)
 
 _log = logging.getLogger("fxprecision")
 
@@ -40,7 +42,7 @@ def run(context: Context, passes: Sequence[Pass] = PASSES, dump: Dump | None = N
         for each in passes:
             start = time.perf_counter()
             try:
-                each(context)
+                _checked(each, context)
                 if context.lowered():
                     for graph in context.graphs:
                         graph.lint()
@@ -48,9 +50,6 @@ def run(context: Context, passes: Sequence[Pass] = PASSES, dump: Dump | None = N
                 _log.debug("%s took %.1f ms", each.__name__, (time.perf_counter() - start) * 1e3)
                 if dump:
                     dump.graph(each.__name__, _code(context))
-        for found in context.lowered() if dump else ():
-            for tokens, text in triton_sources(context, found).items():
-                dump.write(f"triton_{found.site.weight}_{tokens}.py", text)  # type: ignore[union-attr]
     except Exception:
         if dump:
             dump.write("error.txt", traceback.format_exc())
@@ -62,9 +61,32 @@ def run(context: Context, passes: Sequence[Pass] = PASSES, dump: Dump | None = N
         _log.info("%s", context.report())
 
 
-def warn(context: Context) -> None:
-    for message in dict.fromkeys(context.warnings):
-        warnings.warn(f"fxprecision: {message}", PrecisionWarning, stacklevel=3)
+def _attempt(each: Pass, context: Context) -> str | None:
+    """Run a pass. If it changes the program's meaning, undo it and return how."""
+    before = Snapshot(context)
+    each(context)
+    try:
+        verifier.verify(context, before, retypes=each.__name__ == apply_policy.__name__)
+    except verifier.Violation as violation:
+        before.restore()
+        return str(violation)
+    return None
+
+
+def _checked(each: Pass, context: Context) -> None:
+    """Run a pass on every site where the verifier accepts its work."""
+    if each in _UNCHECKED or not context.view.faithful or not context.found:
+        each(context)
+    elif _attempt(each, context):
+        for found in context.found:
+            context.only = found
+            reason = _attempt(each, context)
+            if reason and found.lowered:
+                found.site.notes.append(f"{each.__name__} was not done: {reason}")
+            elif reason:
+                found.site.skip(f"under the policy, {reason}")
+                context.warnings.append(f"{found.site.weight} is not under the policy: {reason}")
+        context.only = None
 
 
 def _code(context: Context) -> str:

@@ -63,10 +63,10 @@ class Doubling(TorchFunctionMode):
 def test_a_mode_can_be_pushed_inside_a_compiled_checkpoint():
     def inner(x):
         mode = Doubling()
-        private.change_mode_stack(lambda: mode.__enter__())
+        private.with_side_effects(lambda: mode.__enter__())
         assert private.current_function_mode() is mode
         x = x.neg()
-        private.change_mode_stack(lambda: mode.__exit__(None, None, None))
+        private.with_side_effects(lambda: mode.__exit__(None, None, None))
         return x
 
     function = torch.compile(

@@ -107,7 +107,9 @@ class Measurement:
         recorder, _ = recording.record(self.model, batch.inputs, FLOAT64)
         for name, policy in {**self.policies, "float64": FLOAT64}.items():
             context = recording.analysed(self.model, recorder, policy)
-            self._bindings[name] = placement.plan(self.model, context) if self.end_to_end else []
+            self._bindings[name] = (
+                placement.plan(self.model, [(recorder, context)]) if self.end_to_end else []
+            )
         for found in context.found:
             if found.obstacle:
                 self.notes.append(f"{found.site.weight} was not measured: {found.obstacle}")
@@ -173,7 +175,7 @@ class Measurement:
             with (
                 recording.rehearsal(self.model, batch.inputs) as (args, kwargs),
                 wrapper.installed(self.model, self._bindings[name]),
-                torch.compiler.set_stance("force_eager"),
+                torch_private.stance_of_this_thread("force_eager"),
             ):
                 return logits_in(self.model(*args, **kwargs))
 

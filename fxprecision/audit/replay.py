@@ -10,14 +10,15 @@ from torch import Tensor
 from torch.fx import Graph, Node
 
 from fxprecision.frontends.recording import Recorder
+from fxprecision.frontends.views import RecordedView
 from fxprecision.passes import apply_policy, runner
 from fxprecision.passes.context import Context, Found
 from fxprecision.passes.graph import nodes
-from fxprecision.passes.graph.naming import Names
+from fxprecision.passes.graph.choices import choices_of
 from fxprecision.passes.graph.nodes import call_of
 from fxprecision.policy.model import Policy, Rule
-from fxprecision.semantics import calls, region
-from fxprecision.semantics.calls import Gemm
+from fxprecision.semantics import region
+from fxprecision.semantics.products import Gemm
 
 
 class Outcome(NamedTuple):
@@ -32,19 +33,6 @@ def modules_of(found: Found) -> set[str]:
     return {node.meta["modules"][-1] for node in members if node.meta.get("modules")}
 
 
-def _choices(found: Found) -> list[tuple[Node, Node]]:
-    """Return the selections that pick experts, each with the node that holds its ids."""
-    picks = []
-    for node in sorted({*found.selections, *found.region}):
-        if call_of(node).name in calls.SELECTIONS:
-            whole = nodes.tensor_of(node) is not None
-            ids = [node] if whole else [u for u in node.users if u.users and not nodes.is_float(u)]
-            picks += [(node, each) for each in ids[:1]]
-    final = [pick for pick in picks if nodes.width(pick[0].args[0]) == found.site.shape[0]]
-    final = final or picks[-1:]
-    return final[:1] if final and call_of(final[0][0]).name == "topk" else final
-
-
 class Replay:
     """One site under one rule, or as the model has it if the rule is None."""
 
@@ -54,7 +42,7 @@ class Replay:
         assert found.parts is not None
         self._graph, self._inputs = Graph(), dict[Node, Tensor]()
         self._router = found.site.role == "router"
-        picks = _choices(found) if self._router else []
+        picks = choices_of(found) if self._router else []
         phase = region.WEIGHTS if self._router else region.LOGITS
         ends = [n for n, p in found.region.items() if p == phase and nodes.is_float(n)]
         self._count = len(picks)
@@ -75,9 +63,9 @@ class Replay:
             bias=copies.get(found.bias) if found.bias else None,
             rule=rule,
         )
-        apply_policy.rewrite(own, policy.fingerprint)
+        context = Context(RecordedView(self._graph, self._inputs, None, {}), policy, found=[own])
+        apply_policy.rewrite(context, own)
         if fused:
-            context = Context([self._graph], policy, Names(self._inputs, [], {}), found=[own])
             runner.run(context, runner.FUSIONS)
 
     def _copy(self, recorder: Recorder, found: Found, results: list[Node]) -> dict[Node, Node]:

@@ -12,13 +12,14 @@ from fxprecision import torch_private
 from fxprecision.audit import loading
 from fxprecision.errors import InputError, PolicyError, first_line
 from fxprecision.frontends import explanation, recording
+from fxprecision.frontends.findings import rounded_biases, unmatched_rules
 from fxprecision.frontends.recording import Inputs
-from fxprecision.frontends.verification import rounded_biases, unmatched_rules
 from fxprecision.ir import dtypes
 from fxprecision.passes.context import Context
 from fxprecision.policy.model import Policy
 from fxprecision.report.sites import NO_RULE
 from fxprecision.report.tables import Report, shared_name
+from fxprecision.semantics.names import family
 
 _SMALL_MODEL = 50_000_000  # parameters; such a model simply gets zeros for weights
 _SMALL_TENSOR = 1 << 20
@@ -119,18 +120,14 @@ def findings(name: str, model: nn.Module, whole: Context, report: Report) -> lis
     unreached: dict[tuple[str, str], list[str]] = {}
     for site in report.sites:
         if site.status == "skipped" and site.reason != NO_RULE:
-            unreached.setdefault((_family(site.weight), site.reason or ""), []).append(site.weight)
-    lines = unmatched_rules(whole)
+            unreached.setdefault((family(site.weight), site.reason or ""), []).append(site.weight)
+    lines = unmatched_rules(whole.policy, report.sites)
     lines += [
         f"{shared_name(names)} is skipped: {reason}" for (_, reason), names in unreached.items()
     ]
     if loading.is_factory(name):
         return lines + rounded_biases(whole)
     return lines + _rounded_by_loading(model, _checkpoint(name, report))
-
-
-def _family(name: str) -> str:
-    return re.sub(r"\b\d+\b", "#", name)
 
 
 def _checkpoint(name: str, report: Report) -> dict[str, tuple[str, tuple[int, ...]]]:
@@ -172,7 +169,7 @@ def _rounded_by_loading(model: Any, stored: dict[str, tuple[str, tuple[int, ...]
             else tensor.dtype
         )
         if dtype in dtypes.HALVES:
-            families.setdefault((_family(key), dtype), []).append(key)
+            families.setdefault((family(key), dtype), []).append(key)
     return [
         f"{shared_name(sorted(keys, key=lambda k: (len(k), k)))} is float32 in the checkpoint, "
         f"but loading rounds it to {dtypes.name(dtype)}"

@@ -3,94 +3,94 @@
 Dynamo traces all of this, which is how a bound policy reaches any backend.
 """
 
-from typing import Any, NamedTuple
+import functools
+import os
+from collections.abc import Callable
+from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from fxprecision import torch_private
-from fxprecision.binding import shortcuts
+from fxprecision.binding import choosing, multiplying, shortcuts
+from fxprecision.binding.memory import Memory
+from fxprecision.binding.operands import Operands, tensor_of
+from fxprecision.binding.sites import BoundSite, Place
 from fxprecision.ir import dtypes
 from fxprecision.ops import sharded
 from fxprecision.ops.cast import cast
-from fxprecision.policy.model import Policy, Rule
 from fxprecision.semantics import calls, contracts, region
-from fxprecision.semantics.calls import Call, Gemm
+from fxprecision.semantics.calls import Call
 from fxprecision.semantics.contracts import Terms
-from fxprecision.semantics.region import Recipe, Region, Tag
+from fxprecision.semantics.region import Region, Tag
+
+__all__ = ["BoundSite", "Scope", "line_key", "within"]  # pickles of 0.1.0 look for the first here
 
 
-class BoundSite:
-    """One site of a bound model. Tensors are looked up at each call, never kept."""
-
-    def __init__(
-        self, name: str, policy: Policy, rule: Rule | None, home: tuple[nn.Module, str]
-    ) -> None:
-        self.name, self.policy, self.rule, self.home = name, policy, rule, home
-        self.bias_home: tuple[nn.Module, str] | None = None
-        self.recipes: dict[str, Recipe] = {}  # empty for a site that is left as it is
-        self.widens_weight = False  # whether the model upcasts the weight for this GEMM
-        self.weights_follow_logits = False  # whether mixing weights had the GEMM's dtype
-        self.unpacks = False  # whether the region iterates over a tensor
-
-    def weight(self) -> Tensor:
-        return getattr(self.home[0], self.home[1])
+def line_key(name: str, line: tuple[str, int]) -> str:
+    """Name a call by where it stands, in a form that holds on another machine."""
+    return f"{name} at {os.path.basename(line[0])}:{line[1]}"
 
 
-def recipe_key(weight: torch.dtype, result: torch.dtype) -> str:
-    return dtypes.name(weight) + dtypes.name(result)
-
-
-def tensor_of(value: Any) -> Tensor | None:
-    return value if isinstance(value, Tensor) else None
-
-
-def autocast_dtype(x: Tensor) -> torch.dtype | None:
-    kind = x.device.type
-    on = kind != "meta" and x.dtype != torch.float64 and torch.is_autocast_enabled(kind)
-    return torch.get_autocast_dtype(kind) if on else None
-
-
-class _Origin(NamedTuple):
-    """`value` is `source` under casts that can be set aside."""
-
-    value: Tensor
-    source: Tensor
-    kind: str  # "weight", "bias" or "input"
-    site: BoundSite | None = None
-    hollow: bool = False  # `value` has the upcast weight's shape and dtype, but was never computed
+def _here(call: Call) -> str:
+    if torch.compiler.is_compiling():
+        return f"{call.name} at {torch_private.traced_user_line()}"
+    return line_key(call.name, torch_private.user_line())
 
 
 class Scope(TorchFunctionMode, Region):
-    """The rule of `region`, over real tensors, for the length of one `forward`."""
+    """`depth` counts the scopes, this one included, that share its memory."""
 
-    def __init__(self, sites: list[BoundSite], terms: dict[str, Terms]) -> None:
+    def __init__(
+        self, places: list[Place], terms: dict[str, Terms], memory: Memory, depth: int = 1
+    ) -> None:
         super().__init__()
-        self.sites, self.terms = sites, terms
-        self.unpacks = any(site.unpacks for site in sites)
-        # Lists searched by identity, which Dynamo can follow across a graph break.
-        self.tags: list[tuple[Tensor, Tag]] = []
-        self.origins: list[_Origin] = []
-        self.narrowest: list[tuple[Recipe, torch.dtype]] = []
+        self.places, self.terms, self.memory, self.depth = places, terms, memory, depth
+        self.operands = Operands(places, memory)
+        self.trains = torch.is_grad_enabled()
+        self.in_backward = False
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if torch.compiler.is_compiling():
+            if torch_private.is_checkpoint(func):
+                return self._checkpoint(func, args, kwargs)
             return self._decide(func, args, kwargs, None)
-        if func is F.linear and not kwargs and self._opens_plainly(*args):
-            return self._open(self.sites[0], args[0].dtype, *args)
+        name, memory = calls.name_of(func), self.memory
+        if name in calls.QUERIES:
+            result = func(*args, **kwargs)
+            if name == "dtype" and memory.tag(args[0]) is not None:
+                memory.read = result
+            return result
+        if not (memory.tags or memory.origins or self._may_matter(name, args, kwargs)):
+            return func(*args, **kwargs)
+        if self.trains:
+            self._carry_into_backward(args)
+        if name == "linear" and len(args) > 1 and not kwargs and not memory.origins:
+            if (logits := multiplying.opened_plainly(self, *args)) is not None:
+                return logits
         key = self._describe(func, args, kwargs)
         if key is None or (shortcut := shortcuts.known.get(key)) is None:
             return self._decide(func, args, kwargs, key)
         result = shortcuts.take(shortcut, func, args, kwargs)
-        self.mark(result, shortcut.tag)
+        memory.mark(result, shortcut.tag)
         return result
+
+    def _may_matter(self, name: str, args: Any, kwargs: Any) -> bool:
+        """Whether a call needs a closer look, while no tensor of a site's is alive."""
+        operands = self.operands
+        if self.terms or self.in_backward or self.memory.site or operands.unusual:
+            return True
+        if name in calls.CASTS and operands.follows_inputs:
+            return True
+        return name in calls.JOINS or any(
+            isinstance(value, (nn.Parameter, list, tuple)) for value in (*args, *kwargs.values())
+        )
 
     def _decide(self, func: Any, args: Any, kwargs: Any, key: tuple[Any, ...] | None) -> Any:
         call = calls.parse(func, args, kwargs)
-        if call.name in calls.QUERIES:
+        if call.name in calls.QUERIES or call.name == "set":
             return func(*args, **kwargs)
         ran: list[tuple[Call, Any]] = []
 
@@ -102,178 +102,193 @@ class Scope(TorchFunctionMode, Region):
             ran.append((each, func(*each.args, **each.kwargs)))
             return ran[-1][1]
 
-        gemm = calls.gemm(call, tensor_of)
-        if gemm is not None:
-            weight = self._origin(gemm.weight)
-            if weight is not None and weight.kind == "weight" and weight.site is not None:
-                return self._multiply(call, gemm, weight.source, weight.site)
+        call = self._with_the_models_dtypes(call)
+        if call.name in calls.GEMMS and (product := multiplying.taken(self, call)) is not None:
+            return product
+        if self.in_backward and (product := multiplying.mixed_product(call)) is not None:
+            return product
         if all(self.tag(value) is None for value in calls.operands(call)):
-            return self._follow(call, run)
-        result = self.step(calls.with_operands(call, self._filled), run)
+            if self.memory.site is not None and call.name in calls.FILLS and call.args:
+                call = region.within_range(call, self.dtype(call.args[0]))
+            return self.operands.follow(multiplying.mended(call) if self.in_backward else call, run)
+        call = calls.with_operands(call, self.operands.real)
+        if self.memory.given is not None and call.name == "masked_fill":
+            call = choosing.unmasked(self.memory, call)
+        elif self.memory.given is not None and call.name in calls.SELECTIONS:
+            line = _here(call)
+            return self.step(call, lambda each: choosing.selected(self.memory, each, line, run))
+        result = self.step(call, run)
         if key is not None and "::" not in call.name:
             first = result[0] if isinstance(result, tuple) and result else result
             shortcuts.learn(key, call, ran, result, self.tag(first))
         return result
 
-    def _opens_plainly(self, x: Any, weight: Any, bias: Any = None) -> bool:
-        """Whether this is the first site's GEMM, on operands that need nothing set aside."""
-        if self.tags or self.origins or not self.sites or torch_private.any_autocast():
-            return False
-        return weight is self.sites[0].weight() and bool(self.sites[0].recipes)
-
     def _describe(self, func: Any, args: Any, kwargs: Any) -> tuple[Any, ...] | None:
         """Return the key of a call on the region's values that involves no weight or bias."""
-        if not self.tags or not args or self.tag(args[0]) is None:
+        memory = self.memory
+        if not args or memory.given is not None or memory.tag(args[0]) is None:
             return None
+        asks = memory.read is not None or (memory.site is not None and self._asks(memory.site))
         for value in (*args[1:], *kwargs.values()):
-            if isinstance(value, Tensor) and self._origin(value) is not None:
+            if (asks and isinstance(value, torch.dtype)) or self.operands.origin(value) is not None:
                 return None
-        parts = shortcuts.describe(func, args, kwargs, self.tag)
-        return None if parts is None else (*parts, *self.narrowest)
+        memory.read = None
+        parts = shortcuts.describe(func, args, kwargs, memory.tag)
+        return None if parts is None else tuple(parts)
 
-    def release(self, value: Any) -> Any:
-        """Prepare what leaves the scope. A container that needs no change is not rebuilt."""
+    def _asks(self, site: BoundSite) -> bool:
+        return site.reads_dtype or site.weights_follow_logits
+
+    def _with_the_models_dtypes(self, call: Call) -> Call:
+        """`logits.dtype` reads the policy's dtype. Where a call is given that, it means the old."""
+        memory = self.memory
+        site, read = memory.site, memory.read
+        if read is not None:
+            memory.read = None
+        if site is None or not (read is not None or self._asks(site)):
+            return call
+        named = [
+            v for v in calls.operands(call) if isinstance(v, torch.dtype) and v in dtypes.FLOATS
+        ]
+        if not named:
+            return call
+        line = _here(call)
+        turns = None if site.asks is None else site.asks.get(line)
+        if turns is not None:
+            took = turns[memory.turn_of(line) % len(turns)]
+        else:  # a line that the recorded run did not reach
+            tag = self.tag(call.args[0]) if call.args else None
+            mixing = tag is not None and tag.phase == region.WEIGHTS and call.name in calls.CASTS
+            took = read == named[0] or (mixing and site.weights_follow_logits)
+        if not took or named[0] == memory.original:
+            return call
+        call = calls.with_operands(call, lambda v: memory.original if v is named[0] else v)
+        return region.within_range(call, memory.original)
+
+    def _carry_into_backward(self, args: Any) -> None:
+        """Have each block that is running, and that a backward pass repeats, repeat under us."""
+        made = [getattr(value, "grad_fn", None) for value in args if self.tag(value) is not None]
+        blocks = [(node, ()) for node in made if torch_private.is_function_node(node)]
+        for block, given in (*blocks, *torch_private.recomputers(within.__code__, self.depth)):
+            if "_fxprecision" in vars(block) or type(block).__name__.startswith("FxPrecision"):
+                continue
+            block._fxprecision = True
+            again = functools.partial(_again, self.places, self.terms, self.memory.copy())
+            if torch_private.is_function_node(block):
+                torch_private.around_backward(block, again)
+            else:
+                known = [(self.tag(value), self.operands.origin(value)) for value in given]
+                block.recompute_fn = functools.partial(
+                    _recomputed, again, block.recompute_fn, known
+                )
+
+    def _checkpoint(self, func: Any, args: Any, kwargs: Any) -> Any:
+        """Dynamo traces a checkpointed function with the mode off, and gives it new results."""
+        tags: list[Tag | None] = []
+
+        def body(*inner: Any, **named: Any) -> Any:
+            scope = Scope(self.places, self.terms, self.memory.copy())
+            result = within(scope, None, args[0], inner, named)
+            found = [scope.tag(value) for value in torch_private.tree_leaves(result)]
+            torch_private.with_side_effects(tags.extend, found)
+            return result
+
+        result = func(body, *args[1:], **kwargs)
+        for value, tag in zip(torch_private.tree_leaves(result), tags, strict=True):
+            self.mark(value, tag)
+        return result
+
+    def release(self, value: Any, into: Memory | None = None) -> Any:
+        """Prepare what leaves the scope, and tell `into` of all that stays wide.
+
+        A container that needs no change is not rebuilt.
+        """
         if isinstance(value, Tensor):
-            return self.released(self._filled(value))
-        if isinstance(value, dict):
+            tag, value = self.tag(value), self.released(self.operands.real(value))
+            if into is not None and tag is not None and value.dtype != tag.original:
+                whole = len(tag.recipe.chain) == 1 or tag.phase != region.LOGITS
+                into.mark(value, tag if whole else Tag(tag.recipe, region.DERIVED, tag.original))
+        elif isinstance(value, dict):
             for key in list(value.keys()):
-                item = self.release(value[key])
+                item = self.release(value[key], into)
                 if item is not value[key]:
                     value[key] = item
         elif isinstance(value, (tuple, list)):
-            items = [self.release(item) for item in value]
+            items = [self.release(item, into) for item in value]
             if any(new is not old for new, old in zip(items, value, strict=True)):
                 return type(value)(*items) if hasattr(value, "_make") else type(value)(items)
         elif hasattr(value, "__dataclass_fields__"):
             for name in value.__dataclass_fields__:
-                item = self.release(getattr(value, name))
+                item = self.release(getattr(value, name), into)
                 if item is not getattr(value, name):
                     object.__setattr__(value, name, item)
         return value
-
-    def _multiply(self, call: Call, gemm: Gemm, weight: Tensor, site: BoundSite) -> Tensor:
-        given = [v for v in calls.operands(call) if isinstance(v, torch.dtype)]
-        original = given[0] if given else autocast_dtype(gemm.x) or gemm.x.dtype
-        x = self._origin(gemm.x)
-        weight = weight.t() if gemm.transposed else weight
-        source = self.restored(gemm.x) if x is None else x.source
-        return self._open(site, original, source, weight, gemm.bias)
-
-    def _open(
-        self, site: BoundSite, original: torch.dtype, x: Tensor, weight: Tensor, bias: Any = None
-    ) -> Tensor:
-        recipe = site.recipes[recipe_key(weight.dtype, original)]
-        logits = sharded.linear(x, weight, bias, recipe.spec)
-        self.tags = [(logits, Tag(recipe, region.LOGITS, original)), *self.tags]
-        if site.weights_follow_logits and original in dtypes.HALVES:
-            self.narrowest.append((recipe, original))
-        return logits
-
-    def _origin(self, value: Any) -> _Origin | None:
-        if not isinstance(value, Tensor):
-            return None
-        for origin in self.origins:
-            if origin.value is value:
-                return origin
-        for site in self.sites:
-            if site.recipes and value is site.weight():
-                return _Origin(value, value, "weight", site)
-            if site.bias_home is not None and value is getattr(*site.bias_home):
-                return _Origin(value, value, "bias", site)
-        return None
-
-    def _filled(self, value: Any) -> Any:
-        for origin in self.origins:
-            if origin.value is value and origin.hollow:
-                return origin.source.to(value.dtype)
-        return value
-
-    def _follow(self, call: Call, run: Any) -> Any:
-        """Run a call outside any region, and keep track of what becomes of a site's operands."""
-        first = call.args[0] if call.args else None
-        origin = self._origin(first)
-        if call.in_place:
-            self.origins = [o for o in self.origins if o.kind != "input"]
-        if call.name in calls.CASTS and isinstance(first, Tensor):
-            return self._follow_cast(call, run, origin or _Origin(first, first, "input"))
-        if origin is not None and call.name in _PLAIN_VIEWS and origin.source is not first:
-            reshaped = call.name == "view"  # the source may have other strides
-            rest = Call(call.name, (origin.source, *call.args[1:]), call.kwargs)
-            source = origin.source.reshape(*call.args[1:]) if reshaped else run(rest)
-            value = _hollow(source, origin.value.dtype) if origin.hollow else run(call)
-            return self._note(_Origin(value, source, origin.kind, origin.site, origin.hollow))
-        value = run(calls.with_operands(call, self._filled))
-        for each in [self._origin(operand) for operand in calls.operands(call)]:
-            if each is not None and each.kind != "input" and isinstance(value, Tensor):
-                same = each.kind == "weight" and value.shape == each.value.shape
-                if call.name in _PLAIN_VIEWS or (same and call.name not in calls.GEMMS):
-                    return self._note(_Origin(value, value, each.kind, each.site))
-        return value
-
-    def _follow_cast(self, call: Call, run: Any, origin: _Origin) -> Tensor:
-        dtype, device = calls.cast_target(call, tensor_of)
-        source, site = origin.source, origin.site
-        stays = device is None or device == source.device
-        exact = stays and dtype is not None and dtypes.holds(dtype, source.dtype)
-        if origin.kind == "weight" and exact and site is not None and site.widens_weight:
-            if dtype is not None and dtype != source.dtype and not sharded.is_sharded(source):
-                return self._note(_Origin(_hollow(source, dtype), source, "weight", site, True))
-        value = run(calls.with_operands(call, self._filled))
-        if value is origin.value or (origin.kind == "input" and not exact):
-            return value
-        kept = source if exact or (origin.kind == "bias" and stays) else value
-        return self._note(_Origin(value, kept, origin.kind, site))
-
-    def _note(self, origin: _Origin) -> Tensor:
-        self.origins.append(origin)
-        return origin.value
 
     def tensor(self, value: Any) -> Tensor | None:
         return tensor_of(value)
 
     def tag(self, value: Any) -> Tag | None:
-        if isinstance(value, Tensor):
-            for tensor, tag in self.tags:
-                if tensor is value:
-                    return tag
-            # Dynamo unpacks `a, b = tensor` without telling the mode; the parts are views.
-            if self.unpacks and torch.compiler.is_compiling() and value._base is not None:
-                for tensor, tag in self.tags:
-                    if tensor is value._base:
-                        return tag
-        return None
+        return self.memory.tag(value) if isinstance(value, Tensor) else None
 
     def mark(self, value: Any, tag: Tag | None) -> None:
-        if tag is None:
-            return
-        # Here `weights.to(logits.dtype)` reads the policy's dtype; the model meant its own.
-        for recipe, dtype in self.narrowest if tag.phase == region.WEIGHTS else ():
-            if recipe.spec == tag.recipe.spec:
-                tag = Tag(tag.recipe, tag.phase, dtype)
-        for item in value if isinstance(value, (tuple, list)) else (value,):
-            if isinstance(item, Tensor) and item.dtype.is_floating_point:
-                self.tags = [(item, tag), *self.tags]  # the newest is found first
+        self.memory.mark(value, tag)
 
     def convert(self, value: Any, dtype: torch.dtype, firmly: bool) -> Tensor:
         compiled = torch.compiler.is_compiling() and not sharded.is_sharded(value)
         return cast(value, dtype) if firmly and compiled else value.to(dtype)
 
     def distinct(self, value: Any, device: Any) -> Tensor:
-        return value.clone() if device is None or device == value.device else value.to(device)
+        return value.clone() if device is None else value.to(device)
 
     def unrounded_bias(self, value: Any) -> Tensor | None:
-        origin = self._origin(value) if self.tag(value) is None else None
+        origin = self.operands.origin(value) if self.tag(value) is None else None
         return origin.source if origin is not None and origin.kind == "bias" else None
 
 
-_PLAIN_VIEWS = (
-    calls.RESHAPES | calls.TRANSPOSES | calls.COPIES | {"getitem", "move", "data", "detach"}
-)
+def current() -> Scope | None:
+    mode = torch_private.current_function_mode()
+    return mode if isinstance(mode, Scope) else None
 
 
-def _hollow(like: Tensor, dtype: torch.dtype) -> Tensor:
-    return torch.full((), float("nan"), dtype=dtype, device=like.device).expand(like.shape)
+def switch(old: Scope | None, new: Scope | None) -> None:
+    """Take one scope off the stack of modes, and put another on."""
+    if old is not None:
+        old.__exit__(None, None, None)
+    if new is not None:
+        new.__enter__()
+
+
+def within(
+    scope: Scope | None, outer: Scope | None, function: Callable[..., Any], args: Any, kwargs: Any
+) -> Any:
+    """Call `function` with `scope` on in the place of `outer`."""
+    torch_private.with_side_effects(switch, outer, scope)
+    try:
+        return function(*args, **kwargs)
+    finally:
+        torch_private.with_side_effects(switch, scope, outer)
+
+
+def _again(
+    places: list[Place], terms: dict[str, Terms], memory: Memory, function: Any, known: Any = ()
+) -> Any:
+    scope = Scope(places, terms, memory.copy())
+    scope.trains, scope.in_backward = True, not known
+    for value, (tag, origin) in known:
+        scope.mark(value, tag)
+        if origin is not None and origin.kind != "input" and origin.source.dtype == value.dtype:
+            scope.memory.note(value, origin._replace(source=value))
+    return within(scope, current(), function, (), {})
+
+
+def _recomputed(again: Any, recompute: Any, known: list[Any], *inputs: Any) -> Any:
+    """Saved inputs may come back as other objects, so what was known of them goes by position."""
+    pairs = [(None, (None, None)), *zip(inputs[::-1], known[::-1], strict=False)]
+    return again(functools.partial(recompute, *inputs), pairs)
 
 
 # After a graph break these run eagerly. As frames they would be compiled anew for each torch call.
-torch_private.inline_only(Scope.__init__, Scope.__torch_function__, Scope.release)
+torch_private.inline_only(
+    Scope.__init__, Scope.__torch_function__, Scope.release, Memory.__init__, current, switch
+)
+torch_private.pass_through(within)

@@ -1,6 +1,6 @@
 """Remembering what the rule decided, for eager code, where deciding costs more than the call.
 
-A decision depends only on the function and on its operands' dtypes, ranks, widths and tags. Those
+A decision depends only on the function and on its operands' dtypes, shapes and tags. Those
 that leave the operands as they are get stored under that description.
 """
 
@@ -33,8 +33,7 @@ def describe(
     for value in (*args, *kwargs.values()):
         kind = type(value)
         if kind is Tensor:
-            shape = value.shape
-            parts.append((value.dtype, len(shape), shape[-1:], value.get_device(), tag_of(value)))
+            parts.append((value.dtype, value.shape, value.get_device(), tag_of(value)))
         elif kind in _PLAIN:
             parts.append((kind, value))
         else:

@@ -1,155 +1,257 @@
-"""The wrapper that takes the place of a bound module's `forward`.
+"""The wrapper around a bound module's `forward`.
 
-It turns a `Scope` on within the modules that a region spans, and off again within their other
+It turns a `Scope` on within the modules that can reach a site, and off again within their other
 children, so that the rest of the model pays nothing.
+
+A bound module gets a subclass of its class, under the same name. So the wrapper is handed the
+module that is really called, a replica too, and nothing refers back to that module.
 """
 
 import contextlib
 import functools
-from collections.abc import Iterator
+import threading
+import types
+import weakref
+from collections.abc import Callable, Iterator
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.parametrize import is_parametrized
 from torch.utils.hooks import RemovableHandle
 
 from fxprecision import torch_private
-from fxprecision.binding.scope import BoundSite, Scope
+from fxprecision.binding import scope
+from fxprecision.binding.memory import Memory
+from fxprecision.binding.scope import Scope
+from fxprecision.binding.sites import BoundSite, Path, Place, home_at
 from fxprecision.policy.model import Policy
 from fxprecision.semantics.contracts import Terms
 
+Planned = list[tuple[nn.Module, "Binding"]]
+
+_classes: weakref.WeakValueDictionary[type, Any] = weakref.WeakValueDictionary()
+_thread = threading.local()
+
 
 class Binding:
-    """The wrapper of one module's `forward`. It survives `deepcopy` and pickling."""
+    """What one module's wrapper does. The defaults on the class serve pickles of 0.1.0."""
 
-    def __init__(self, module: nn.Module, policy: Policy) -> None:
-        self.module, self.policy = module, policy
-        self.inner: Any = None  # an earlier wrapper, such as accelerate's
+    paths: list[tuple[Path, Path | None]] | None = None  # to each site's weight and bias
+    joins = True  # whether a region goes on from here in the forward that calls this one
+    as_attribute = True  # whether the wrapper is an attribute of the module, and not in its class
+    module: nn.Module  # only then
+    inner: Any = None  # the attribute that it replaced, such as accelerate's wrapper
+    call: Any = None  # learns of each call of the model, while routing is recorded or replayed
+
+    def __init__(self, policy: Policy) -> None:
+        self.policy, self.paths, self.joins = policy, [], False
         self.sites: list[BoundSite] = []
         self.terms: dict[str, Terms] = {}
-        self.pauses = False  # whether this module runs inside a region without being part of it
-        self.receives = False  # whether it pauses, and is called with the region's values
+        self.receives = False  # whether it is called with the values of a region that it is not in
         self.hook: RemovableHandle | None = None
         self.active = True
+
+    def places(self, module: nn.Module) -> list[Place]:
+        """Find the tensors of each site that has a rule, as the module is now."""
+        found = []
+        for i, site in enumerate(self.sites):
+            if not site.recipes:
+                continue
+            if self.paths is None:
+                found.append(Place(site, site.home, site.bias_home))
+                continue
+            home, bias_home = home_at(module, self.paths[i][0]), home_at(module, self.paths[i][1])
+            if home is not None and isinstance(torch_private.own_tensor(*home), Tensor):
+                found.append(Place(site, home, bias_home))
+            else:
+                site.warn("its module has been replaced by one without it; call apply again")
+        return found
 
 
 def _hand_over(module: nn.Module, args: Any, kwargs: Any) -> Any:
     """Release the arguments ahead of the module's other hooks, which run outside `forward`."""
-    outer = torch_private.current_function_mode()
-    if not isinstance(outer, Scope):
-        return None
-    torch_private.change_mode_stack(_pop, outer)
-    try:
-        return outer.release(args), outer.release(kwargs)
-    finally:
-        torch_private.change_mode_stack(_push, outer)
+    outer = scope.current()
+    return None if outer is None else _released(outer, (args, kwargs), outer.memory)
+
+
+def _released(outer: Scope, values: Any, into: Memory | None) -> Any:
+    return scope.within(None, outer, outer.release, (values, into), {})
+
+
+def _run(
+    binding: Any, module: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any
+) -> Any:
+    traced = torch.compiler.is_compiling()
+    if binding is None or not binding.active or (not traced and getattr(_thread, "unbound", False)):
+        return forward(*args, **kwargs)
+    if binding.call is not None:
+        binding.call.begin(binding, args, kwargs)
+    outer = scope.current()
+    if outer is None and not binding.sites and not binding.terms:
+        return forward(*args, **kwargs)
+    inner, args, kwargs = _entered(binding, module, outer, args, kwargs)
+    result = scope.within(inner, outer, forward, args, kwargs)
+    if inner is None or inner.depth > 1:
+        return result
+    if outer is None:
+        return inner.release(result)
+    return scope.within(None, outer, inner.release, (result, outer.memory), {})
+
+
+def _entered(
+    binding: Binding, module: nn.Module, outer: Scope | None, args: Any, kwargs: Any
+) -> tuple[Scope | None, Any, Any]:
+    """Return the scope for this call, if it needs one, and the arguments that it gets."""
+    places, memory = binding.places(module), Memory([], [])
+    if outer is None:
+        return Scope(places, binding.terms, memory), args, kwargs
+    if binding.joins and (binding.paths is not None or binding.sites):
+        inner = Scope(places + outer.places, outer.terms, outer.memory, outer.depth + 1)
+        inner.trains = inner.trains or outer.trains
+        return inner, args, kwargs
+    if outer.memory.tags or outer.memory.origins:
+        args, kwargs = _released(outer, (args, kwargs), memory)
+    given = [v for v in (*args, *kwargs.values()) if isinstance(v, (nn.Parameter, nn.Module))]
+    if memory.tags or given:  # it is handed wide values, or perhaps a site's weight
+        places = places + outer.places
+    return Scope(places, binding.terms, memory) if places or binding.terms else None, args, kwargs
 
 
 def bound_forward(binding: Binding, /, *args: Any, **kwargs: Any) -> Any:
-    outer = torch_private.current_function_mode()
-    if not binding.active or not isinstance(outer, Scope):
-        return _scoped(binding, args, kwargs)
-    if not binding.pauses:
-        if binding.sites and any(site is binding.sites[0] for site in outer.sites):
-            return _forward(binding, args, kwargs)
-        return _scoped(binding, args, kwargs)
-    torch_private.change_mode_stack(_pop, outer)
-    try:
-        return _scoped(binding, outer.release(args), outer.release(kwargs))
-    finally:
-        torch_private.change_mode_stack(_push, outer)
+    """The wrapper as an attribute, for a module whose class is not ours to change."""
+    module, forward = binding.module, binding.inner
+    if forward is None:
+        forward = functools.partial(type(module).forward, module)
+    return _run(binding, module, forward, args, kwargs)
 
 
-def _scoped(binding: Binding, args: Any, kwargs: Any) -> Any:
-    if not binding.active or not (binding.sites or binding.terms):
-        return _forward(binding, args, kwargs)
-    scope = Scope(binding.sites, binding.terms)
-    torch_private.change_mode_stack(_push, scope)
-    try:
-        result = _forward(binding, args, kwargs)
-    finally:
-        torch_private.change_mode_stack(_pop, scope)
-    return scope.release(result)
+def _bound_class(base: Any) -> Any:
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        binding = self._fxprecision_binding
+        own = binding if binding is not None and not binding.as_attribute else None
+        return _run(own, self, functools.partial(base.forward, self), args, kwargs)
+
+    def reduce(self: Any, protocol: int) -> Any:
+        if type(self) is not _classes[base]:
+            return base.__reduce_ex__(self, protocol)
+        return _blank, (base,), self.__getstate__()
+
+    if (known := _classes.get(base)) is not None:
+        return known
+    # Dynamo counts compilations by code object, so each class gets its own.
+    forward.__code__ = forward.__code__.replace()
+    members = {
+        "forward": functools.update_wrapper(
+            forward, base.forward
+        ),  # `generate` reads its signature
+        "__reduce_ex__": reduce,
+        "_fxprecision_binding": None,
+        **{name: getattr(base, name) for name in ("__module__", "__qualname__", "__doc__")},
+    }
+    made = _classes[base] = types.new_class(
+        base.__name__, (base,), {}, lambda ns: ns.update(members)
+    )
+    return made
 
 
-def _forward(binding: Binding, args: Any, kwargs: Any) -> Any:
-    if binding.inner is not None:
-        return binding.inner(*args, **kwargs)
-    return type(binding.module).forward(binding.module, *args, **kwargs)
+def _blank(base: type) -> nn.Module:
+    """Pickles name this."""
+    return object.__new__(_bound_class(base))
 
 
-def _push(scope: "Scope") -> None:
-    scope.__enter__()
+def _has_our_class(module: nn.Module) -> bool:
+    return "_fxprecision_binding" in vars(type(module))
 
 
-def _pop(scope: "Scope") -> None:
-    scope.__exit__(None, None, None)
-
-
-def bindings_in(model: nn.Module) -> list[Binding]:
-    found = [vars(module).get("_fxprecision_binding") for module in model.modules()]
-    return [binding for binding in found if binding is not None and binding.active]
+def bindings_in(model: nn.Module) -> Planned:
+    found = [(module, vars(module).get("_fxprecision_binding")) for module in model.modules()]
+    return [
+        (module, binding) for module, binding in found if binding is not None and binding.active
+    ]
 
 
 def sites_in(model: nn.Module) -> list[BoundSite]:
-    return list({id(s): s for binding in bindings_in(model) for s in binding.sites}.values())
+    return list({id(s): s for _, binding in bindings_in(model) for s in binding.sites}.values())
+
+
+def weights_in(model: nn.Module) -> dict[int, BoundSite]:
+    """Return each bound site by the id of its weight, those without a rule too."""
+    found = {}
+    for module, binding in bindings_in(model):
+        for i, site in enumerate(binding.sites):
+            home = site.home if binding.paths is None else home_at(module, binding.paths[i][0])
+            if home is not None:
+                found[id(torch_private.own_tensor(*home))] = site
+    return found
 
 
 def policy_of(model: nn.Module) -> Policy | None:
-    return next((binding.policy for binding in bindings_in(model)), None)
+    return next((binding.policy for _, binding in bindings_in(model)), None)
 
 
 @contextlib.contextmanager
-def unbound(model: nn.Module) -> Iterator[None]:
-    """Let the model run as it is written, for the length of a block."""
-    bindings = bindings_in(model)
-    for binding in bindings:
-        binding.active = False
+def unbound() -> Iterator[None]:
+    """Let this thread's eager code run as it is written, for the length of a block."""
+    before, _thread.unbound = getattr(_thread, "unbound", False), True
     try:
         yield
     finally:
-        for binding in bindings:
-            binding.active = True
+        _thread.unbound = before
 
 
 @contextlib.contextmanager
-def installed(model: nn.Module, bindings: list[Binding]) -> Iterator[None]:
-    """Put `bindings` in the place of the model's own, for the length of a block."""
-    with unbound(model):
-        own = [vars(binding.module).get("_fxprecision_binding") for binding in bindings]
-        for binding in bindings:
-            install(binding)
-        try:
-            yield
-        finally:
-            for binding, earlier in zip(bindings, own, strict=True):
-                uninstall(binding)
-                if earlier is not None:
-                    vars(binding.module)["_fxprecision_binding"] = earlier
+def installed(model: nn.Module, planned: Planned) -> Iterator[None]:
+    """Put other bindings in the place of the model's own, for the length of a block."""
+    own = bindings_in(model)
+    replace(own, planned)
+    try:
+        yield
+    finally:
+        replace(planned, own)
 
 
-def install(binding: Binding) -> None:
-    module = binding.module
-    binding.inner, binding.active = vars(module).get("forward"), True
-    wrapper = functools.partial(bound_forward, binding)
-    # `generate` reads the signature of `forward`.
-    functools.update_wrapper(wrapper, module.forward, assigned=("__name__", "__doc__"), updated=())
-    vars(module).update(forward=wrapper, _fxprecision_binding=binding)
+def replace(old: Planned, new: Planned) -> None:
+    for module, binding in old:
+        _uninstall(module, binding)
+    for module, binding in new:
+        _install(module, binding)
+
+
+def _install(module: nn.Module, binding: Binding) -> None:
+    binding.active = True
+    # Whoever has made a class for this one module expects to find it there.
+    custom = is_parametrized(module) or isinstance(module, torch.fx.GraphModule)
+    binding.as_attribute = "forward" in vars(module) or custom or binding.paths is None
+    if binding.as_attribute:
+        binding.module, binding.inner = module, vars(module).get("forward")
+        wrapper = functools.partial(bound_forward, binding)
+        functools.update_wrapper(
+            wrapper, module.forward, assigned=("__name__", "__doc__"), updated=()
+        )
+        vars(module)["forward"] = wrapper
+    elif not hasattr(type(module), "_fxprecision_binding"):
+        module.__class__ = _bound_class(type(module))
+    vars(module)["_fxprecision_binding"] = binding
     if binding.receives:
         binding.hook = module.register_forward_pre_hook(_hand_over, prepend=True, with_kwargs=True)
 
 
-def uninstall(binding: Binding) -> None:
+def _uninstall(module: nn.Module, binding: Binding) -> None:
     """If something has wrapped our wrapper since, ours stays in place and does nothing."""
     binding.active = False
     if binding.hook is not None:
         binding.hook.remove()
-    attributes = vars(binding.module)
+    attributes = vars(module)
     if attributes.get("_fxprecision_binding") is binding:
         del attributes["_fxprecision_binding"]
+        if _has_our_class(module):
+            module.__class__ = type(module).__bases__[0]
     if getattr(attributes.get("forward"), "args", None) == (binding,):
         del attributes["forward"]
         if binding.inner is not None:
             attributes["forward"] = binding.inner
 
 
-torch_private.inline_only(_push, _pop, _hand_over)
+torch_private.inline_only(_hand_over, _released, _entered)
+torch_private.pass_through(_run, bound_forward)

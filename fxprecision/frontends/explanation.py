@@ -8,10 +8,10 @@ import torch
 from torch import nn
 from torch.fx import GraphModule
 
-from fxprecision import backend, torch_private
+from fxprecision import torch_private
 from fxprecision.binding import wrapper
-from fxprecision.frontends import recording
-from fxprecision.frontends.verification import unmatched_rules
+from fxprecision.frontends import dynamo, recording
+from fxprecision.frontends.findings import unmatched_rules
 from fxprecision.kernels import dispatch
 from fxprecision.passes import runner
 from fxprecision.passes.context import Context
@@ -42,7 +42,7 @@ def explain(
 def whole_model(model: nn.Module, inputs: recording.Inputs, policy: Policy) -> Context:
     """Run the passes as if the whole model were one graph."""
     context = recording.survey(model, inputs, policy)
-    context.notes += unmatched_rules(context)
+    context.notes += unmatched_rules(policy, context.report().sites)
     runner.run(context, runner.REWRITES)
     return context
 
@@ -52,10 +52,10 @@ def in_graphs(model: nn.Module, inputs: recording.Inputs, policy: Policy) -> dic
     reached: dict[int, Site | None] = {}
 
     def inspect(module: GraphModule, _: Sequence[Any]) -> Callable[..., Any]:
-        context = backend.context_for(nodes.graphs_in(module), policy)
+        context = dynamo.context_for(nodes.graphs_in(module), policy)
         context.strict = False
         runner.run(context)
-        backend.recompile(context)
+        context.view.finish()
         sites = {id(context.stored(found.leaf)): found.site for found in context.found}
         placeholders = module.graph.find_nodes(op="placeholder")
         by_position = [sites.get(id(context.stored(node))) for node in placeholders]

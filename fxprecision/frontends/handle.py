@@ -1,36 +1,34 @@
-"""`apply`, and the handle that undoes it."""
+"""Binding a policy to one model, and the handle that undoes it."""
 
+import contextlib
 import warnings
-from collections.abc import Mapping
+import weakref
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from torch import nn
 
 from fxprecision import torch_private
 from fxprecision.binding import wrapper
-from fxprecision.binding.wrapper import Binding
 from fxprecision.errors import PolicyError, PrecisionWarning
-from fxprecision.frontends import placement, recording, storage
-from fxprecision.frontends.verification import unmatched_rules
+from fxprecision.frontends import findings, placement, recording, storage
+from fxprecision.frontends.recording import Inputs, Recorder
 from fxprecision.passes import runner
-from fxprecision.policy.model import PolicySource, resolve
+from fxprecision.passes.context import Context
+from fxprecision.policy.model import Policy, PolicySource, resolve
+from fxprecision.report import ledger
 from fxprecision.report.tables import Report
 
 
 class Handle:
     """A bound policy. `remove()` undoes it, as does leaving a `with` block."""
 
-    def __init__(
-        self, bindings: list[Binding], conversions: list[storage.Conversion], report: Report
-    ) -> None:
-        self.report = report
-        self._bindings, self._conversions = bindings, conversions
+    def __init__(self, report: Report, *undo: Callable[[], None]) -> None:
+        self.report, self._undo = report, list(undo)
 
     def remove(self) -> None:
-        for binding in self._bindings:
-            wrapper.uninstall(binding)
-        storage.restore(self._conversions)
-        self._bindings, self._conversions = [], []
+        while self._undo:
+            self._undo.pop()()
 
     def __enter__(self) -> "Handle":
         return self
@@ -39,39 +37,77 @@ class Handle:
         self.remove()
 
 
-def apply(
-    model: nn.Module,
-    args: Any = (),
-    kwargs: Mapping[str, Any] | None = None,
-    *,
-    policy: "PolicySource | None" = None,
-    convert_weights: bool = False,
-) -> Handle:
-    """Bind a policy to the model, so that it holds in eager code and under any compile backend.
+class Prepared:
+    """All that binding a model needs, with nothing changed yet."""
 
-    The model is run once on the example inputs to find its sites. An earlier binding is replaced.
-    `convert_weights` stores each weight in its rule's `weight_dtype`. On an error nothing changes.
-    """
+    def __init__(self, model: nn.Module, inputs: Inputs, policy: Policy) -> None:
+        self._model = model = torch_private.uncompiled(model)
+        self._runs = [_run(model, inputs, policy)]
+        if findings.unreached(model, self._contexts()):  # the other mode may take another branch
+            with contextlib.suppress(Exception), _in_the_other_mode(model):
+                self._runs.append(_run(model, inputs, policy))
+        contexts = self._contexts()
+        for context in contexts:
+            for found in context.found:
+                if not context.view.homes(found.leaf):
+                    raise PolicyError(
+                        f"cannot bind a {found.site.role} of shape {found.site.shape}: its weight "
+                        "is no parameter or buffer of the model"
+                    )
+        self._planned = placement.plan(model, self._runs)
+        lines = [str(suspect) for suspect in findings.unreached(model, contexts)]
+        for context in contexts:
+            runner.run(context, runner.REWRITES)  # on the record: it checks contracts, and reports
+            lines += [*context.warnings, *map(str, context.suspects)]
+        lines += findings.unmatched_rules(policy, [f.site for c in contexts for f in c.found])
+        for line in dict.fromkeys(lines or ["no router or head was found"] * (not self._planned)):
+            warnings.warn(f"fxprecision: {line}", PrecisionWarning, stacklevel=4)
+
+    def _contexts(self) -> list[Context]:
+        return [context for _, context in self._runs]
+
+    def bind(self, convert_weights: bool) -> Handle:
+        first, *others = self._contexts()
+        known = {found.site.weight for found in first.found}
+        report = first.report()
+        report.sites += [f.site for c in others for f in c.found if f.site.weight not in known]
+        conversions = storage.convert(self._contexts()) if convert_weights else []
+        wrapper.replace(wrapper.bindings_in(self._model), self._planned)
+        ledger.entry_of(self._model).dismissed.update(first.dismissed)
+        held = [(weakref.ref(module), binding) for module, binding in self._planned]
+
+        def unbind() -> None:
+            planned: Any = [(module(), binding) for module, binding in held]
+            wrapper.replace([pair for pair in planned if pair[0] is not None], [])
+            storage.restore(conversions)
+
+        return Handle(report, unbind)
+
+
+def _run(model: nn.Module, inputs: Inputs, policy: Policy) -> tuple[Recorder, Context]:
+    recorder = recording.record(model, inputs, policy)[0]
+    return recorder, recording.analysed(model, recorder, policy)
+
+
+@contextlib.contextmanager
+def _in_the_other_mode(model: nn.Module) -> Iterator[None]:
+    modes = [(module, module.training) for module in model.modules()]
+    try:
+        model.train(not model.training)
+        yield
+    finally:
+        for module, training in modes:
+            module.training = training
+
+
+def bind(
+    model: nn.Module,
+    args: Any,
+    kwargs: Mapping[str, Any] | None,
+    policy: "PolicySource | None",
+    convert_weights: bool,
+) -> Handle:
     loaded = resolve(policy)
-    inputs = recording.example_inputs(model, args, kwargs)
-    inner = torch_private.uncompiled(model)
-    context = recording.survey(inner, inputs, loaded)
-    for found in context.found:
-        if not context.names.homes(found.leaf):
-            raise PolicyError(
-                f"cannot bind a {found.site.role} of shape {found.site.shape}: its weight is no "
-                "parameter or buffer of the model"
-            )
-    bindings = placement.plan(inner, context)
-    runner.run(context, runner.REWRITES)  # on the record only: it checks contracts, and reports
-    runner.warn(context)
-    for finding in unmatched_rules(context) or (
-        [] if bindings else ["no router or head was found"]
-    ):
-        warnings.warn(f"fxprecision: {finding}", PrecisionWarning, stacklevel=2)
-    conversions = storage.convert(context) if convert_weights else []
-    for earlier in wrapper.bindings_in(inner):
-        wrapper.uninstall(earlier)
-    for binding in bindings:
-        wrapper.install(binding)
-    return Handle(bindings, conversions, context.report())
+    return Prepared(model, recording.example_inputs(model, args, kwargs), loaded).bind(
+        convert_weights
+    )

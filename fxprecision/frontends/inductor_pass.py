@@ -6,7 +6,9 @@ from pathlib import Path
 
 from torch.fx import Graph
 
-from fxprecision import backend, torch_private
+from fxprecision import torch_private
+from fxprecision.frontends import dynamo, views
+from fxprecision.passes.context import Context
 from fxprecision.passes.graph import nodes
 from fxprecision.policy.model import PolicySource, resolve
 from fxprecision.semantics import annotation
@@ -26,7 +28,8 @@ class InductorPass(torch_private.CustomGraphPass):
 
         torch.compile(model, options={"pre_grad_custom_pass": fxprecision.InductorPass(policy)})
 
-    Inductor does not call it on a cache hit, so it neither warns nor dumps then.
+    It also rewrites the graph of an exported program's `module()`, and raises for a graph that it
+    cannot read. Inductor does not call it on a cache hit, so it neither warns nor dumps then.
     """
 
     def __init__(self, policy: "PolicySource | None" = None) -> None:
@@ -36,14 +39,14 @@ class InductorPass(torch_private.CustomGraphPass):
     def __call__(self, graph: Graph) -> None:
         module = graph.owning_module
         graphs = nodes.graphs_in(module) if module is not None else [graph]
-        if torch_private.graph_being_compiled() is None or any(
-            torch_private.real_input(node) is not None
-            for node in graph.find_nodes(op="placeholder")
-        ):  # otherwise it is a nested graph, which was rewritten with its parent
-            context = backend.context_for(graphs, self._named)
+        if any(torch_private.real_input(n) is not None for n in graph.find_nodes(op="placeholder")):
+            context = dynamo.context_for(graphs, self._named)
             if not context.bound:
                 context.policy = self.policy
-            backend.run_passes(context)
+            dynamo.run_passes(context)
+            dynamo.warn_of_eager_code(context)
+        elif torch_private.graph_being_compiled() is None:  # else it was rewritten with its parent
+            dynamo.run_passes(Context(views.ExportedView(graph), self.policy))
 
     def uuid(self) -> str:
         """A digest of the policy and of this package's sources.
@@ -53,10 +56,10 @@ class InductorPass(torch_private.CustomGraphPass):
         """
         digest = hashlib.sha256(_sources_digest() + self.policy.fingerprint.encode())
         if (graph := torch_private.graph_being_compiled()) is not None:
-            context = backend.context_for([graph], self._named)
+            context = dynamo.context_for([graph], self._named)
             names = [
-                home.name for node in context.names.tensors for home in context.names.homes(node)
+                home.name for node in context.view.tensors for home in context.view.homes(node)
             ]
             marks = [node.meta.get("custom", {}).get(annotation.KEY) for node in graph.nodes]
-            digest.update(repr((names, marks, context.broken)).encode())
+            digest.update(repr((names, marks, context.view.broken)).encode())
         return digest.hexdigest()

@@ -1,54 +1,102 @@
-"""Deciding, from one recorded run, which modules' forwards a policy must wrap."""
+"""Deciding, from recorded runs, which modules' forwards a policy must wrap."""
 
 import itertools
-from collections import Counter
+from collections import Counter, defaultdict
 
 from torch import nn
 from torch.fx import Node
 
-from fxprecision.binding.scope import BoundSite, recipe_key
-from fxprecision.binding.wrapper import Binding
-from fxprecision.ir import dtypes
+from fxprecision.binding.sites import BoundSite, Path
+from fxprecision.binding.wrapper import Binding, Planned
+from fxprecision.frontends import reachability, site_facts
+from fxprecision.frontends.recording import Recorder
 from fxprecision.passes.context import Context, Found
 from fxprecision.passes.graph import nodes
-from fxprecision.semantics import calls, contracts, region
+from fxprecision.semantics import calls, contracts
 
 Stack = tuple[str, ...]  # the paths of the forwards that a call runs in, outermost first
 
 _WORTH_PAUSING = 12  # calls in a child; fewer cost less under the mode than another wrapper does
 
 
-def plan(model: nn.Module, context: Context) -> list[Binding]:
-    """Return the bindings for the sites and contract calls in `context`, none of them in place."""
-    modules = dict(model.named_modules())
-    bindings: dict[str, Binding] = {}
-
-    def binding(path: str) -> Binding:
-        if path not in bindings:
-            bindings[path] = Binding(modules[path], context.policy)
-        return bindings[path]
-
-    everything = [node for node in context.graphs[0].nodes if node.meta.get("modules")]
-    terms = contracts.terms_of(context.policy)
+def plan(model: nn.Module, runs: list[tuple[Recorder, Context]]) -> Planned:
+    """Return the bindings for the sites and contract calls of some runs, none of them in place."""
+    policy, modules = runs[0][1].policy, dict(model.named_modules())
+    bindings: defaultdict[str, Binding] = defaultdict(lambda: Binding(policy))
+    everything = [n for _, run in runs for n in run.graphs[0].nodes if n.meta.get("modules")]
+    terms = contracts.terms_of(policy)
     contracted = [node for node in everything if nodes.call_of(node).name in terms]
-    scopes = _scopes([_span(found, contracted) for found in context.found])
+    found = [(recorder, run, each) for recorder, run in runs for each in run.found]
+    spans = [_span(each, contracted) for *_, each in found]
     sites: dict[str, BoundSite] = {}
-    for found, stacks in zip(context.found, scopes, strict=True):
-        site = sites.setdefault(found.site.weight, _bound_site(context, found))
-        # Every forward down to the GEMM is wrapped, since each can be called on its own.
-        for stack in stacks.intersection(_prefixes(_stack(found.gemm))):
-            if site not in binding(stack[-1]).sites:
-                binding(stack[-1]).sites.append(site)
+    for order, (recorder, run, each) in enumerate(found):
+        if each.site.weight not in sites:
+            sites[each.site.weight] = site_facts.bound_site(recorder, run, each)
+        site = sites[each.site.weight]
+        site.runs += (order,) * (recorder is runs[0][0] or not site.runs)
+        weights, biases = (_paths(model, run, leaf) for leaf in (each.leaf, each.bias_leaf))
+        # A forward on the way to the GEMM can be called on its own, and one that can reach the
+        # weight may multiply it on a branch that this run did not take.
+        holders = {path for stack in spans[order] for path in stack if path in _stack(each.gemm)}
+        owner = max(set.intersection(*map(_prefixes, spans[order])), key=len, default=("",))
+        holders = (holders - set(owner[:-1])) | _reaching(modules, weights[0])
+        if not _below(owner[-1], weights):
+            holders.add("")
+            spans[order].append(("",))
+        for path in holders:
+            if (own := _below(path, weights)) and site not in bindings[path].sites:
+                bindings[path].sites.append(site)
+                bindings[path].paths.append((own, _below(path, biases)))  # type: ignore[union-attr]
+    scopes = _scopes(spans)
+    for path in {stack[-1] for scope in scopes for stack in scope if stack[:-1] in scope} & set(
+        bindings
+    ):
+        bindings[path].joins = True
+    stacks = {stack for node in everything for stack in _prefixes(_stack(node))}
+    scopes += [{stack} for stack in stacks if stack[-1] in bindings]
     for stack in {_stack(node) for node in contracted}.difference(*scopes):
         scopes.append({stack})
-        binding(stack[-1])
-    for each in bindings.values():
-        each.terms = terms
-    edges = [(n, user) for found in context.found for n in found.region for user in n.users]
+        bindings[stack[-1]].terms = terms
+    for binding in bindings.values():
+        binding.terms = terms
+    edges = [(n, user) for *_, each in found for n in each.region for user in n.users]
     receivers = {path for n, user in edges for path in _stack(user) if path not in _stack(n)}
-    for path in _paused(scopes, everything):
-        binding(path).pauses, binding(path).receives = True, path in receivers
-    return list(bindings.values())
+    for path in _paused(scopes, everything) | ({""} if bindings else set()):
+        bindings[path].receives = path in receivers
+    return [(modules[path], binding) for path, binding in bindings.items()]
+
+
+def _paths(model: nn.Module, context: Context, leaf: Node | None) -> list[Path]:
+    """Return every way from the model to a tensor, the one that names it first."""
+    homes = context.view.homes(leaf) if leaf else []
+    return [
+        (*path.split(".") * bool(path), home.name.rpartition(".")[2])
+        for home in homes
+        for path, module in model.named_modules(remove_duplicate=False)
+        if module is home.module
+    ]
+
+
+def _below(module: str, paths: list[Path]) -> Path | None:
+    start = tuple(module.split(".")) if module else ()
+    return next((path[len(start) :] for path in paths if path[: len(start)] == start), None)
+
+
+def _reaching(modules: dict[str, nn.Module], weight: Path) -> set[str]:
+    """Return the module that holds the weight, its parent, and any further up that names it."""
+    way = [".".join(weight[:depth]) for depth in range(len(weight))]
+    way = [
+        p
+        for p in way
+        if p in modules and getattr(modules[p].forward, "__func__", None) is not nn.Module.forward
+    ]
+    holder = next((name for name in weight[-2::-1] if not name.isdigit()), weight[-1])
+    return {
+        path
+        for i, path in enumerate(way)
+        if i >= len(way) - 2
+        or reachability.may_reach(modules[path], [modules[p] for p in way[i + 1 :]], holder)
+    }
 
 
 def _stack(node: Node) -> Stack:
@@ -101,28 +149,3 @@ def _span(found: Found, contracted: list[Node]) -> list[Stack]:
                 is_cast = nodes.call_of(node).name in calls.CASTS
                 pending += node.all_input_nodes[: 1 if is_cast else None]
     return [_stack(node) for node in members]
-
-
-def _bound_site(context: Context, found: Found) -> BoundSite:
-    def home(leaf: Node | None) -> tuple[nn.Module, str] | None:
-        homes = context.names.homes(leaf) if leaf else []
-        return (homes[0].module, homes[0].name.rpartition(".")[2]) if homes else None
-
-    weight_home = home(found.leaf)
-    assert weight_home is not None
-    site = BoundSite(found.site.weight, context.policy, found.rule, weight_home)
-    if found.site.status != "applied" or found.rule is None or found.parts is None:
-        return site
-    site.unpacks = any(nodes.call_of(node).name == "unbind" for node in found.region)
-    site.bias_home = home(found.bias_leaf)
-    site.recipes = {
-        recipe_key(*pair): region.make_recipe(found.rule, context.policy.fingerprint, *pair)
-        for pair in itertools.product(dtypes.FLOATS, repeat=2)
-    }
-    weight = nodes.operand(found.parts.weight, found.gemm)
-    site.widens_weight = nodes.tensor_of(found.parts.weight).dtype != weight.holder()
-    weights = [n for n, p in found.region.items() if p == region.WEIGHTS and nodes.is_float(n)]
-    last = [n for n in weights if any(user not in found.region for user in nodes.readers(n))]
-    result = nodes.tensor_of(found.gemm).dtype
-    site.weights_follow_logits = bool(last) and nodes.tensor_of(last[-1]).dtype == result
-    return site

@@ -7,8 +7,10 @@ its control flow, and leaves Dynamo's caches alone.
 import contextlib
 import copy
 import dataclasses
+import functools
 import inspect
 import operator
+import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -20,15 +22,16 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from fxprecision import torch_private
-from fxprecision.binding import scope, wrapper
+from fxprecision.binding import multiplying, operands, wrapper
+from fxprecision.frontends.views import RecordedView
 from fxprecision.ir import dtypes
 from fxprecision.kernels import dispatch
 from fxprecision.ops import sharded
 from fxprecision.passes import runner
 from fxprecision.passes.context import Context
-from fxprecision.passes.graph.naming import Names, homes_in
+from fxprecision.passes.graph.view import homes_in
 from fxprecision.policy.model import Policy
-from fxprecision.semantics import calls, contracts
+from fxprecision.semantics import calls, contracts, products
 from fxprecision.semantics.calls import Call
 
 Inputs = tuple[tuple[Any, ...], dict[str, Any]]
@@ -53,7 +56,9 @@ def example_inputs(model: nn.Module, args: Any, kwargs: Mapping[str, Any] | None
         return (), {}
     hugging_face: Any = inner
     config = hugging_face.config
-    device = next(hugging_face.get_input_embeddings().parameters()).device
+    table = hugging_face.get_input_embeddings()
+    device = getattr(getattr(table, "_hf_hook", None), "execution_device", None)  # if offloaded
+    device = next(table.parameters()).device if device is None else device
     ids = torch.arange(3, 11, device=device)[None] % config.get_text_config().vocab_size
     inputs = {"input_ids": ids, "use_cache": False}
     return (), {**inputs, "decoder_input_ids": ids} if config.is_encoder_decoder else inputs
@@ -99,6 +104,8 @@ class Recorder(TorchFunctionMode):
         self._held = [*model.parameters(), *model.buffers()]  # so that no id in `homes` is reused
         self.inputs: dict[Node, Tensor] = {}
         self.values: dict[Node, Tensor] = {}  # what the calls in `keep`'s modules read
+        # Each value whose dtype was read, the last call before that, and the line.
+        self.dtype_reads: list[tuple[Node, Node, tuple[str, int]]] = []
         self.stack: tuple[str, ...] = ()
         self._keep, self._terms = keep, contracts.terms_of(policy)
         self._nodes: Any = WeakIdKeyDictionary()
@@ -106,17 +113,21 @@ class Recorder(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         call = calls.parse(func, args, kwargs or {})
+        if call.name == "dtype" and (read := self._nodes.get(args[0])) is not None:
+            self.dtype_reads.append(
+                (read, next(reversed(self.graph.nodes)), torch_private.user_line())
+            )
         if call.name in calls.QUERIES:
             return func(*args, **call.kwargs)
-        operands = self.nodes_for((args, call.kwargs))
+        given = self.nodes_for((args, call.kwargs))
         result = self._run(func, call)
         if not any(isinstance(v, Tensor) for v in (*calls.operands(call), *_items(result))):
             return result
         if getattr(func, "__name__", "") == "__get__":
-            func, operands = getattr, ((*operands[0], func.__self__.__name__), {})
+            func, given = getattr, ((*given[0], func.__self__.__name__), {})
         name = call.name or "call"
-        node = self.graph.create_node("call_function", func, operands[0], operands[1], name)
-        node.meta["modules"] = self.stack
+        node = self.graph.create_node("call_function", func, given[0], given[1], name)
+        node.meta["modules"], node.meta["line"] = self.stack, torch_private.user_line()
         node.meta["custom"] = dict(torch.fx.traceback.get_current_meta().get("custom", {}))
         self._register(node, result)
         return result
@@ -128,15 +139,23 @@ class Recorder(TorchFunctionMode):
             lenient = terms._replace(
                 contract=dataclasses.replace(terms.contract, on_mismatch="cast")
             )
-            for wrong in contracts.mismatches(lenient, call, scope.tensor_of):
+            for wrong in contracts.mismatches(lenient, call, operands.tensor_of):
                 call = contracts.replaced(terms, call, wrong.argument, wrong.value.to(wrong.wanted))
-        elif (gemm := calls.gemm(call, scope.tensor_of)) is not None:
+        elif (gemm := products.gemm(call, operands.tensor_of)) is not None:
             held = {t.dtype for t in gemm[:3] if t is not None}
-            if len(held) > 1 and held <= set(dtypes.FLOATS) and not scope.autocast_dtype(gemm.x):
+            if (
+                len(held) > 1
+                and held <= set(dtypes.FLOATS)
+                and not multiplying.autocast_dtype(gemm.x)
+            ):
                 call = calls.with_operands(
                     call, lambda v: v.to(gemm.x.dtype) if isinstance(v, Tensor) else v
                 )
         return func(*call.args, **call.kwargs)
+
+    def outliving(self) -> set[Node]:
+        """Return the nodes whose tensors the model has kept."""
+        return set(self._nodes.values())
 
     def nodes_for(self, value: Any) -> Any:
         if isinstance(value, Tensor):
@@ -185,6 +204,10 @@ def _stand_in(tensor: Tensor) -> Tensor:
     if sharded.is_sharded(tensor):
         return tensor  # its placements matter
     empty = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+    if tensor.layout == torch.strided and 0 in tensor.stride():  # an expanded weight is still one
+        empty = empty.as_strided(
+            tensor.shape, [s and t for s, t in zip(tensor.stride(), empty.stride(), strict=True)]
+        )
     return nn.Parameter(empty, requires_grad=False) if isinstance(tensor, nn.Parameter) else empty
 
 
@@ -195,24 +218,31 @@ def _items(result: Any) -> Sequence[Any]:
 def record(
     model: nn.Module, inputs: Inputs, policy: Policy, keep: Callable[[str], bool] | None = None
 ) -> tuple[Recorder, Any]:
-    """Run the model as written, without any bound policy; return the record and its output."""
-    recorder = Recorder(model, policy, keep)
+    """Run the model as written, without any bound policy; return the record and its output.
 
-    def enter(path: str) -> Callable[..., None]:
-        return lambda *_: setattr(recorder, "stack", (*recorder.stack, path))
+    Other threads go on running it as it is set up.
+    """
+    recorder, thread = Recorder(model, policy, keep), threading.get_ident()
+
+    def enter(path: str, *_: Any) -> None:
+        if threading.get_ident() == thread:
+            recorder.stack = (*recorder.stack, path)
 
     def leave(*_: Any) -> None:
-        recorder.stack = recorder.stack[:-1]
+        if threading.get_ident() == thread:
+            recorder.stack = recorder.stack[:-1]
 
+    torch_private.inline_only(enter, leave)
     with contextlib.ExitStack() as stack:
+        stack.enter_context(torch_private.stance_of_this_thread("force_eager"))
         args, kwargs = stack.enter_context(rehearsal(model, inputs))
         for path, module in model.named_modules():
             if not isinstance(module, torch.jit.ScriptModule):
-                stack.enter_context(module.register_forward_pre_hook(enter(path)))
+                stack.enter_context(
+                    module.register_forward_pre_hook(functools.partial(enter, path))
+                )
                 stack.enter_context(module.register_forward_hook(leave, prepend=True))
-        stack.enter_context(wrapper.unbound(model))
-        stack.enter_context(torch.compiler.set_stance("force_eager"))
-        with torch.no_grad(), dispatch.reference_only(), recorder:
+        with wrapper.unbound(), torch.no_grad(), dispatch.reference_only(), recorder:
             output = model(*args, **kwargs)
     leaves = [v for v in torch_private.tree_leaves(output) if isinstance(v, Tensor)]
     recorder.graph.output(recorder.nodes_for(leaves))
@@ -221,7 +251,7 @@ def record(
 
 def analysed(model: nn.Module, recorder: Recorder, policy: Policy) -> Context:
     """Find the sites in a record, and match the policy's rules to them."""
-    context = Context([recorder.graph], policy, Names(recorder.inputs, [model], recorder.homes))
+    context = Context(RecordedView(recorder.graph, recorder.inputs, model, recorder.homes), policy)
     runner.run(context, runner.ANALYSIS)
     return context
 

@@ -18,10 +18,10 @@ class Conversion(NamedTuple):
     lost: Tensor | None  # the old values, on the CPU, if converting rounded them
 
 
-def convert(context: Context) -> list[Conversion]:
+def convert(contexts: list[Context]) -> list[Conversion]:
     """Convert every weight whose rule has a `weight_dtype`: all of them, or on any error none."""
     wanted: dict[int, tuple[Tensor, torch.dtype]] = {}
-    for found in context.found:
+    for context, found in ((c, found) for c in contexts for found in c.found):
         weight = context.stored(found.leaf)
         if found.site.status != "applied" or found.rule is None or weight is None:
             continue
@@ -29,7 +29,7 @@ def convert(context: Context) -> list[Conversion]:
         if dtype == weight.dtype:
             continue
         refusal = f"cannot store {found.site.weight} as {dtypes.name(dtype)}"
-        others = [home.name for home in context.names.homes(found.leaf)[1:]]
+        others = [home.name for home in context.view.homes(found.leaf)[1:]]
         reads = nodes.downstream(found.leaf, nodes.is_cast)
         if others or any(nodes.call_of(node).name == "embedding" for node in reads):
             raise PolicyError(

@@ -1,21 +1,211 @@
-"""`verify`: checking from outside the backend that the policy really ran."""
+"""`watch` and `verify`: judging, from what really ran, whether the policy held."""
 
+import contextlib
+import dataclasses
+import warnings
 from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
 from torch import nn
 
-from fxprecision import backend, torch_private
+from fxprecision import torch_private
 from fxprecision.binding import wrapper
-from fxprecision.errors import CoverageError, suggest
-from fxprecision.frontends import recording
+from fxprecision.errors import CoverageError, PrecisionWarning
+from fxprecision.frontends import findings, recording
+from fxprecision.frontends.observer import Observer, Use
+from fxprecision.ir import dtypes
 from fxprecision.ir.spec import decode
 from fxprecision.ops import witness
-from fxprecision.passes.context import Context, Found
-from fxprecision.policy.model import PolicySource, any_match, resolve
+from fxprecision.passes.context import Context
+from fxprecision.passes.graph.view import homes_in
+from fxprecision.policy.model import ROLES, Policy, PolicySource, resolve, rule_for
+from fxprecision.report import ledger
+from fxprecision.report.sites import NO_RULE, Site, Suspect
 from fxprecision.report.tables import Report
-from fxprecision.semantics import selection_bias
+from fxprecision.semantics import annotation, names
+
+_UNBOUND = "fxprecision.apply(model) covers eager code, other backends and graph breaks"
+_BOUND = (
+    "the binding covers each module's forward; call the module instead, or multiply with "
+    "fxprecision.linear (for a trainer, use fxprecision.apply(trainer))"
+)
+
+
+class Watch:
+    """What `watch` returns. After the block, `report` has each site and the kernel that ran it."""
+
+    report: Report
+
+    def __init__(self, model: nn.Module, policy: "PolicySource | None") -> None:
+        if not isinstance(model, nn.Module):
+            raise TypeError(f"expected a torch.nn.Module, got {type(model).__name__}")
+        self._model = torch_private.uncompiled(model)
+        self._policy = None if policy is None else resolve(policy)
+        self._stack = contextlib.ExitStack()
+
+    def __enter__(self) -> "Watch":
+        self.start()
+        return self
+
+    def __exit__(self, kind: Any, *_: Any) -> None:
+        self.stop()
+        if kind is None:
+            self.judge(None)
+
+    def start(self) -> None:
+        hidden = {name: site.shape[1] for name, site in self._known().items()}
+        self._observer = self._stack.enter_context(Observer(self._model, hidden))
+        self._stack.enter_context(witness.of_replays(self._note_replay))
+
+    def stop(self) -> None:
+        self._stack.close()
+
+    def _note_replay(self, weight: Any, spec: str) -> None:
+        self._observer.note_ours(weight, decode(spec), [])
+
+    def policy(self) -> Policy:
+        """The one that was named, or is bound, or was compiled with."""
+        compiled = [e.policy for _, e in ledger.entries_in(self._model) if e.policy is not None]
+        ran = {spec.policy for _, _, spec, _ in self._observer.ours}
+        compiled.sort(key=lambda policy: policy.fingerprint not in ran)
+        return self._policy or wrapper.policy_of(self._model) or (compiled or [resolve(None)])[0]
+
+    def _known(self) -> dict[str, Site]:
+        """The sites that compiling or binding has found, under their names in this model."""
+        sites = {
+            names.without_wrappers(prefix + name): site
+            for prefix, entry in ledger.entries_in(self._model)
+            for name, site in entry.sites.items()
+        }
+        bound = wrapper.weights_in(self._model)
+        for key, homes in homes_in(self._model).items():
+            if key in bound and (site := bound[key].site) is not None:
+                sites[homes[0].name] = site
+        return {
+            name: dataclasses.replace(site, weight=name, module=names.module_path(name))
+            for name, site in sites.items()
+        }
+
+    def judge(self, survey: Context | None) -> None:
+        """Set `report`, and raise for any finding. A `survey` tells what a run should have met."""
+        policy, seen = self.policy(), self._observer
+        sites = self._known() | {f.site.weight: f.site for f in (survey.found if survey else ())}
+        ran, kernels, lines = Counter[Any](), dict[str, list[str]](), list[str]()
+        for name, shape, spec, served in seen.ours:
+            if spec.role in ROLES and spec.policy == policy.fingerprint:
+                ran[name or (spec.role, shape[1])] += 1
+            elif spec.role in ROLES and name:
+                lines.append(
+                    f"{name} ran under the policy {spec.policy}, not under {policy.fingerprint}"
+                )
+            if name and spec.role in ROLES:
+                sites.setdefault(name, _plain_site(spec.role, name, shape, "one of our ops ran it"))
+                kernels.setdefault(name, []).extend(served)
+        suspects = {suspect.weight: suspect for suspect in (survey.suspects if survey else ())}
+        dismissed = set(survey.dismissed if survey else ())
+        for prefix, entry in ledger.entries_in(self._model):
+            dismissed |= {prefix + name for name in entry.dismissed}
+        for name, use in seen.uses.items():
+            if use.marked == annotation.NEVER or (name in dismissed and name not in sites):
+                continue
+            if name not in sites and (role := self._role_of(name, use)):
+                if survey is None and wrapper.policy_of(self._model) is None and not ran:
+                    sites[name] = _plain_site(role, name, use.shape, "it ran as one")
+                else:
+                    why = f"it ran in {dtypes.name(use.dtype)}, and is no site"
+                    suspects.setdefault(name, Suspect(role, name, why, use.line))
+            if name in sites and self._covers(policy, sites[name]):
+                lines.append(
+                    self._outside(sites[name], f" ({dtypes.name(use.dtype)} at {use.line})")
+                )
+        lines += [
+            str(s)
+            for s in suspects.values()
+            if rule_for(policy, s.role, names.module_path(s.weight))
+        ]
+        if survey is not None:
+            lines += self._not_run(survey, ran, lines)
+            lines += findings.unmatched_rules(policy, list(sites.values()))
+            lines += findings.rounded_biases(survey)
+        reported = [
+            self._as_run(policy, site, kernels.get(name), lines) for name, site in sites.items()
+        ]
+        self.report = Report(policy, reported, list(survey.notes) if survey else [])
+        if lines:
+            raise CoverageError(dict.fromkeys(lines))
+        if not sites:
+            warnings.warn("fxprecision: no router or head ran", PrecisionWarning, stacklevel=3)
+
+    def _covers(self, policy: Policy, site: Site) -> bool:
+        """A bound site keeps the rule that it got, although a wrapper may have changed its path."""
+        for bound in wrapper.sites_in(self._model):
+            if bound.policy == policy and site.weight.endswith(bound.name):
+                return bound.rule is not None
+        return rule_for(policy, site.role, site.module) is not None
+
+    def _role_of(self, name: str, use: Use) -> str | None:
+        """Judge a product that nothing has claimed by what became of its result."""
+        path, (outputs, hidden) = names.module_path(name), use.shape
+        if use.marked in ROLES or outputs < 2 or "lora" in path.lower():
+            return use.marked
+        tables = [
+            tuple(m.weight.shape) for m in self._model.modules() if isinstance(m, nn.Embedding)
+        ]
+        vocabulary = max(tables, default=(0,))
+        if "product" not in use.reached:
+            if use.shape == vocabulary or names.like_a_head(path, outputs, vocabulary[0]):
+                return "lm_head"
+        picked = use.reached & {"topk", "sort", "argsort"} and "product" not in use.reached
+        if names.like_a_router(path) and outputs <= hidden:
+            return "router" if use.reached - {"product"} else None
+        return (
+            "router" if picked and outputs < hidden and not names.like_a_classifier(path) else None
+        )
+
+    def _outside(self, site: Site, where: str) -> str:
+        bound = any(site.weight.endswith(each.name) for each in wrapper.sites_in(self._model))
+        if site.status == "skipped" and site.reason not in (None, NO_RULE):
+            return f"{site.weight} is skipped{where}: {site.reason}"
+        return f"{site.weight} did not run under the policy{where}; {_BOUND if bound else _UNBOUND}"
+
+    def _not_run(self, survey: Context, ran: Counter[Any], told: list[str]) -> list[str]:
+        """A compiler may hide a product in code of its own, so each expected call must be ours."""
+        bound, lines = {site.name for site in wrapper.sites_in(self._model)}, []
+        for found in survey.found:
+            site, stored = found.site, survey.stored(found.leaf)
+            key = next((k for k in (site.weight, (site.role, site.shape[1])) if ran[k] > 0), None)
+            ran[key] -= 1
+            # Another backend's CUDA graph hides our ops, but it was captured through the binding.
+            hidden = site.weight in bound and stored is not None and stored.is_cuda
+            if found.rule and not key and not (hidden and not found.obstacle):
+                if not any(line.startswith(f"{site.weight} ") for line in told):
+                    lines.append(self._outside(site, f" ({site.source})" if site.source else ""))
+        return lines
+
+    def _as_run(
+        self, policy: Policy, site: Site, kernels: list[str] | None, lines: list[str]
+    ) -> Site:
+        site = dataclasses.replace(site, kernel="; ".join(dict.fromkeys(kernels or ())) or None)
+        if finding := next((line for line in lines if line.startswith(f"{site.weight} ")), None):
+            site.skip(finding.removeprefix(f"{site.weight} "))
+        elif kernels is not None:
+            site.status, site.reason = "applied", None
+        return site
+
+
+def _plain_site(role: str, name: str, shape: Any, evidence: str) -> Site:
+    return Site(role, name, names.module_path(name), [evidence], shape, {})
+
+
+def watch(model: nn.Module, *, policy: "PolicySource | None" = None) -> Watch:
+    """Watch any work in a `with` block: training, generation, a backward pass.
+
+    Leaving the block raises `CoverageError` for each product of a matched site's weight that ran
+    outside the policy, and for each GEMM that looks like a site but is none. Without `policy`,
+    the one that is bound or was compiled with is checked.
+    """
+    return Watch(model, policy)
 
 
 def verify(
@@ -25,99 +215,18 @@ def verify(
     *,
     policy: "PolicySource | None" = None,
 ) -> Report:
-    """Run the model as it is set up, and raise `CoverageError` wherever the policy does not hold.
+    """`watch` around one example run, which also checks the policy's `targets` and the biases.
 
-    Without `policy`, the one that is bound or was compiled with is checked. Call this in the grad
-    mode and with the shapes of real use: each can select another compiled graph, or none.
+    Call this in the grad mode and with the shapes of real use: each can select another compiled
+    graph, or none.
     """
-    loaded = None if policy is None else resolve(policy)
-    inputs = recording.example_inputs(model, args, kwargs)
+    watched, inputs = Watch(model, policy), recording.example_inputs(model, args, kwargs)
     inner = torch_private.uncompiled(model)
-    with recording.rehearsal(inner, inputs) as (own_args, own_kwargs), witness.watch() as seen:
-        model(*own_args, **own_kwargs)
-    ran = {decode(sighting.spec).policy for sighting in seen}
-    known = [wrapper.policy_of(inner), backend.compiled_with.get(inner)]
-    known[1:1] = [p for p in backend.policies.values() if p.fingerprint in ran]
-    loaded = loaded or next((p for p in known if p is not None), None) or resolve(None)
-    context = recording.survey(inner, inputs, loaded)
-    findings = [
-        *_not_run(context, seen, inner),
-        *unmatched_rules(context),
-        *rounded_biases(context),
-    ]
-    if findings:
-        raise CoverageError(dict.fromkeys(findings))
-    return context.report()
-
-
-def unmatched_rules(context: Context) -> list[str]:
-    """Name each rule whose `targets` match no site."""
-    findings = []
-    for rule in context.policy.rules:
-        paths = [found.site.module for found in context.found if found.site.role == rule.role]
-        if rule.targets and not any(any_match(rule.targets, path) for path in paths):
-            hint = suggest(rule.targets[0], paths) if paths else f"the model has no {rule.role}"
-            findings.append(
-                f"{rule.where}: targets {list(rule.targets)} match no {rule.role}; {hint}"
-            )
-    return findings
-
-
-def rounded_biases(context: Context) -> list[str]:
-    complaints = [
-        selection_bias.complaint(found.site.selection_bias or "", bias, found.rule)
-        for found in context.found
-        if found.rule and (bias := context.stored(found.bias_leaf)) is not None
-    ]
-    return [complaint for complaint in complaints if complaint]
-
-
-def _not_run(context: Context, seen: list[witness.Sighting], model: nn.Module) -> list[str]:
-    """Pair each call of a matched site with a call of one of our ops.
-
-    The weight's address identifies it. A weight made for the call (gathered by FSDP, or computed)
-    has none that lasts, and pairs with an unclaimed call of its role and shape.
-    """
-    fingerprint = context.policy.fingerprint
-    stored = {
-        torch_private.local_shard(p).data_ptr() for p in (*model.parameters(), *model.buffers())
-    }
-    calls: Counter[Any] = Counter()
-    others = {}
-    for address, shape, text in seen:
-        spec = decode(text)
-        key = address if address in stored else (spec.role, shape[1])
-        if spec.policy == fingerprint:
-            calls[key] += 1
-        elif spec.policy:
-            others[key] = spec.policy
-    bound = {site.name for site in wrapper.sites_in(model) if site.policy == context.policy}
-    findings = []
-    for found in context.found:
-        site, keys = found.site, _keys(context, found)
-        if found.rule is None:
-            continue
-        if paired := next((key for key in keys if calls[key] > 0), None):
-            calls[paired] -= 1
-        elif found.obstacle:
-            findings.append(f"{site.weight} is skipped: {found.obstacle}")
-        elif other := next((others[key] for key in keys if key in others), None):
-            findings.append(f"{site.weight} ran under the policy {other}, not under {fingerprint}")
-        elif not (site.weight in bound and _may_replay(context, found)):
-            findings.append(
-                f"{site.weight} did not run under the policy: it ran eagerly, under another "
-                "backend or split by a graph break. fxprecision.apply covers these"
-            )
-    return findings
-
-
-def _keys(context: Context, found: Found) -> list[Any]:
-    weight = context.stored(found.leaf)
-    address = [] if weight is None else [torch_private.local_shard(weight).data_ptr()]
-    return [*address, (found.site.role, found.site.shape[1])]
-
-
-def _may_replay(context: Context, found: Found) -> bool:
-    """Another backend's CUDA graph hides our ops, but it was captured through the binding."""
-    weight = context.stored(found.leaf)
-    return weight is not None and weight.is_cuda
+    with recording.rehearsal(inner, inputs) as (own_args, own_kwargs):
+        watched.start()
+        try:
+            model(*own_args, **own_kwargs)
+        finally:
+            watched.stop()
+    watched.judge(recording.survey(inner, inputs, watched.policy()))
+    return watched.report

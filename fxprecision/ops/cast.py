@@ -23,3 +23,19 @@ cast = define(
     _save,
     lambda ctx, grad: (grad.to(ctx.dtype), None),
 )
+
+
+class _GradientOf(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, value: Tensor, carrier: Tensor) -> Tensor:
+        ctx.dtype = carrier.dtype
+        return value.clone()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor]:
+        return None, grad.to(ctx.dtype)
+
+
+def with_gradient_of(value: Tensor, carrier: Tensor) -> Tensor:
+    """Return `value`, and send its gradient to `carrier`, whose own values are never read."""
+    return _GradientOf.apply(value, carrier)

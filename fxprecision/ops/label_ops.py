@@ -16,8 +16,8 @@ def _prepared(
     weight: Tensor, labels: Any, ignore_index: int | None, per_token: Tensor | None
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
     """Return the labels, which of them count, and `per_token`, each with one value a token."""
-    labels = checked_labels(sharded.whole(labels), specialised(weight.shape[0]), ignore_index)
-    labels = labels.reshape(-1)
+    size = specialised(weight.shape[0])
+    labels = entry(checked_labels)(sharded.whole(labels), size, ignore_index).reshape(-1)
     active = None if ignore_index is None else labels != ignore_index
     return labels, active, None if per_token is None else per_token.reshape(-1)
 

@@ -21,6 +21,11 @@ _SCHEMAS = {
         "(Tensor x, Tensor weight, Tensor? bias, Tensor? selection_bias, str spec,"
         " Tensor? given=None) -> (Tensor, Tensor, Tensor)",
     ),
+    "given_ids": (
+        "steering",
+        "(Tensor x, Tensor key, SymInt batch, int k, bool restart) -> Tensor",
+    ),
+    "steer": ("steering", "(Tensor own, Tensor given, Tensor key, int slot) -> Tensor"),
     "checked_labels": ("token_stats", "(Tensor labels, int size, int? ignore_index) -> Tensor"),
     "checked_temperature": ("token_stats", "(Tensor temperature) -> Tensor"),
     "token_stats": ("token_stats", f"({_HEAD}, str spec, {_MORE}) -> Tensor"),

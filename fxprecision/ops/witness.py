@@ -1,7 +1,7 @@
 """Seeing which sites really ran, from inside the ops: compiled code cannot hide or fake this."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from torch import Tensor
@@ -14,6 +14,7 @@ class Sighting(NamedTuple):
 
 
 watchers: list[list[Sighting]] = []
+replay_listeners: list[Callable[[Tensor, str], None]] = []
 
 
 def note(weight: Tensor, spec: str) -> None:
@@ -29,3 +30,13 @@ def watch() -> Iterator[list[Sighting]]:
         yield seen
     finally:
         watchers[:] = [other for other in watchers if other is not seen]
+
+
+@contextlib.contextmanager
+def of_replays(listener: Callable[[Tensor, str], None]) -> Iterator[None]:
+    """Hear of the sites in a compiled graph that may replay with no Python, as a CUDA graph does."""
+    replay_listeners.append(listener)
+    try:
+        yield
+    finally:
+        replay_listeners.remove(listener)

@@ -1,6 +1,7 @@
 """What is known of one router or head: the record that reports show."""
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import sympy
 
@@ -8,6 +9,23 @@ NO_RULE = "no rule matches"
 NO_GRAPH = "it reaches no compiled graph; fxprecision.apply covers it"
 SPLIT = "its selection lies outside its graph; fxprecision.apply covers it"
 TOKENS = sympy.Symbol("M", positive=True, integer=True)
+
+
+class Suspect(NamedTuple):
+    """A GEMM that looks like a router or a head, but is no site."""
+
+    role: str
+    weight: str
+    why: str
+    source: str | None = None
+
+    def __str__(self) -> str:
+        kind, where = self.role.removeprefix("lm_"), f" ({self.source})" if self.source else ""
+        return (
+            f"{self.weight}: left alone{where}. It may be a {kind}, but {self.why}; "
+            f'annotate("{self.role}") makes it a site, and annotate(None) or a rule\'s `ignore` '
+            "dismisses it"
+        )
 
 
 @dataclass

@@ -1,12 +1,12 @@
 """The site report, as a table and as JSON."""
 
 import json
-import re
 from dataclasses import dataclass, field
 from typing import Any
 
 from fxprecision.policy.model import Policy
 from fxprecision.report.sites import Site
+from fxprecision.semantics.names import family
 
 _COLUMNS = ("role", "weight", "status", "before", "after", "fused", "kernel")
 _WRAP_AT = {"fused": 28, "kernel": 28}
@@ -35,8 +35,7 @@ class Report:
         for site in self.sites:
             cells = (site.status, _flow(site.before), _flow(site.after), ", ".join(site.fused))
             remarks = tuple(text for text in (site.reason, *site.notes) if text)
-            family = re.sub(r"\b\d+\b", "#", site.weight)
-            key = (site.role, family, site.shape, cells, site.kernel or "", remarks)
+            key = (site.role, family(site.weight), site.shape, cells, site.kernel or "", remarks)
             alike.setdefault(key, []).append(site.weight)
         rows, lines = [], []
         for (role, _, _, cells, kernel, remarks), weights in alike.items():

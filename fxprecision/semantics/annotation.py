@@ -7,6 +7,7 @@ import torch.fx.traceback
 
 KEY = "fxprecision"
 NEVER = "never"
+COPIED = "copied"  # a pass has made a copy of this GEMM, which is judged in its place
 
 
 def annotate(role: str | None) -> contextlib.AbstractContextManager[Any]:

@@ -19,31 +19,39 @@ def _words(text: str) -> frozenset[str]:
 
 QUERIES = _words("""size dim shape dtype device ndim numel nelement stride is_floating_point len
     is_cuda is_cpu is_meta is_contiguous requires_grad layout sym_size data_ptr element_size
-    is_nested is_sparse is_leaf grad_fn placements device_mesh get_device hash _base""")
+    is_nested is_sparse is_leaf grad_fn placements device_mesh get_device hash _base
+    sym_numel sym_stride storage_offset untyped_storage itemsize nbytes is_complex _version""")
 CASTS = _words("to type type_as float double half bfloat16 _to_copy convert_element_type")
 RESHAPES = _words("view reshape flatten unflatten squeeze unsqueeze view_as reshape_as")
-TRANSPOSES = _words("t T mT transpose permute swapaxes movedim")
+TRANSPOSES = _words("t T mT transpose permute swapaxes swapdims movedim moveaxis")
 COPIES = _words("clone contiguous")
 SPREADS = _words("expand expand_as repeat repeat_interleave broadcast_to tile")
 PLACEMENTS = _words("to_local redistribute full_tensor from_local")
 VIEWS = (RESHAPES | TRANSPOSES | COPIES | SPREADS | PLACEMENTS) | _words(
-    "getitem detach data narrow select index_select split chunk unbind move cpu cuda"
+    """getitem detach data narrow select slice index index_select alias move cpu cuda
+    split split_with_sizes tensor_split chunk unbind with_gradient_of"""
 )
+JOINS = _words("cat stack vstack hstack pad")
 STEPS = _words("""add sub rsub mul div neg tanh clamp clamp_min clamp_max hardtanh masked_fill
     where nan_to_num""")
 SCORINGS = _words("""sigmoid softmax log_softmax logsigmoid softplus gumbel_softmax sqrt rsqrt exp
-    log log1p abs pow square relu silu gelu reciprocal maximum minimum normalize dropout""")
-REDUCTIONS = _words("sum mean amax amin norm vector_norm logsumexp")
+    log log1p abs pow square relu silu gelu reciprocal maximum minimum normalize dropout
+    layer_norm rms_norm""")
+REDUCTIONS = _words("sum mean amax amin norm vector_norm logsumexp std var")
 SELECTIONS = _words("topk max sort argmax argsort multinomial")
 GATHERS = _words("gather take_along_dim")
 SCATTERS = _words("""scatter scatter_add scatter_reduce index_add index_copy index_put setitem
     copy masked_scatter""")
 LIKES = _words("zeros_like ones_like full_like empty_like rand_like randn_like")
 NEWS = _words("new_zeros new_ones new_full new_empty new_tensor")
-RANDOMS = _words("rand randn rand_like randn_like normal uniform exponential")
+RANDOMS = _words("rand randn rand_like randn_like normal uniform exponential bernoulli")
 GEMMS = _words("""linear matmul mm addmm bmm baddbmm mv einsum tensordot conv1d grouped_mm
-    _grouped_mm _scaled_mm scaled_dot_product_attention embedding_bag""")
-LOSSES = _words("cross_entropy cross_entropy_loss nll_loss kl_div mse_loss")
+    _grouped_mm _scaled_mm scaled_dot_product_attention embedding_bag inner addmv
+    linear_cross_entropy""")
+LOSSES = _words("""cross_entropy nll_loss kl_div mse_loss l1_loss smooth_l1_loss huber_loss
+    binary_cross_entropy binary_cross_entropy_with_logits""")
+# They write a Python number into a tensor, and raise if its dtype cannot hold it.
+FILLS = _words("masked_fill where full full_like new_full fill setitem scatter index_fill pad")
 
 _SYNONYMS = {
     "truediv": "div",
@@ -60,6 +68,11 @@ _SYNONYMS = {
     "linalg_vector_norm": "vector_norm",
     "linalg_norm": "norm",
     "linalg_matmul": "matmul",
+    "concat": "cat",
+    "concatenate": "cat",
+    "cross_entropy_loss": "cross_entropy",
+    "nll_loss_nd": "nll_loss",
+    "_unsafe_view": "view",
     "invert": "logical_not",
     "bitwise_not": "logical_not",
     "prim_to_local": "to_local",
@@ -87,15 +100,6 @@ class Call(NamedTuple):
     in_place: bool = False
 
 
-class Gemm(NamedTuple):
-    """`x @ weight.T + bias`, or `x @ weight + bias` if `transposed`."""
-
-    x: Any
-    weight: Any
-    bias: Any
-    transposed: bool
-
-
 @functools.lru_cache(maxsize=4096)
 def _spelling(target: Any) -> str:
     """Return the one name of `target`, then `_` if it works in place and else a space."""
@@ -109,6 +113,11 @@ def _spelling(target: Any) -> str:
         name, in_place = name[:-1], True
     name = _IN_PLACE.get(name, name)
     return _SYNONYMS.get(name, name) + ("_" if in_place else " ")
+
+
+def name_of(target: Any) -> str:
+    """A first, quick look at an eager call. `parse` may tell more from the arguments."""
+    return _spelling(target)[:-1]
 
 
 @torch_private.constant
@@ -190,39 +199,25 @@ def along_last(call: Call, rank: int) -> bool:
     return isinstance(dim, int) and dim in (-1, rank - 1)
 
 
-def gemm(call: Call, tensor_of: TensorOf) -> Gemm | None:
-    """Return the parts of a product whose right operand is a matrix."""
-    if call.name not in GEMMS or call.in_place or call.kwargs.get("out") is not None:
-        return None
-    found = None
-    if call.name == "linear":
-        x, weight = argument(call, 0, "input"), argument(call, 1, "weight")
-        found = Gemm(x, weight, argument(call, 2, "bias"), False)
-    elif call.name in ("matmul", "mm"):
-        right = argument(call, 1, "mat2" if call.name == "mm" else "other")
-        found = Gemm(argument(call, 0, "input"), right, None, True)
-    elif call.name == "addmm" and call.kwargs.get("beta", 1) == 1 == call.kwargs.get("alpha", 1):
-        x, weight = argument(call, 1, "mat1"), argument(call, 2, "mat2")
-        found = Gemm(x, weight, argument(call, 0, "input"), True)
-    elif call.name == "einsum":
-        found = _einsum(operands(call))
-    if found is None or tensor_of(found.x) is None:
-        return None
-    matrix, bias = tensor_of(found.weight), tensor_of(found.bias)
-    if matrix is None or matrix.dim() != 2:
-        return None
-    width = matrix.shape[1 if found.transposed else 0]
-    return found if bias is None or (bias.dim() == 1 and bias.shape[0] == width) else None
+def keeps_axes(call: Call) -> bool:
+    """Whether a reduction has `keepdim`, so that its result can meet its source again."""
+    position = {"norm": 3, "vector_norm": 3, "std": 3, "var": 3}.get(call.name, 2)
+    return argument(call, position, "keepdim", call.kwargs.get("keepdims")) is True
 
 
-def _einsum(values: list[Any]) -> Gemm | None:
-    if len(values) != 3 or not isinstance(values[0], str) or "->" not in values[0]:
-        return None
-    inputs, result = values[0].replace(" ", "").split("->")
-    labels = inputs.split(",")
-    for i in (0, 1):
-        left, right = labels[i], labels[1 - i]
-        k, n = left[-1:], result[-1:]
-        if left[:-1] == result[:-1] and k not in result and right in (n + k, k + n):
-            return Gemm(values[1 + i], values[2 - i], None, right == k + n)
-    return None
+def copies(call: Call) -> bool:
+    """Whether a cast gives a new tensor even where the dtype stays."""
+    flags = [value for value in call.args[1:] if isinstance(value, bool)]
+    return call.name == "_to_copy" or call.kwargs.get("copy") is True or flags[1:] == [True]
+
+
+def picks_columns(call: Call, tensor_of: TensorOf) -> bool:
+    """Whether this indexes the last axis with a tensor of integers, as a gather does."""
+    if call.name not in ("getitem", "index") or tensor_of(call.args[0]) is None:
+        return False
+    index = call.args[1] if isinstance(call.args[1], (tuple, list)) else (call.args[1],)
+    last, source = tensor_of(index[-1]) if index else None, tensor_of(call.args[0])
+    if last is None or source is None or last.dtype == torch.bool:
+        return False
+    counted = [i for i in index if i is not None or call.name == "index"]
+    return any(i is Ellipsis for i in index) or len(counted) == source.dim() > 1

@@ -67,25 +67,43 @@ def make_recipe(rule: Rule, fingerprint: str, weight: torch.dtype, result: torch
     return Recipe(rule.role, spec.encode(), chain, bool(rule.output_dtype), bias)
 
 
-def _spreads(own: list[Tensor], other: Tensor) -> bool:
-    """Whether combining with `other` broadcasts a site's values, as scaling the experts does."""
-    if other.dim() == 0 or statically_known_true(other.shape[-1] == 1):
-        return False
-    return not any(
-        t.dim() > 0 and statically_known_true(t.shape[-1] == other.shape[-1]) for t in own
-    )
+def _is_one(size: Any) -> bool:
+    return statically_known_true(size == 1)
 
 
-def outcome(role: str, call: Call, phase: int, own: list[Tensor], others: list[Tensor]) -> int:
+def covers(own: Tensor, other: Tensor) -> bool:
+    """Whether `other` adds no axis and no length to `own` when the two are combined."""
+    for back in range(1, other.dim() + 1):
+        if not _is_one(other.shape[-back]) and (back > own.dim() or _is_one(own.shape[-back])):
+            return False
+    return True
+
+
+def _spreads(own: list[Tensor], others: list[Tensor]) -> bool:
+    """Whether the call broadcasts a site's values over something larger, such as the experts."""
+    return any(not any(covers(tensor, other) for tensor in own) for other in others)
+
+
+def leading_phase(own: list[Tensor], phases: list[int]) -> int:
+    """The furthest phase among the operands. A row's maximum does not lead the row itself."""
+    pairs = list(zip(own, phases, strict=False))
+    return max([p for t, p in pairs if all(covers(t, other) for other in own)] or phases)
+
+
+def outcome(
+    role: str, call: Call, phase: int, own: list[Tensor], others: list[Tensor], picks: bool
+) -> int:
     """Return the phase of a call's result, or `BACK` or `FREE`.
 
-    `own` are its operands from the site, the furthest of them in `phase`; `others` are its other
-    floating operands.
+    `own` are its operands from the site, with their `leading_phase`; `others` are its other
+    floating operands. `picks` is `calls.picks_columns`.
     """
     name, router = call.name, role == "router"
     if name in calls.GEMMS or name in calls.NEWS:
         return BACK
-    if name in calls.VIEWS or name in calls.LIKES:
+    if picks:
+        return WEIGHTS if router and phase < DERIVED else DERIVED
+    if name in calls.VIEWS or name in calls.LIKES or name in calls.JOINS:
         return BACK if phase == WEIGHTS and name in calls.SPREADS else phase
     if name in calls.SCATTERS:
         return BACK if name == "index_add" and others else phase
@@ -93,18 +111,36 @@ def outcome(role: str, call: Call, phase: int, own: list[Tensor], others: list[T
         return BACK if phase == WEIGHTS else FREE
     if name in calls.LOSSES:
         return DERIVED
-    if router and any(_spreads(own, other) for other in others):
+    if _spreads(own, others):
         return BACK
     if phase == DERIVED:
-        return FREE if router and any(other.dim() > 0 for other in others) else DERIVED
+        return DERIVED
     if name in calls.STEPS or (name == "sigmoid" and not router):
         return phase
     if not router:
         return DERIVED
-    along = name in calls.REDUCTIONS or name in calls.SELECTIONS or name in calls.GATHERS
-    if name in calls.SCORINGS or (along and calls.along_last(call, own[0].dim())):
-        return WEIGHTS if name in calls.SELECTIONS or name in calls.GATHERS else max(phase, SCORES)
+    if name in calls.SELECTIONS or name in calls.GATHERS:  # along the tokens too: experts choose
+        return WEIGHTS if own[0].dim() > 0 and len(call.args) + len(call.kwargs) > 1 else DERIVED
+    if name in calls.SCORINGS or (
+        name in calls.REDUCTIONS
+        and (calls.keeps_axes(call) or calls.along_last(call, own[0].dim()))
+    ):
+        return max(phase, SCORES)
     return BACK if phase == WEIGHTS else DERIVED
+
+
+def within_range(call: Call, dtype: torch.dtype | None) -> Call:
+    """Clamp a fill value such as fp32's lowest to `dtype`, in which it would overflow."""
+    if call.name not in calls.FILLS or dtype not in dtypes.HALVES:
+        return call
+    limit = torch.finfo(dtype).max
+
+    def clamped(value: Any) -> Any:
+        if isinstance(value, float) and limit < abs(value) < float("inf"):
+            return limit if value > 0 else -limit
+        return value
+
+    return calls.with_operands(call, clamped)
 
 
 class Region:
@@ -123,6 +159,12 @@ class Region:
     def convert(self, value: Any, dtype: torch.dtype, firmly: bool) -> Any:
         """Cast; if `firmly`, so that no compiler can skip the rounding."""
         raise NotImplementedError
+
+    def moves(self, value: Any, device: Any) -> bool:
+        """Whether `value` is elsewhere than on `device`."""
+        tensor: Any = self.tensor(value)
+        same = device.type == tensor.device.type and device.index in (None, tensor.device.index)
+        return not same and not tensor.is_meta  # a recorded run's stand-ins have no device
 
     def distinct(self, value: Any, device: Any) -> Any:
         """Stand in for a cast that has been removed, whose result was a tensor of its own."""
@@ -147,7 +189,7 @@ class Region:
     def restored(self, value: Any) -> Any:
         """Give a value the dtype that it had in the unmodified model."""
         tag = self.tag(value)
-        if tag is None or self.dtype(value) == tag.original:
+        if tag is None or self.dtype(value) in (None, tag.original):
             return value
         return self.convert(self.finished(value), tag.original, False)
 
@@ -171,8 +213,9 @@ class Region:
                 else:
                     own.append(tensor)
                     tags.append(tag)
-        recipe, phase = tags[0].recipe, max([tag.phase for tag in tags])
-        result = outcome(recipe.role, call, phase, own, others)
+        recipe, phase = tags[0].recipe, leading_phase(own, [tag.phase for tag in tags])
+        picks = calls.picks_columns(call, self.tensor)
+        result = outcome(recipe.role, call, phase, own, others, picks)
         target = call.args[0] if call.in_place or call.name in calls.SCATTERS else None
         if call.name in calls.SCATTERS and result != BACK:
             return self._scatter(call, run, Tag(recipe, phase, tags[-1].original))
@@ -180,9 +223,11 @@ class Region:
             result = BACK if recipe.role == "router" else FREE
         if result >= DERIVED:
             leave = self.restored if result == BACK else self.finished
-            value = run(calls.with_operands(call, lambda v: v if v is target else leave(v)))
-            if result == DERIVED and target is None:
-                self.mark(value, Tag(recipe, DERIVED, self._original(call, floats, own[0])))
+            left = calls.with_operands(call, lambda v: v if v is target else leave(v))
+            value = run(self._matched(left) if result == DERIVED and others else left)
+            original = self._original(call, floats, own[0])
+            if result == DERIVED and target is None and self.dtype(value) != original:
+                self.mark(value, Tag(recipe, DERIVED, original))
             return value
         if result == LOGITS and others and any(self.unrounded_bias(v) is not None for v in floats):
             result = SCORES
@@ -194,6 +239,16 @@ class Region:
         if held is None or held == dtype:
             return value
         return self.convert(value, dtype, not dtypes.holds(dtype, held))
+
+    def _matched(self, call: Call) -> Call:
+        """Widen what meets a site's values in a call that may insist on one dtype, as losses do."""
+        if call.name in calls.STEPS or call.in_place:
+            return call
+        held = [dtype for dtype in [self.dtype(v) for v in calls.operands(call)] if dtype]
+        widest = held[0]
+        for dtype in held:
+            widest = torch.promote_types(widest, dtype)
+        return calls.with_operands(call, lambda v: self._as(v, widest))
 
     def _original(self, call: Call, floats: list[Any], lead: Tensor) -> torch.dtype:
         """The dtype that the unmodified model gives this call's result."""
@@ -224,7 +279,10 @@ class Region:
             written = call.in_place and value is call.args[0]
             return value if written or tag.phase == LOGITS else self.finished(value)
 
-        value = run(calls.with_operands(call, operand))
+        call = calls.with_operands(call, operand)
+        if call.name in ("layer_norm", "rms_norm"):
+            call = self._matched(call)
+        value = run(within_range(call, dtype))
         held = self.dtype(value)
         computed = call.name not in calls.VIEWS and call.name not in calls.LIKES
         if recipe.replaces_casts and computed and held is not None:
@@ -255,8 +313,9 @@ class Region:
                 self.mark(value, Tag(tag.recipe, tag.phase, wanted))
             return value
         value = self._as(source, tag.recipe.chain[0 if tag.phase == LOGITS else -1])
-        if value is source and (wanted != tag.original or device is not None):
-            value = self.distinct(source, device)
+        moves = device is not None and self.moves(source, device)
+        if moves or (value is source and (wanted != tag.original or calls.copies(call))):
+            value = self.distinct(value, device if moves else None)
         self.mark(value, Tag(tag.recipe, tag.phase, wanted))
         return value
 
@@ -272,7 +331,7 @@ class Region:
                 return value
             return self.convert(self.finished(value), dtype, False)
 
-        value = run(calls.with_operands(call, operand))
+        value = run(within_range(calls.with_operands(call, operand), dtype))
         if own is not None or (tag.recipe.role == "router" and tag.phase != DERIVED):
             original = tag.original if own is None else own.original
             phase = max(tag.phase, SCORES) if own is None else tag.phase

@@ -16,11 +16,12 @@ from fxprecision.semantics.calls import Call
 from fxprecision.torch_private import statically_known_true
 
 FIRM_CAST = "fxprecision::cast"
-_PURE = frozenset().union(
+FUNCTION = "autograd_function_apply"  # an `autograd.Function`, as a forward and a backward graph
+PURE = frozenset().union(
     calls.QUERIES, calls.CASTS, calls.VIEWS, calls.STEPS, calls.REDUCTIONS, calls.GATHERS,
     calls.SCORINGS - {"dropout", "gumbel_softmax"}, calls.SELECTIONS - {"multinomial"},
-    (calls.LIKES | calls.NEWS) - calls.RANDOMS, calls.SCATTERS,
-    {FIRM_CAST, "bool", "logical_not", "eq", "zeros", "empty", "full"},
+    (calls.LIKES | calls.NEWS) - calls.RANDOMS, calls.SCATTERS, calls.JOINS,
+    {FIRM_CAST, "bool", "logical_not", "eq", "zeros", "empty", "full", "ones"},
 )  # fmt: skip
 
 
@@ -76,7 +77,7 @@ def insert(before: Node, target: Any, args: tuple[Any, ...], value: Any) -> Node
         node = before.graph.create_node(
             "call_method" if isinstance(target, str) else "call_function", target, args
         )
-    origin = ("nn_module_stack", "stack_trace", "modules")
+    origin = ("nn_module_stack", "stack_trace", "modules", "line")
     node.meta = {key: before.meta[key] for key in origin if key in before.meta}
     node.meta["example_value"] = value
     return node
@@ -108,6 +109,34 @@ def graphs_in(module: GraphModule) -> list[Graph]:
     return [m.graph for m in module.modules() if isinstance(m, GraphModule)]
 
 
+def nested_calls(graph: Graph) -> list[tuple[Node, Graph]]:
+    """Return each call that runs a nested graph, with that graph."""
+    return [
+        (user, inner.graph)
+        for node in graph.find_nodes(op="get_attr")
+        if isinstance(inner := getattr(graph.owning_module, str(node.target), None), GraphModule)
+        for user in node.users
+    ]
+
+
+def forward_of(call: Node) -> Graph:
+    """Return the forward graph of a call named `FUNCTION`."""
+    return getattr(call.graph.owning_module, call.args[0].target).graph  # type: ignore[union-attr]
+
+
+def is_input(node: Node) -> bool:
+    return node.op in ("placeholder", "get_attr")
+
+
+def written_by(node: Node) -> list[Node]:
+    """Return the values that a call writes to."""
+    call = call_of(node)
+    written: list[Any] = [call.args[0] if call.in_place and call.args else call.kwargs.get("out")]
+    if "::" in call.name and value_of(node) is None:  # an op that is called for its effect
+        written = node.all_input_nodes
+    return [target for target in written if isinstance(target, Node)]
+
+
 def link_mutations(graph: Graph) -> None:
     """Make later readers of a mutated tensor read the in-place call, which returns that tensor.
 
@@ -116,7 +145,7 @@ def link_mutations(graph: Graph) -> None:
     for node in graph.nodes:
         call = call_of(node)
         target = call.args[0] if call.in_place else None
-        if isinstance(target, Node) and tensor_of(node) is not None and target.op != "placeholder":
+        if isinstance(target, Node) and tensor_of(node) is not None and not is_input(target):
             for user in [user for user in target.users if user > node]:
                 user.replace_input_with(target, node)
 
@@ -134,27 +163,38 @@ def downstream(start: Node, passes: Callable[[Node], bool]) -> Iterator[Node]:
                 heapq.heappush(queue, user)
 
 
+def upstream(end: Node) -> set[Node]:
+    """Return `end` and all that it is computed from."""
+    found, pending = {end}, [end]
+    while pending:
+        new = set(pending.pop().all_input_nodes) - found
+        found |= new
+        pending += new
+    return found
+
+
 def readers(node: Node) -> list[Node]:
     """Return the users of a node's values, as against its shape."""
     return [user for user in node.users if call_of(user).name not in calls.QUERIES]
 
 
-def prune(candidates: Iterable[Node], replaced: Iterable[Node] = ()) -> None:
+def prune(candidates: Iterable[Node], replaced: Iterable[Node] = (), only: Any = None) -> None:
     """Erase unused pure calls, and whatever only they used.
 
     An in-place call stays although nothing reads it, unless it is among `replaced`.
+    With `only`, no other node goes.
     """
     stack, gone = sorted(candidates), set(replaced)
     while stack:
         node = stack.pop()
         call = call_of(node)
-        pure = node in gone or (call.name in _PURE and not call.in_place)
-        if pure and _in_graph(node) and not node.users and "out" not in call.kwargs:
-            stack.extend(node.all_input_nodes)
+        pure = node in gone or (call.name in PURE and not call.in_place)
+        if pure and in_graph(node) and not node.users and "out" not in call.kwargs:
+            stack.extend(n for n in node.all_input_nodes if only is None or n in only)
             node.graph.erase_node(node)
 
 
-def _in_graph(node: Node) -> bool:
+def in_graph(node: Node) -> bool:
     return node.prev.next is node and node.next.prev is node
 
 
@@ -164,10 +204,11 @@ def storage_of(node: Node) -> Node:
         call = call_of(node)
         source = call.args[0] if call.args else None
         same = tensor_of(source) is not None and tensor_of(node) is not None
-        kept = (
-            call.name in calls.CASTS and same and tensor_of(source).dtype == tensor_of(node).dtype
-        )
-        if not same or not (call.in_place or kept or call.name in calls.VIEWS - {"clone"}):
+        kept = call.name in calls.CASTS and same and not calls.copies(call)
+        kept = kept and tensor_of(source).dtype == tensor_of(node).dtype
+        if not same or not (
+            call.in_place or kept or call.name in calls.VIEWS - {"clone", "with_gradient_of"}
+        ):
             return node
         node = source  # type: ignore[assignment]
 
@@ -177,13 +218,7 @@ def is_mutated(values: Iterable[Any], start: Node, stop: Node, but: Iterable[Nod
     storages, known = {storage_of(v) for v in values if isinstance(v, Node)}, set(but)
     node = start.next
     while start < node < stop:
-        call = call_of(node)
-        written: list[Any] = [call.args[0] if call.in_place else call.kwargs.get("out")]
-        if "::" in call.name and value_of(node) is None:  # an op that is called for its effect
-            written = node.all_input_nodes
-        if node not in known and any(
-            isinstance(target, Node) and storage_of(target) in storages for target in written
-        ):
+        if node not in known and any(storage_of(t) in storages for t in written_by(node)):
             return True
         node = node.next
     return False
@@ -212,15 +247,17 @@ def is_cast(node: Node) -> bool:
     source, result = tensor_of(call.args[0]), tensor_of(node)
     if source is None or result is None:
         return False
-    traced = "modules" in node.meta  # a recorded trace has no devices to compare
-    same_place = traced or source.device == result.device
-    return same_place and source.dtype in dtypes.FLOATS and result.dtype in dtypes.FLOATS
+    return (
+        source.device == result.device
+        and source.dtype in dtypes.FLOATS
+        and result.dtype in dtypes.FLOATS
+    )
 
 
 def operand(node: Node, reader: Node) -> Operand:
     """Follow `node` up through casts and views, as far as `reader` could read instead."""
     path: list[Node] = []
-    plain = calls.RESHAPES | calls.TRANSPOSES | calls.COPIES | {"getitem"}
+    plain = calls.RESHAPES | calls.TRANSPOSES | calls.COPIES | {"getitem", "select"}
     while True:
         call = call_of(node)
         source = call.args[0] if call.args else None
@@ -269,6 +306,8 @@ def replay(view: Node, source: Node, before: Node, value: Any, last: int | None 
 
 def source_line(node: Node) -> str | None:
     """Return `file:line` of the innermost user code behind a node."""
+    if line := node.meta.get("line"):
+        return f"{line[0]}:{line[1]}"
     frames = re.findall(r'File "(.+?)", line (\d+)', node.meta.get("stack_trace") or "")
     outside = [f for f in frames if not re.search(r"[/\\](torch|fxprecision)[/\\]", f[0])]
     return ":".join(outside[-1]) if outside else None

@@ -1,5 +1,6 @@
 """Reading the region after a router's GEMM as a `Routing`."""
 
+import math
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -28,6 +29,7 @@ class Match:
     ids: list[Node] = field(default_factory=list)
     weights: Node | None = None
     views: list[Node] = field(default_factory=list)  # of the rows, between the GEMM and top-k
+    open_experts: int | None = None  # where a mask is written over the scores themselves
     covered: set[Node] = field(default_factory=set)
 
     def steps_to(self, node: Node, detach: bool) -> Steps:
@@ -57,6 +59,10 @@ def match(op: Node, top_k: Node) -> Match:
     if count is None:
         raise Inexpressible(f"it selects with {call.name}, not with a top-k of fixed size")
     ranked, groups = _ungrouped(found, call.args[0])
+    if found.open_experts is not None and (
+        count > found.open_experts or groups["fill"] > -math.inf
+    ):
+        raise Inexpressible("it may choose a score that its mask has overwritten")
     found.covered.add(top_k)
     found.ids = _items(top_k, 1)
     kept = [node for node in _items(top_k, 0) if node.users]
@@ -110,37 +116,65 @@ def _past(found: Match, node: Any, names: frozenset[str] | set[str]) -> Any:
     return node
 
 
+def _group_marks(found: Match, mask: Any) -> Node | None:
+    """Return the scatter behind a mask that is true outside the groups whose ids it takes."""
+    shut = True
+    while call_of(mask := _past(found, mask, _MASK_VIEWS)).name in ("logical_not", "eq"):
+        if call_of(mask).name == "eq" and number(mask.args[1]) != 0:
+            return None
+        found.covered.add(mask)
+        shut, mask = not shut, mask.args[0]
+    scatter = call_of(mask)
+    if scatter.name != "scatter" or len(scatter.args) != 4 or not _is_item(scatter.args[2], 1):
+        return None
+    blank = _past(found, scatter.args[0], calls.CASTS | calls.COPIES | {"bool"})
+    start = call_of(blank).name.removeprefix("new_").removesuffix("_like")
+    found.covered |= {mask, blank}
+    return (
+        mask
+        if (start, number(scatter.args[3])) == (("ones", 0) if shut else ("zeros", 1))
+        else None
+    )
+
+
 def _ungrouped(found: Match, ranked: Node) -> tuple[Node, dict[str, Any]]:
     """If `ranked` masks all but the best groups, return the scores before that, and the groups.
 
-    The form: scores.masked_fill(~spread(zeros.scatter(topk(group scores).indices, 1)), fill).
+    The form: scores.masked_fill(~spread(zeros.scatter(topk(group scores).indices, 1)), fill), or
+    the same on scores viewed by group, or in place, or with ones and no negation.
     """
-    ranked = _past(found, ranked, calls.COPIES)
-    call = call_of(ranked)
+    masked = _past(Match(found.op), ranked, calls.COPIES | calls.RESHAPES)
+    call = call_of(masked)
     if call.name != "masked_fill":
-        return ranked, {}
+        return _past(found, ranked, calls.COPIES), {}
+    _past(found, ranked, calls.COPIES | calls.RESHAPES)
     unknown = Inexpressible("its scores are masked in a way other than by the best groups")
     scores, mask, fill = (
         call.args[0],
         calls.argument(call, 1, "mask"),
         calls.argument(call, 2, "value"),
     )
-    if call_of(mask).name != "logical_not" or not isinstance(fill, int | float):
+    marks = _group_marks(found, mask)
+    if marks is None or not isinstance(fill, int | float):
         raise unknown
-    marks = _past(found, mask.args[0], _MASK_VIEWS)
-    scatter = call_of(marks)
-    if scatter.name != "scatter" or len(scatter.args) != 4 or number(scatter.args[3]) != 1:
-        raise unknown
-    zeros, chosen = _past(found, scatter.args[0], calls.CASTS | calls.COPIES), scatter.args[2]
-    if call_of(zeros).name not in ("zeros_like", "zeros", "new_zeros") or not _is_item(chosen, 1):
+    scatter, by_group = call_of(marks), width(scores) != width(ranked)
+    chosen = scatter.args[2]
+    if by_group:
+        scores = _past(found, scores, calls.RESHAPES | calls.COPIES)
+    if tensor_of(scores).shape != tensor_of(ranked).shape:
         raise unknown
     top_groups, experts, groups = _count(chosen.args[0]), width(scores), width(marks)
     spread = [
         n for n in nodes.downstream(marks, lambda n: n in found.covered) if n in found.covered
     ]
     blocks = [tuple(tensor_of(n).shape[-2:]) for n in spread if call_of(n).name in calls.SPREADS]
-    if not (top_groups and experts and groups) or blocks != [(groups, experts // groups)]:
+    if not (top_groups and experts and groups):
         raise unknown
+    if by_group and tuple(tensor_of(mask).shape[-2:]) == (groups, 1):
+        blocks = [tuple(tensor_of(masked).shape[-2:])]
+    if blocks != [(groups, experts // groups)]:
+        raise unknown
+    found.open_experts = top_groups * experts // groups if call.in_place else None
     grouped, group_top = _group_scores(found, chosen.args[0].args[0])
     if not group_top or tuple(tensor_of(grouped).shape[-2:]) != blocks[0]:
         raise unknown
@@ -153,7 +187,7 @@ def _ungrouped(found: Match, ranked: Node) -> tuple[Node, dict[str, Any]]:
         or tensor_of(grouped).dtype in dtypes.HALVES
     ):
         raise unknown
-    found.covered |= {ranked, mask, marks, zeros, chosen, chosen.args[0]}
+    found.covered |= {masked, chosen, chosen.args[0]}
     shape = {"groups": groups, "top_groups": top_groups, "group_top": group_top}
     return scores, {**shape, "fill": float(fill)}
 

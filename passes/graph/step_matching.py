@@ -75,7 +75,7 @@ def _vector(value: Any, reader: Node) -> Node | None:
         return None
     found = nodes.operand(value, reader)
     leading = tensor_of(found.base).shape[:-1]
-    if found.base.op != "placeholder" or not all(isinstance(n, int) and n == 1 for n in leading):
+    if not nodes.is_input(found.base) or not all(isinstance(n, int) and n == 1 for n in leading):
         return None
     if any(width(node) != width(found.base) for node in found.path):
         return None
@@ -99,7 +99,7 @@ def _other(node: Node, call: Call) -> Link | None:
     if call.name == "softmax" and calls.along_last(call, rank):
         given = tuple(cast_step(v) for v in calls.operands(call) if v in dtypes.FLOATS)
         return Link(source, (*given, Step("softmax")))
-    if call.name in calls.COPIES or call.name == "detach":
+    if call.name in calls.COPIES or call.name in ("detach", "alias"):
         return Link(source)
     return Link(source, is_view=True) if views_rows(node) else None
 

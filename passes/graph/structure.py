@@ -2,48 +2,63 @@
 
 from typing import NamedTuple
 
+from torch import nn
 from torch.fx import Graph, Node
 
 from fxprecision.passes.graph import nodes
-from fxprecision.passes.graph.naming import Names
 from fxprecision.passes.graph.nodes import call_of, tensor_of, width
-from fxprecision.semantics import calls, region
+from fxprecision.passes.graph.view import GraphView
+from fxprecision.semantics import calls, products, region
+from fxprecision.torch_private import statically_known_true
 
 _POINTWISE = calls.STEPS | calls.SCORINGS | calls.CASTS | {nodes.FIRM_CAST}
+_DISTRIBUTIONS = ("softmax", "log_softmax", "gumbel_softmax")
 
 
 class Reach(NamedTuple):
     """Where a GEMM's result goes before it meets another GEMM or another activation."""
 
-    path: set[Node]  # with the GEMM's own columns still on the last axis
+    path: dict[Node, bool]  # each with whether the GEMM's own columns are on its last axis
     ends: list[Node]  # the calls that read the path and do not continue it
 
 
 class Structure:
     """Facts about one graph, computed once."""
 
-    def __init__(self, graph: Graph, names: Names) -> None:
-        self._names = names
-        self.weights: dict[Node, Node | None] = {}  # constants, each with its largest stored matrix
+    def __init__(self, graph: Graph, view: GraphView) -> None:
+        self._view = view
+        self.weights: dict[Node, Node | None] = {}  # constants, each with its largest stored tensor
         self.embedded: dict[Node, frozenset[Node]] = {}  # the embedding tables upstream
+        self._noise: set[Node] = set()
         for node in graph.nodes:
             self._visit(node)
-        self.before_gemm: set[Node] = set()  # floats that flow on into a weight GEMM
+        self.before_gemm = self._feeding(graph, ())  # floats that flow on into a weight GEMM
+        self.before_layer = self._feeding(graph, _DISTRIBUTIONS)  # and not as probabilities
+
+    def _feeding(self, graph: Graph, but: tuple[str, ...]) -> set[Node]:
+        feeding, filled = set[Node](), set[Node]()
         for node in reversed(graph.nodes):
-            onward = (u in self.before_gemm or self._multiplies(u) for u in node.users)
-            if nodes.carries_floats(node) and any(onward):
-                self.before_gemm.add(node)
+            onward = (u in feeding or self._multiplies(u) for u in node.users)
+            if nodes.carries_floats(node) and any(onward) and call_of(node).name not in but:
+                feeding.add(node)
+                filled.add(nodes.storage_of(node))
+            elif any(nodes.storage_of(target) in filled for target in nodes.written_by(node)):
+                feeding.add(node)
+        return feeding
 
     def _visit(self, node: Node) -> None:
         name = call_of(node).name
         inputs = [n for n in node.all_input_nodes if nodes.value_of(n) is not None]
         data = [n for n in inputs if tensor_of(n) is not None or nodes.carries_floats(n)]
         tables = frozenset().union(*(self.embedded[n] for n in inputs))
-        table = calls.argument(call_of(node), 1, "weight") if name == "embedding" else None
-        self.embedded[node] = tables | {leaf} if (leaf := self.weights.get(table)) else tables  # type: ignore[arg-type]
-        if node.op in ("placeholder", "get_attr"):
-            if (tensor := tensor_of(node)) is not None and self._names.is_state(node):
-                self.weights[node] = node if tensor.dim() >= 2 else None
+        if name == "embedding":  # ATen's takes the table first
+            tables |= {leaf for n in data if nodes.is_float(n) and (leaf := self.weights.get(n))}
+        self.embedded[node] = tables
+        if name in calls.RANDOMS or (name in _POINTWISE and self._noise.intersection(data)):
+            self._noise.add(node)
+        if nodes.is_input(node):
+            if tensor_of(node) is not None and self._view.is_state(node):
+                self.weights[node] = node
         elif name in calls.LIKES or name in calls.NEWS:
             self.weights[node] = None
         elif name in calls.CASTS or name in ("view_as", "reshape_as", "expand_as"):
@@ -52,6 +67,23 @@ class Structure:
         elif node.op != "output" and all(n in self.weights for n in data):
             leaves = [leaf for n in data if (leaf := self.weights[n])]
             self.weights[node] = max(leaves, key=lambda n: tensor_of(n).numel(), default=None)
+        else:
+            for target in nodes.written_by(node):
+                self._note_filled(nodes.storage_of(target), tables)
+
+    def _note_filled(self, buffer: Node, tables: frozenset[Node]) -> None:
+        """A tensor that an activation is written into is one from then on."""
+        if isinstance(self._view.tensors.get(buffer), nn.Parameter):
+            return
+        for node in (buffer, *nodes.downstream(buffer, lambda n: nodes.storage_of(n) is buffer)):
+            if node in self.embedded and nodes.storage_of(node) is buffer:
+                self.weights.pop(node, None)
+                self.embedded[node] |= tables
+
+    def matrix_behind(self, node: Node) -> Node | None:
+        """Return the stored tensor from which a constant of two or more axes is made."""
+        tensor = tensor_of(node)
+        return self.weights.get(node) if tensor is not None and tensor.dim() >= 2 else None
 
     def _multiplies(self, node: Node) -> bool:
         name = call_of(node).name
@@ -59,12 +91,12 @@ class Structure:
             return True  # a nested graph
         if name not in calls.GEMMS and "::" not in name:
             return False
-        return node not in self.weights and any(self.weights.get(n) for n in node.all_input_nodes)
+        return node not in self.weights and any(map(self.matrix_behind, node.all_input_nodes))
 
     def is_vector(self, node: Node) -> bool:
         """Whether `node` is a constant, or an input with one number for each column at most."""
         base = nodes.operand(node, node).base
-        return node in self.weights or (base.op == "placeholder" and tensor_of(base).dim() <= 1)
+        return node in self.weights or (nodes.is_input(base) and tensor_of(base).dim() <= 1)
 
     def is_adapter(self, node: Node) -> bool:
         """Whether `node` is the scaled result of two GEMMs in a row, as LoRA's is."""
@@ -77,50 +109,72 @@ class Structure:
                 if len(sources) != 1 or call.name in calls.SCORINGS - {"dropout"}:
                     return False
                 node = sources[0]
-            gemm = calls.gemm(call, tensor_of)
+            gemm = products.gemm(call, tensor_of)
             if gemm is None or not self.weights.get(gemm.weight):
                 return False
             node = gemm.x
         return True
 
-    def _is_addend(self, node: Node) -> bool:
-        """Whether adding `node` leaves logits the logits: an adapter, noise or a given mask."""
-        factors = node.all_input_nodes if call_of(node).name == "mul" else []
-        noise = any(call_of(n).name in calls.RANDOMS for n in factors)
-        return noise or node.op == "placeholder" or self.is_adapter(node)
+    def _leaves_logits(self, step: Node, other: Node, own: Node) -> bool:
+        """Whether logits are still logits after meeting `other` in `step`."""
+        mine, theirs = tensor_of(own), tensor_of(other)
+        if not region.covers(mine, theirs):
+            return False
+        fewer = not statically_known_true(theirs.numel() == mine.numel())  # as for each token
+        if fewer or self.is_vector(other) or other in self._noise:
+            return True
+        given = nodes.is_input(nodes.operand(other, step).base)
+        return call_of(step).name in ("add", "sub", "where") and (given or self.is_adapter(other))
 
     def reach(self, gemm: Node) -> Reach:
-        path, columns = {gemm}, width(gemm)
+        path = {gemm: True}
 
         def passes(node: Node) -> bool:
-            call, size = call_of(node), width(node)
-            if not nodes.is_float(node) or not size or not columns or size > columns or size < 2:
+            call = call_of(node)
+            own = [n for n in node.all_input_nodes if n in path]
+            if not nodes.carries_floats(node) or call.name in calls.SPREADS:
                 return False
             if call.name in calls.VIEWS or call.name in calls.CASTS:
-                kept = call.args[0] in path and not _moves_last_axis(node)
-                return kept and (call.name == "getitem" or columns % size == 0)
-            if call.name not in _POINTWISE and not (
-                call.name in calls.SCATTERS and call.args[0] in path
-            ):
+                if call.args[0] not in path or calls.picks_columns(call, tensor_of):
+                    return False
+                path[node] = _keeps_columns_last(node, path[own[0]], width(gemm))
+                return True
+            written = call.name in calls.SCATTERS and call.args[0] in path
+            if not (written or call.name in _POINTWISE or call.name in calls.JOINS):
                 return False
             foreign = [n for n in node.all_input_nodes if nodes.is_float(n) and n not in path]
-            return all(
-                self.is_vector(n) or (call.name == "add" and self._is_addend(n)) for n in foreign
-            )
+            if call.name in calls.JOINS:
+                kept = all(map(self.is_vector, foreign))
+            else:
+                kept = all(self._leaves_logits(node, other, own[0]) for other in foreign)
+            if kept:
+                path[node] = any(path[n] for n in own)
+            return kept
 
-        ends = []
-        for node in nodes.downstream(gemm, lambda n: passes(n) and not path.add(n)):  # type: ignore[func-returns-value]
-            if node not in path and call_of(node).name not in calls.QUERIES:
-                ends.append(node)
+        ends = [
+            node
+            for node in nodes.downstream(gemm, passes)
+            if node not in path and call_of(node).name not in calls.QUERIES
+        ]
         return Reach(path, ends)
+
+
+def _keeps_columns_last(view: Node, were_last: bool, columns: int | None) -> bool:
+    source = view.args[0]
+    if tensor_of(source) is None or tensor_of(view) is None:  # into or out of a tuple of pieces
+        return were_last
+    if _moves_last_axis(view):
+        return not were_last and width(view) == columns
+    size = width(view)
+    return were_last and bool(size and columns and 2 <= size <= columns)
 
 
 def _moves_last_axis(node: Node) -> bool:
     call = call_of(node)
     rank = tensor_of(call.args[0]).dim()
-    if call.name in ("t", "T", "mT", "movedim"):
+    if call.name in ("t", "T", "mT", "movedim", "moveaxis"):
         return True
-    if call.name in ("transpose", "swapaxes"):
+    if call.name in ("transpose", "swapaxes", "swapdims"):
         return any(axis % rank == rank - 1 for axis in calls.operands(call)[1:])
     if call.name == "permute":
         return calls.operands(call)[-1] % rank != rank - 1
@@ -131,16 +185,22 @@ def _moves_last_axis(node: Node) -> bool:
     return False
 
 
-def selections(reach: Reach) -> list[Node]:
-    """Return the calls that pick among the GEMM's columns."""
+def selections(reach: Reach, of_tokens: bool) -> list[Node]:
+    """Return the calls that pick among the GEMM's columns or, if `of_tokens`, along any axis."""
     found = []
     for node in reach.ends:
         call = call_of(node)
         source = calls.argument(call, 0, "input")
-        if call.name in calls.SELECTIONS and source in reach.path:
-            ids = [u for u in node.users if u.args[1:] in ((1,), ("indices",)) and u.users]
-            if calls.along_last(call, tensor_of(source).dim()) and (call.name != "max" or ids):
-                found.append(node)
+        if call.name not in calls.SELECTIONS or source not in reach.path:
+            continue
+        ids = [u for u in node.users if u.args[1:] in ((1,), ("indices",)) and u.users]
+        last = calls.along_last(call, tensor_of(source).dim())
+        if call.name == "max" and not ids:
+            continue
+        if (last and reach.path[source]) or (
+            of_tokens and (call.name == "topk" or not reach.path[source])
+        ):
+            found.append(node)
     return found
 
 
@@ -154,7 +214,8 @@ def walk(gemm: Node, role: str) -> tuple[dict[Node, int], list[Node]]:
     def passes(node: Node) -> bool:
         call = call_of(node)
         inside = [n for n in node.all_input_nodes if n in phases]
-        phase = max(phases[n] for n in inside)
+        whole = [n for n in inside if tensor_of(n) is not None]
+        phase = region.leading_phase([*map(tensor_of, whole)], [phases[n] for n in whole or inside])
         if node.op == "output" or call.name in calls.QUERIES:
             return False
         if call.name in calls.CASTS or call.name == nodes.FIRM_CAST or tensor_of(inside[0]) is None:
@@ -162,7 +223,8 @@ def walk(gemm: Node, role: str) -> tuple[dict[Node, int], list[Node]]:
         else:
             floats = [n for n in node.all_input_nodes if nodes.is_float(n)]
             own, others = ([tensor_of(n) for n in floats if (n in phases) == b] for b in (1, 0))
-            result = region.outcome(role, call, phase, own, others)
+            picks = calls.picks_columns(call, tensor_of)
+            result = region.outcome(role, call, phase, own, others, picks)
         if result == region.BACK and call.name not in calls.NEWS | calls.SPREADS:
             mixers.append(node)
         if result < region.DERIVED and nodes.carries_floats(node):
@@ -174,6 +236,7 @@ def walk(gemm: Node, role: str) -> tuple[dict[Node, int], list[Node]]:
     for node in reversed(list(phases)):
         of_tensor = tensor_of(node.args[0]) is not None if node.args else False
         idle = node is not gemm and call_of(node).name in calls.VIEWS and of_tensor
+        idle = idle and not calls.picks_columns(call_of(node), tensor_of)
         if idle and not any(user in phases for user in node.users):
             del phases[node]
     return phases, mixers

@@ -31,7 +31,7 @@ def stats_grad(x, w, stats):
 
 BAD_CALLS = {
     "freed or shrunk to 0": lambda x, w: fxprecision.linear(x, freed(w)),
-    "shrunk to 64": lambda x, w: fxprecision.route(freed(x, 64)[None].mT.mT, w, 2),
+    "shrunk to 64": lambda x, w: fxprecision.route(freed(x[None], 64), w, 2),
     "has been freed": lambda x, w: fxprecision.log_probs(x, freed(w), torch.arange(4)),
     "top_k must be from 1 to the 16": lambda x, w: OPS.route(x, w, None, None, routed(4096)),
     "groups must divide": lambda x, w: OPS.route(x, w, None, None, routed(2, groups=64)),

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from fxprecision import backend
+from fxprecision.frontends import dynamo
 from fxprecision.passes.graph import nodes
 
 BOUND = 2e-6
@@ -62,8 +62,8 @@ def rewritten(model, *args, policy=None, dynamic=None):
     found = {}
 
     def passes_only(module, _):
-        context = backend.context_for(nodes.graphs_in(module), policy)
-        backend.run_passes(context)
+        context = dynamo.context_for(nodes.graphs_in(module), policy)
+        dynamo.run_passes(context)
         names = [nodes.call_of(n).name for graph in context.graphs for n in graph.nodes]
         found.update(calls=[n for n in names if n not in ("placeholder", "output", "getitem")])
         found.update(report=context.report())

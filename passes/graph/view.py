@@ -1,7 +1,8 @@
-"""Which of a graph's inputs are the model's own tensors, and what the model calls them.
+"""The one interface through which passes learn of a graph's weights, names and surroundings.
 
 A graph's own names are relative to whichever frame was compiled, and a tied head carries the
-embedding's. So names come from looking the real tensors up in the model.
+embedding's. So names come from looking the real tensors up in the model. `frontends.views` makes
+a view of each kind of graph, and gives every node a stand-in for `nodes.value_of`.
 """
 
 import re
@@ -11,14 +12,9 @@ from typing import NamedTuple
 from torch import Tensor, nn
 from torch.fx import Graph, Node
 
-from fxprecision import torch_private
 from fxprecision.passes.graph import nodes
-from fxprecision.policy.model import Policy, any_match
-
-_WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|_checkpoint_wrapped_module)\.")
-_INNER = re.compile(
-    r"(\.(base_layer|original_module|modules_to_save\.\w+|parametrizations\.\w+))+$"
-)
+from fxprecision.policy.model import any_match
+from fxprecision.semantics.names import without_wrappers
 
 
 class Home(NamedTuple):
@@ -31,9 +27,10 @@ class Home(NamedTuple):
 Homes = dict[int, list[Home]]  # by the tensor's id
 
 
-def module_path(weight_name: str) -> str:
-    """Return the path that `targets` match: the weight's module, or the adapter around it."""
-    return _INNER.sub("", weight_name.rpartition(".")[0])
+def _is_table(home: Home) -> bool:
+    if type(home.module) is nn.Module:  # exporting keeps a module's path, but not its class
+        return bool(re.search(r"(^|\.)(wte|shared|\w*emb(?!ed_out)\w*)\.weight$", home.name))
+    return "embedding" in type(home.module).__name__.lower()
 
 
 def homes_in(root: nn.Module) -> Homes:
@@ -41,38 +38,49 @@ def homes_in(root: nn.Module) -> Homes:
     homes = defaultdict(list)
     for path, module in root.named_modules(remove_duplicate=False):
         for name, tensor in (*module.named_parameters("", False), *module.named_buffers("", False)):
-            full = _WRAPPERS.sub("", f"{path}.{name}" if path else name)
+            full = without_wrappers(f"{path}.{name}" if path else name)
             homes[id(tensor)].append(Home(full, module))
     for places in homes.values():
-        places.sort(key=lambda home: "embedding" in type(home.module).__name__.lower())
+        places.sort(key=lambda home: _is_table(home))
     return dict(homes)
 
 
-class Names:
-    """The real tensors behind a graph's inputs, and their homes in the model."""
+class GraphView:
+    """Some graphs, the outermost first, with the real tensors behind their inputs."""
+
+    whole = False  # the graph is the whole model, run once, so it serves no other layer
+    faithful = True  # stand-ins have their values' device, aliasing and `requires_grad`
+    broken = False  # the code goes on, unseen, after the outermost graph
 
     def __init__(
-        self, tensors: dict[Node, Tensor], roots: list[nn.Module], recorded: Homes | None = None
+        self,
+        graphs: list[Graph],
+        tensors: dict[Node, Tensor],
+        roots: list[nn.Module],
+        homes: list[Homes] | None = None,
     ) -> None:
-        self.tensors, self.roots = tensors, roots
-        self.whole = recorded is not None  # whether the graph is the whole model, run once
-        self._homes = [homes_in(root) for root in roots] if recorded is None else [recorded]
+        self.graphs, self.tensors, self.roots = graphs, tensors, roots
+        self._homes = [homes_in(root) for root in roots] if homes is None else homes
 
-    @classmethod
-    def of_dynamo(cls, graphs: list[Graph], policy: Policy) -> "Names":
-        inputs = graphs[0].find_nodes(op="placeholder")
-        real = {id(nodes.value_of(node)): torch_private.real_input(node) for node in inputs}
-        tensors = {
-            node: real[id(nodes.value_of(node))]  # a nested graph's inputs are the same stand-ins
-            for graph in graphs
-            for node in graph.find_nodes(op="placeholder")
-            if isinstance(real.get(id(nodes.value_of(node))), Tensor)
-        }
-        roots = torch_private.modules_around(inputs)
-        patterns = [pattern for rule in policy.rules for pattern in (*rule.targets, *rule.ignore)]
-        if patterns:  # paths start at the outermost module in which the patterns mean something
-            roots.sort(key=lambda root: not names_any(root, patterns))
-        return cls(tensors, roots)
+    def later_code_needs_narrow(self) -> bool:
+        """Whether the code after a `broken` graph may do more with logits than read them."""
+        return False
+
+    def finish(self) -> None:
+        """Make the rewritten graphs ready to run."""
+        for graph in self.graphs:
+            if graph.owning_module is not None:
+                graph.owning_module.recompile()
+
+    def names_by_root(self) -> list[tuple[nn.Module, set[str]]]:
+        """Return each module that names some of the graph's tensors, with those names."""
+        return [
+            (
+                root,
+                {h.name for n in self.tensors if self.model_of(n) is homes for h in self.homes(n)},
+            )
+            for root, homes in zip(self.roots, self._homes, strict=False)
+        ]
 
     def model_of(self, node: Node) -> Homes:
         """Return all homes in the model that holds this input."""
@@ -114,5 +122,5 @@ def tensor_at(home: Home) -> Tensor:
 
 def names_any(root: nn.Module, patterns: list[str] | tuple[str, ...]) -> bool:
     """Whether any pattern matches the path of a module in `root`."""
-    paths = (_WRAPPERS.sub("", f"{path}.")[:-1] for path, _ in root.named_modules())
+    paths = (without_wrappers(f"{path}.")[:-1] for path, _ in root.named_modules())
     return any(any_match(patterns, path) for path in paths)

@@ -1,0 +1,164 @@
+"""Putting our GEMM in the place of any product of a site's weight."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from fxprecision import torch_private
+from fxprecision.binding import choosing, operands
+from fxprecision.binding.memory import Origin
+from fxprecision.binding.operands import tensor_of
+from fxprecision.binding.sites import BoundSite, recipe_key
+from fxprecision.ir import dtypes
+from fxprecision.ir.spec import Spec
+from fxprecision.ops import label_ops, sharded
+from fxprecision.semantics import calls, products, region
+from fxprecision.semantics.calls import Call
+from fxprecision.semantics.region import Tag
+
+Scope = Any  # `scope.Scope`, which calls this module
+
+
+def autocast_dtype(x: Tensor) -> torch.dtype | None:
+    kind = x.device.type
+    on = kind != "meta" and x.dtype != torch.float64 and torch.is_autocast_enabled(kind)
+    return torch.get_autocast_dtype(kind) if on else None
+
+
+def _weight(scope: Scope, value: Any) -> Origin | None:
+    origin = scope.operands.origin(value)
+    return origin if origin is not None and origin.kind == "weight" else None
+
+
+def opened_plainly(scope: Scope, x: Any, weight: Any, bias: Any = None) -> Tensor | None:
+    """The commonest case in eager code: `linear` on operands that need nothing set aside."""
+    if type(weight) is not nn.Parameter or type(x) is not Tensor or torch_private.any_autocast():
+        return None
+    origin = _weight(scope, weight)
+    if origin is None or origin.site is None or x.dtype != weight.dtype or scope.tag(x):
+        return None
+    plain = x.dtype in dtypes.FLOATS and weight.dim() == 2
+    return _opened(scope, origin.site, x.dtype, x, weight, bias) if plain else None
+
+
+def taken(scope: Scope, call: Call) -> Tensor | None:
+    """Return the result under the policy, or None if this is no forward product of a site's."""
+    weights = [
+        o for o in [_weight(scope, value) for value in calls.operands(call)] if o is not None
+    ]
+    if len(weights) != 1 or weights[0].site is None:
+        return None
+    site, source = weights[0].site, weights[0].source
+    if call.name == "linear_cross_entropy":
+        return _loss(scope, call, site, source)
+    found = products.product(call, tensor_of)
+    if found is None:
+        if call.kwargs.get("out") is not None and not scope.in_backward:
+            site.warn(f"a {call.name} with out= multiplies it; write that as F.linear")
+        return None
+    side = 1 if _weight(scope, found.operands[1]) is not None else 0
+    x, parts = found.operands[1 - side], products.gemm(call, tensor_of) if side else None
+    if _weight(scope, found.operands[side]) is None or (not side and isinstance(x, nn.Parameter)):
+        return None
+    given = [v for v in calls.operands(call) if isinstance(v, torch.dtype)]
+    tag = scope.tag(x)
+    original = (
+        given[0] if given else autocast_dtype(x) or (x.dtype if tag is None else tag.original)
+    )
+    if original == torch.float64 and source.dtype != torch.float64 and not site.in_float64:
+        return None  # a reader's own
+    narrow = scope.operands.origin(x)
+    x = scope.restored(x) if narrow is None else narrow.source
+    if parts is not None:
+        weight = source.t() if parts.transposed else source
+        return _checked(scope, site, original, x, weight, parts.bias)
+    plan = products.respelling(found, side, x, found.operands[side])
+    if plan is None:
+        site.warn(f"this {call.name} is no plain product; write it as F.linear")
+        return None
+    x, weight = products.viewed(x, plan.x), products.viewed(source, plan.weight)
+    logits = _checked(scope, site, original, x, weight, None)
+    if logits is None:
+        return None
+    tag, result = scope.tag(logits), products.viewed(logits, plan.result)
+    result = result if found.addend is None else (result + found.addend).to(result.dtype)
+    scope.mark(result, tag)
+    return result
+
+
+def _fits(site: BoundSite, x: Tensor, weight: Tensor, bias: Any) -> bool:
+    """A product along the other axis, as in a backward pass, is not the site's."""
+    if site.hidden is not None and weight.shape[1] != site.hidden:
+        return False
+    reason = operands.objection(x, weight, bias)
+    if reason is not None:
+        site.warn(reason)
+    return reason is None
+
+
+def _checked(
+    scope: Scope, site: BoundSite, original: torch.dtype, x: Tensor, weight: Tensor, bias: Any
+) -> Tensor | None:
+    return _opened(scope, site, original, x, weight, bias) if _fits(site, x, weight, bias) else None
+
+
+def _opened(
+    scope: Scope, site: BoundSite, original: torch.dtype, x: Tensor, weight: Tensor, bias: Any
+) -> Tensor:
+    memory, recipe = scope.memory, site.recipes[recipe_key(weight.dtype, original)]
+    memory.site, memory.original, memory.lines = site, original, []
+    memory.given, memory.grouped = choosing.begin(site, x), False
+    logits = sharded.linear(x, weight, bias, recipe.spec)
+    memory.mark(logits, Tag(recipe, region.LOGITS, original))
+    return logits
+
+
+def _loss(scope: Scope, call: Call, site: BoundSite, weight: Tensor) -> Tensor | None:
+    """`F.linear_cross_entropy`, which stores no logits either where its options allow."""
+    (x, _, bias, _), labels, options = products.cross_entropy_parts(call)
+    if weight.dim() != 2 or not _fits(site, x, weight, bias):
+        return None
+    original = autocast_dtype(x) or x.dtype
+    recipe = site.recipes[recipe_key(weight.dtype, original)]
+    plain = "weight" not in options and not options.get("label_smoothing")
+    plain = plain and not labels.is_floating_point() and not sharded.is_sharded(weight)
+    if plain and recipe.chain == (torch.float32,) and not (site.rule and site.rule.batch_invariant):
+        rest = (options.get("ignore_index", -100), options.get("reduction", "mean"), False, None)
+        loss = label_ops.label_loss(x, weight, bias, labels, *rest, recipe.spec)
+    else:
+        logits = scope.finished(_opened(scope, site, original, x, weight, bias))
+        if "weight" in options:
+            options["weight"] = options["weight"].to(logits.dtype)
+        loss = F.cross_entropy(logits, labels, **options)
+    scope.mark(loss, Tag(recipe, region.DERIVED, original))
+    return loss
+
+
+def mended(call: Call) -> Call:
+    """In a function's own backward pass, a wide gradient meets code that expects the old dtype."""
+    floats = [
+        v.dtype for v in calls.operands(call) if isinstance(v, Tensor) and v.is_floating_point()
+    ]
+    if len(set(floats)) < 2 or not (call.name in calls.GEMMS or call.name in calls.SCATTERS):
+        return call
+    dtype = floats[0]
+    if call.name in calls.GEMMS and not call.in_place:
+        out = call.kwargs.get("out")
+        dtype = min(floats, key=lambda each: each.itemsize) if out is None else out.dtype
+    return calls.with_operands(
+        call, lambda v: v.to(dtype) if isinstance(v, Tensor) and v.is_floating_point() else v
+    )
+
+
+def mixed_product(call: Call) -> Tensor | None:
+    """The same for a plain product, which our GEMM takes with its gradient unrounded."""
+    parts = products.gemm(call, tensor_of)
+    if parts is None or parts.x.dtype == parts.weight.dtype or autocast_dtype(parts.x):
+        return None
+    dtype = min(parts.x.dtype, parts.weight.dtype, key=lambda each: each.itemsize)
+    spec = Spec(fp32_terms=2, out_dtype=dtypes.name(dtype), role="grad").encode()
+    return sharded.linear(
+        parts.x, parts.weight.t() if parts.transposed else parts.weight, parts.bias, spec
+    )

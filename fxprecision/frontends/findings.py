@@ -1,0 +1,61 @@
+"""What can be wrong between a policy and a model, whatever ran."""
+
+from collections.abc import Iterator
+
+from torch import Tensor, nn
+
+from fxprecision.errors import suggest
+from fxprecision.passes.context import Context
+from fxprecision.passes.graph.view import homes_in, tensor_at
+from fxprecision.policy.model import Policy, any_match, rule_for
+from fxprecision.report.sites import Site, Suspect
+from fxprecision.semantics import names, selection_bias
+
+
+def unmatched_rules(policy: Policy, sites: list[Site]) -> list[str]:
+    """Name each rule whose `targets` match no site."""
+    findings = []
+    for rule in policy.rules:
+        paths = [site.module for site in sites if site.role == rule.role]
+        if rule.targets and not any(any_match(rule.targets, path) for path in paths):
+            hint = suggest(rule.targets[0], paths) if paths else f"the model has no {rule.role}"
+            findings.append(
+                f"{rule.where}: targets {list(rule.targets)} match no {rule.role}; {hint}"
+            )
+    return findings
+
+
+def rounded_biases(context: Context) -> list[str]:
+    complaints = [
+        selection_bias.complaint(found.site.selection_bias or "", bias, found.rule)
+        for found in context.found
+        if found.rule and (bias := context.stored(found.bias_leaf)) is not None
+    ]
+    return [complaint for complaint in complaints if complaint]
+
+
+def named_like_sites(model: nn.Module, policy: Policy) -> Iterator[tuple[str, str, Tensor]]:
+    """Yield the role, name and tensor of each matrix that a rule would cover if it were a site."""
+    tables = [
+        module.num_embeddings for module in model.modules() if isinstance(module, nn.Embedding)
+    ]
+    for homes in homes_in(model).values():
+        name, tensor = homes[0].name, tensor_at(homes[0])
+        path = names.module_path(name)
+        if tensor.dim() != 2 or not tensor.is_floating_point() or len(tensor) < 2:
+            continue
+        head = names.like_a_head(path, len(tensor), max(tables, default=0)) and not names.is_vague(
+            path
+        )
+        router = names.like_a_router(path) and tensor.shape[0] < tensor.shape[1]
+        role = "lm_head" if head else "router" if router else None
+        if role and name.endswith(".weight") and rule_for(policy, role, path):
+            yield role, name, tensor
+
+
+def unreached(model: nn.Module, runs: list[Context]) -> list[Suspect]:
+    """Return the weights that look like sites, but that none of the recorded runs has read."""
+    read = {run.view.name(node) for run in runs for node in run.view.tensors}
+    why = "the example run did not reach it, and inputs that do are needed"
+    candidates = named_like_sites(model, runs[0].policy)
+    return [Suspect(role, name, why) for role, name, _ in candidates if name not in read]

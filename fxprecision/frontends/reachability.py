@@ -1,0 +1,52 @@
+"""Whether a module's own code could get at a weight below it, on any branch."""
+
+import inspect
+import types
+from typing import Any
+
+from torch import nn
+
+from fxprecision import torch_private
+
+
+def _words(code: types.CodeType) -> set[str]:
+    words = set(code.co_names)
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            words |= _words(constant)
+        elif isinstance(constant, str) and " " not in constant:
+            words.update(constant.split("."))
+    return words
+
+
+def _closed_over(function: Any) -> list[Any]:
+    try:
+        return [cell.cell_contents for cell in function.__closure__ or ()]
+    except ValueError:  # a cell that is still empty
+        return []
+
+
+def may_reach(module: nn.Module, below: list[nn.Module], holder: str) -> bool:
+    """Whether `forward`, or code that it names, mentions the submodule called `holder`.
+
+    `below` are the modules on the way there, whose other methods `forward` may call.
+    """
+    pending: list[Any] = [vars(module).get("forward", type(module).forward)]
+    seen: set[Any] = set()
+    while pending:
+        function = pending.pop()
+        function = getattr(function, "fget", getattr(function, "func", function))
+        function = getattr(function, "__func__", function)
+        if not inspect.isfunction(function) or function in seen:
+            continue
+        seen.add(function)
+        pending += [getattr(function, "__wrapped__", None), *_closed_over(function)]
+        if not torch_private.is_users(function.__code__):
+            continue
+        words = _words(function.__code__)
+        if holder in words:
+            return True
+        for word in words - {"forward"}:
+            pending += [function.__globals__.get(word), vars(module).get(word)]
+            pending += [inspect.getattr_static(type(each), word, None) for each in (module, *below)]
+    return False

@@ -1,0 +1,242 @@
+"""`record_routing` and `replay_routing`: the experts that a bound model's routers choose."""
+
+import contextlib
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fxprecision import torch_private
+from fxprecision.binding import wrapper
+from fxprecision.binding.sites import BoundSite, Choice
+from fxprecision.ops import steering
+from fxprecision.ops.routing import faults_in
+
+_keys = itertools.count()
+
+
+class _Call:
+    """What is known of the model's present call. Dynamo traces `begin`."""
+
+    def __init__(self, root: wrapper.Binding | None) -> None:
+        self.root, self.batch, self.restart = root, 0, False
+
+    def begin(self, binding: wrapper.Binding, args: Any, kwargs: Any) -> None:
+        given = [kwargs.get("input_ids"), kwargs.get("inputs_embeds")]
+        given += [*args, *kwargs.values()] if binding is self.root else []
+        tensors = [value for value in given if isinstance(value, Tensor)]
+        if tensors:
+            batched = tensors[0].dim() > 1 + tensors[0].is_floating_point()
+            self.batch = tensors[0].shape[0] if batched else 1
+            self.restart = kwargs.get("use_cache") is False  # each call then holds all the tokens
+
+
+class _Column:
+    """One run of one router within the model's forward pass."""
+
+    def __init__(self, name: str, given: Tensor | None) -> None:
+        self.name, self.given, self.at = name, given, 0  # given: [batch, tokens, top_k]
+
+    def take(self, batch: int, tokens: int, restart: bool) -> Tensor | None:
+        """Return the ids of the next `tokens` tokens."""
+        if self.given is None:
+            return None
+        rows, total = self.given.shape[:2]
+        self.at = 0 if restart or (self.at == total and tokens > min(1, total - 1)) else self.at
+        if rows != batch or self.at + tokens > total:
+            raise ValueError(
+                f"{self.name} runs on a batch of {batch} with {self.at + tokens} tokens, but the "
+                f"ids have the shape [{rows}, {total}, ...]; pad them with -1 for a token that is "
+                "to choose for itself"
+            )
+        self.at += tokens
+        return self.given[:, self.at - tokens : self.at]
+
+
+class _Tape:
+    """One router's side of a replay and of any number of recordings."""
+
+    def __init__(self, site: BoundSite, top_k: int, call: _Call) -> None:
+        self.key, self.call, self._top_k = torch.tensor([next(_keys)]), call, top_k
+        self.columns = [_Column(site.name, None) for _ in site.runs]
+        self.logs: list[list[list[Tensor]]] = []  # for each recording and column, its pieces
+        self._turn, self._piece = 0, torch.empty(0)
+        self._replayed: list[tuple[Tensor, Tensor]] = []  # the start of each input, and its ids
+        steering.tapes[int(self.key)] = self
+
+    def given(self, x: Tensor, batch: int, restart: bool) -> Tensor:
+        rows = x.shape[:-1].numel()
+        free = x.new_full((rows, self._top_k), -1, dtype=torch.int64)
+        if torch_private.in_backward():
+            return self._recomputed(x, free)
+        turn, self._turn = self._turn, (self._turn + 1) % len(self.columns)
+        column, batch = self.columns[turn], batch or (len(x) if x.dim() > 2 else 1)
+        if rows % batch:
+            raise ValueError(f"{column.name} sees {rows} tokens, which are no batch of {batch}")
+        ids = column.take(batch, rows // batch, restart)
+        self._piece = free.clone().view(batch, rows // batch, self._top_k)
+        for log in self.logs:
+            log[turn][0 if restart else len(log[turn]) :] = [self._piece]
+        if ids is None:
+            return free
+        ids = ids.reshape(rows, self._top_k).to(x.device)
+        self._replayed = [*self._replayed[-8 * len(self.columns) :], (_sample(x), ids)]
+        return ids
+
+    def _recomputed(self, x: Tensor, free: Tensor) -> Tensor:
+        """A recomputation gets the ids of the forward call whose input is most like its own."""
+        self._piece, sample = free.clone(), _sample(x)
+        earlier = [pair for pair in self._replayed if pair[1].shape == free.shape]
+        if len(earlier) < 2:
+            return earlier[0][1] if earlier else free
+        return min(earlier[::-1], key=lambda pair: float((pair[0] - sample).abs().sum()))[1]
+
+    def note(self, ids: Tensor, slot: int) -> None:
+        self._piece.view(-1, self._top_k)[:, slot : slot + ids.shape[1]] = ids
+
+
+def _sample(x: Tensor) -> Tensor:
+    return x[..., 0].float().flatten().nan_to_num()
+
+
+def _routers(model: nn.Module) -> tuple[list[BoundSite], int]:
+    """Return the routers that choose, and how many experts each picks."""
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"expected a torch.nn.Module, got {type(model).__name__}")
+    if wrapper.policy_of(model) is None:
+        raise ValueError("the model is not bound; call fxprecision.apply(model) first")
+    sites = [site for site in wrapper.sites_in(model) if site.choice is not None]
+    counts = {}
+    for site in sites:
+        if not isinstance(site.choice, Choice):
+            raise ValueError(f"cannot record or replay {site.name}: {site.choice}")
+        counts[site.choice.top_k] = site.name
+    if len(counts) != 1:
+        found = ", ".join(f"{name} picks {count}" for count, name in counts.items())
+        raise ValueError(
+            f"the routers pick different numbers of experts: {found}"
+            if counts
+            else "the model has no router that chooses experts for a token"
+        )
+    return sites, next(iter(counts))
+
+
+def _in_order(sites: list[BoundSite]) -> list[tuple[BoundSite, int]]:
+    """Return each run of a router, as the site and its turn, in the order in which they run."""
+    runs = [(order, site, turn) for site in sites for turn, order in enumerate(site.runs)]
+    return [(site, turn) for _, site, turn in sorted(runs, key=lambda run: run[0])]
+
+
+@contextlib.contextmanager
+def _steered(model: nn.Module, sites: list[BoundSite], top_k: int) -> Iterator[None]:
+    """Give each router a tape, unless an enclosing block has."""
+    if sites[0].key is not None:
+        yield
+        return
+    bindings = [binding for _, binding in wrapper.bindings_in(model)]
+    call = _Call(bindings[0])
+    for site in sites:
+        site.tape = _Tape(site, top_k, call)
+        site.key = site.tape.key
+    for binding in bindings:
+        binding.call = call
+    try:
+        yield
+    finally:
+        for site in sites:
+            site.key = None
+        for binding in bindings:
+            del binding.call
+
+
+class Routing:
+    """What `record_routing` yields."""
+
+    def __init__(self, columns: list[tuple[str, list[Tensor]]]) -> None:
+        self._columns = columns
+        self.routers = [name for name, _ in columns]
+
+    @property
+    def ids(self) -> Tensor:
+        """The int64 ids, as [batch, tokens, routers, top_k]."""
+        shapes = {name: [tuple(p.shape[:2]) for p in pieces] for name, pieces in self._columns}
+        sizes = {name: (*{b for b, _ in s}, sum(t for _, t in s)) for name, s in shapes.items()}
+        for name, size in sizes.items():
+            if len(size) != 2 or size != sizes[self.routers[0]]:
+                ran = (
+                    f"ran on batches and tokens of {shapes[name][:4]}"
+                    if shapes[name]
+                    else "did not run"
+                )
+                raise ValueError(f"{name} {ran}, so the routers' ids do not make one tensor")
+        device = self._columns[0][1][0].device
+        return torch.stack([torch.cat(pieces, 1).to(device) for _, pieces in self._columns], 2)
+
+
+@contextlib.contextmanager
+def record_routing(model: nn.Module) -> Iterator[Routing]:
+    """Record the experts that a bound model uses. The calls of one `generate` join along tokens."""
+    sites, top_k = _routers(model)
+    with _steered(model, sites, top_k):
+        logs = {site: [list[Tensor]() for _ in site.runs] for site in sites}
+        for site in sites:
+            site.tape.logs.append(logs[site])
+        try:
+            yield Routing([(site.name, logs[site][turn]) for site, turn in _in_order(sites)])
+        finally:
+            for site in sites:
+                site.tape.logs.pop()
+
+
+def _checked(ids: Any, runs: list[tuple[BoundSite, int]], top_k: int) -> Tensor:
+    ids = ids if isinstance(ids, Tensor) else torch.tensor(ids)
+    if ids.is_floating_point() or ids.is_complex() or ids.dtype == torch.bool:
+        raise TypeError(f"ids must be integers, got {ids.dtype}")
+    if ids.dim() not in (3, 4) or ids.shape[-2:] != (len(runs), top_k):
+        raise ValueError(
+            f"expected ids of the shape [batch, tokens, {len(runs)} routers, top {top_k}], "
+            f"got {list(ids.shape)}"
+        )
+    ids = ids.to(torch.int64, copy=True).reshape(-1 if ids.dim() == 4 else 1, *ids.shape[-3:])
+    for column, (site, _) in zip(ids.unbind(2), runs, strict=True):
+        assert isinstance(site.choice, Choice)
+        for fault, tokens in faults_in(column, site.choice.experts).items():
+            if tokens.any():
+                row, token = tokens.nonzero()[0].tolist()
+                where = f"token {token} of sequence {row}"
+                raise ValueError(f"{site.name}: {where} has {fault}: {column[row, token].tolist()}")
+    return ids
+
+
+@contextlib.contextmanager
+def replay_routing(model: nn.Module, ids: Any) -> Iterator[None]:
+    """Make a bound model's routers choose `ids`. Mixing weights come from the live logits.
+
+    `ids` is [batch, tokens, routers, top_k] in any integer dtype, or one sequence of that, which
+    is vLLM's `routed_experts`. A token with -1 in every slot chooses for itself.
+    """
+    sites, top_k = _routers(model)
+    runs = _in_order(sites)
+    ids = _checked(ids, runs, top_k)
+    with _steered(model, sites, top_k):
+        before = [site.tape.columns for site in sites]
+        for site in sites:
+            site.tape.columns = list(site.tape.columns)
+        columns = [
+            _Column(site.name, own) for (site, _), own in zip(runs, ids.unbind(2), strict=True)
+        ]
+        for (site, turn), column in zip(runs, columns, strict=True):
+            site.tape.columns[turn] = column
+        try:
+            yield
+        finally:
+            for site, earlier in zip(sites, before, strict=True):
+                site.tape.columns = earlier
+    for column in columns:
+        if 0 < column.at < ids.shape[1]:
+            raise ValueError(
+                f"{column.name} ran on {column.at} tokens, but the ids have the shape "
+                f"{list(ids.shape)}"
+            )

@@ -1,0 +1,34 @@
+"""What has been done to each model, written by the frontends and read by `watch`.
+
+It is kept beside the model and not on it, so that compiling leaves the model as it was.
+"""
+
+import weakref
+from dataclasses import dataclass, field
+
+from torch import nn
+
+from fxprecision.policy.model import Policy
+from fxprecision.report.sites import Site
+
+
+@dataclass
+class Entry:
+    policy: Policy | None = None  # the last that it was compiled with
+    sites: dict[str, Site] = field(default_factory=dict)  # those found in its graphs, by weight
+    read: set[str] = field(default_factory=set)  # the weights that any of its graphs has read
+    dismissed: set[str] = field(default_factory=set)  # weights under `annotate(None)`
+    told: set[str] = field(default_factory=set)  # warnings that are given once
+
+
+_entries: weakref.WeakKeyDictionary[nn.Module, Entry] = weakref.WeakKeyDictionary()
+
+
+def entry_of(model: nn.Module) -> Entry:
+    return _entries.setdefault(model, Entry())
+
+
+def entries_in(model: nn.Module) -> list[tuple[str, Entry]]:
+    """Return the entries of the model and of its parts, each with the prefix of its names."""
+    named = [(path, module) for path, module in model.named_modules() if module in _entries]
+    return [(f"{path}." * bool(path), _entries[module]) for path, module in named]

@@ -1,0 +1,46 @@
+"""What a module's path hints at. Structure finds sites; these only support it, or raise doubt."""
+
+import re
+
+_WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|_checkpoint_wrapped_module)\.")
+_INNER = re.compile(
+    r"(\.(base_layer|original_module|modules_to_save\.\w+|parametrizations\.\w+))+$"
+)
+_HEAD = re.compile(
+    r"(^|\.)((lm|vocab|token|output)_?(head|layer|proj\w*)|embed_out|unembed\w*|head|output)$", re.I
+)
+_ROUTER = re.compile(
+    r"(^|\.)(\w*router(_gate)?|(moe_)?gate|gating)(\.(layer|linear|proj|classifier|wg))?$", re.I
+)
+_CLASSIFIER = re.compile(r"(^|[._])(classifier|score|value|v_head|cls)", re.I)
+
+
+def without_wrappers(name: str) -> str:
+    return _WRAPPERS.sub("", name)
+
+
+def module_path(weight_name: str) -> str:
+    """Return the path that `targets` match: the weight's module, or the adapter around it."""
+    return _INNER.sub("", weight_name.rpartition(".")[0])
+
+
+def family(name: str) -> str:
+    """The name that all layers share."""
+    return re.sub(r"\b\d+\b", "#", name)
+
+
+def like_a_head(path: str, outputs: int, vocabulary: int) -> bool:
+    return bool(_HEAD.search(path)) and not (is_vague(path) and outputs < vocabulary / 2)
+
+
+def is_vague(path: str) -> bool:
+    """Whether a classifier, or a layer's last matrix, might have this name too."""
+    return path.rpartition(".")[2] in ("head", "output")
+
+
+def like_a_router(path: str) -> bool:
+    return bool(_ROUTER.search(path))
+
+
+def like_a_classifier(path: str) -> bool:
+    return bool(_CLASSIFIER.search(path))
