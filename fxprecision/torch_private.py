@@ -189,7 +189,7 @@ def recomputers(stop: Any, passes: int) -> Iterator[tuple[Any, tuple[Any, ...]]]
     function again. The search ends once it has passed `passes` frames of the code `stop`.
     """
     frame: Any = sys._getframe(1)
-    recent: list[Any] = []
+    in_a_function = not torch._C._is_fwd_grad_enabled()  # `Function.apply` turns it off
     while frame is not None and passes:
         code = frame.f_code
         passes -= code is stop
@@ -197,13 +197,10 @@ def recomputers(stop: Any, passes: int) -> Iterator[tuple[Any, tuple[Any, ...]]]
             if (generator := frame.f_locals.get("gen")) is not None:
                 held = generator.gi_frame.f_locals
                 yield held["new_frame"], held["args"]
-        elif code.co_filename == torch.autograd.function.__file__ and recent:
-            arguments = inspect.getargvalues(recent[-1])
-            values = [arguments.locals.get(name) for name in arguments.args[:1]]
-            values += arguments.locals.get(arguments.varargs or "", ())[:1]
-            if values and is_function_node(values[0]):
-                yield values[0], ()
-        frame, recent = frame.f_back, [frame]
+        elif in_a_function and code.co_name == "forward" and code.co_argcount:
+            if is_function_node(first := frame.f_locals.get(code.co_varnames[0])):
+                yield first, ()
+        frame = frame.f_back
 
 
 def around_backward(node: Any, wrap: Callable[[Callable[..., Any]], Any]) -> None:

@@ -1,9 +1,11 @@
 """A `GraphView` of each kind of graph: Dynamo's, a recorded run's and an exported one."""
 
+import contextlib
 import operator
+from typing import Any
 
 from torch import Tensor, nn
-from torch.fx import Graph, GraphModule, Node
+from torch.fx import Graph, GraphModule, Node, map_arg
 
 from fxprecision import torch_private
 from fxprecision.passes.graph import nodes
@@ -74,8 +76,7 @@ class ExportedView(GraphView):
         graphs, tensors = nodes.graphs_in(module), dict[Node, Tensor]()
         for graph in graphs:
             for node in list(graph.nodes):
-                if "val" in node.meta:
-                    node.meta["example_value"] = node.meta["val"]
+                node.meta["example_value"] = node.meta.get("val")
                 if nodes.call_of(node).name == "_assert_tensor_metadata":
                     graph.erase_node(node)  # it would pin the dtype that a site had
         for node in module.graph.find_nodes(op="get_attr"):
@@ -86,9 +87,23 @@ class ExportedView(GraphView):
                 pairs = zip(inner.find_nodes(op="placeholder")[::-1], call.args[::-1], strict=False)
                 tensors |= {own: tensors[given] for own, given in pairs if given in tensors}  # type: ignore[index]
         super().__init__(graphs, tensors, [module])
+        self._propagate(outermost, described)
+
+    def _propagate(self, graph: Graph, described: list[Node]) -> None:
+        """Exporting keeps no trace of gradients or aliasing, so run the graph on its stand-ins."""
+        mode: Any = torch_private.faking([nodes.value_of(node) for node in described])
+        for node in graph.nodes:
+            if node in self.tensors:
+                node.meta["example_value"] = mode.from_tensor(
+                    self.tensors[node], static_shapes=True
+                )
+            elif node.op == "call_function" and nodes.carries_floats(node):
+                args, kwargs = map_arg((node.args, node.kwargs), nodes.value_of)  # type: ignore[misc]
+                with mode, contextlib.suppress(Exception):  # a nested graph keeps what it had
+                    node.meta["example_value"] = node.target(*args, **kwargs)
 
     def finish(self) -> None:
         for node in (node for graph in self.graphs for node in graph.nodes):
-            if "example_value" in node.meta:
-                node.meta["val"] = node.meta.pop("example_value")
+            if (value := node.meta.pop("example_value", None)) is not None:
+                node.meta["val"] = value
         super().finish()

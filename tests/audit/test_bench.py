@@ -12,8 +12,6 @@ from fxprecision.kernels import dispatch
 from tests.kernels.test_dispatch import slowest_first  # noqa: F401
 from tests.support.helpers import BOUND, TinyMoE, compiled, tokens
 
-pytestmark = pytest.mark.filterwarnings("ignore:.* encountered in :RuntimeWarning")  # NumPy's
-
 
 def tiny():
     return TinyMoE(layers=2), (tokens(),)

@@ -69,7 +69,7 @@ def test_a_dump_holds_every_stage(tmp_path):
     assert folder.name.startswith("rank0_graph")
     for i, each in enumerate(runner.PASSES, 1):
         compile((folder / f"{i:02d}_{each.__name__}.py").read_text(), "dump", "exec")
-    assert "fxprecision.linear" in (folder / "03_apply_policy.diff").read_text()
+    assert "fxprecision.linear" in (folder / "05_apply_policy.diff").read_text()
     assert "device.divide(z, 6.0)" in (folder / "triton_lm_head.weight_M64.py").read_text()
     assert json.loads((folder / "report.json").read_text())["sites"][0]["fused"] == ["div(6.0)"]
 
@@ -80,7 +80,7 @@ def test_a_dump_is_written_on_failure_too(tmp_path, monkeypatch):
         compiled(head(randn(40, 32)), dump=tmp_path)(randn(3, 32))
     (folder,) = tmp_path.iterdir()
     assert "ZeroDivisionError" in (folder / "error.txt").read_text()
-    assert {"09_lower.py", "report.json", "policy.yaml"} <= {path.name for path in folder.iterdir()}
+    assert {"11_lower.py", "report.json", "policy.yaml"} <= {path.name for path in folder.iterdir()}
 
 
 def test_explain_reports_builds_no_kernel_and_leaves_no_trace(monkeypatch):

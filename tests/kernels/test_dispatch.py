@@ -23,8 +23,6 @@ from tests.kernels import test_kernels
 from tests.kernels.test_kernels import operands
 from tests.support.helpers import BF16, BOUND, FP16, FP32, error, exact, python
 
-pytestmark = test_kernels.pytestmark
-
 
 @pytest.fixture(autouse=True)
 def _no_kernels_yet(monkeypatch):

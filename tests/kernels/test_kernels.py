@@ -13,9 +13,12 @@ from fxprecision.kernels.gpu import cards, launch, source, tiles
 from fxprecision.kernels.problem import Problem
 from tests.support.helpers import BF16, BOUND, FP16, FP32, error, exact, randn
 
-pytestmark = pytest.mark.filterwarnings("ignore:.* encountered in :RuntimeWarning")  # NumPy's
 PAIRS = [(BF16, BF16), (FP16, FP16), (BF16, FP32), (FP32, BF16), (FP16, FP32), (FP32, FP32)]
 INF, NAN = float("inf"), float("nan")
+
+
+def corrected():
+    return pytest.importorskip("fxprecision.kernels.gpu.interpreter").corrected()
 
 
 def operands(m, n, k, device, x_dtype=BF16, w_dtype=BF16):
@@ -265,7 +268,8 @@ def test_offsets_are_64_bit_for_16384_by_151936_logits(triton_device):
     )
     text = text.replace("OUT + rows * N", f"OUT + (rows * N - {first_row * n})")
     out = torch.zeros(tile.m, n, device=triton_device)
-    launch.load(text).gemm[(1,)](x, weight, out, m, n, 16, 0, 1, 0, 1, num_warps=tile.warps)
+    with corrected():
+        launch.load(text).gemm[(1,)](x, weight, out, m, n, 16, 0, 1, 0, 1, num_warps=tile.warps)
     assert error(out[:, -tile.n :], exact(x[: tile.m], weight[: tile.n])) < BOUND
     assert not out[:, : -tile.n].any()
 
@@ -285,7 +289,8 @@ def probe(A, V, OUT, ROUNDED):
     a, values = randn(16, 16, device=triton_device), randn(16, 16, dtype=FP32, device=triton_device)
     values[0, :2] = torch.tensor([1 + 2**-8, 1 + 3 * 2**-8])
     out, rounded = torch.empty_like(values), torch.empty_like(a)
-    launch.load(text).probe[(1,)](a, values, out, rounded)
+    with corrected():
+        launch.load(text).probe[(1,)](a, values, out, rounded)
     assert error(out, a.double() @ a.double()) < BOUND
     assert torch.equal(rounded, values.bfloat16())
 

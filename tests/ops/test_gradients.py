@@ -10,8 +10,6 @@ from fxprecision.ir.steps import BIAS, Step, softcap_steps
 from tests.kernels.test_kernels import FORMS, routed_in_float64
 from tests.support.helpers import BF16, BOUND, FP16, FP32, error, exact, randn
 
-pytestmark = pytest.mark.filterwarnings("ignore:.* encountered in :RuntimeWarning")  # NumPy's
-
 
 def leaves(m, n, k, device, dtypes=(BF16, BF16)):
     shapes = {(m, k): (dtypes[0], 1.0), (n, k): (dtypes[1], 3 * k**-0.5), (n,): (dtypes[1], 1.0)}

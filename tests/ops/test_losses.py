@@ -12,8 +12,6 @@ from fxprecision.ops import label_ops
 from tests.ops.test_gradients import check_gradients, leaves, log_probs_in_float64
 from tests.support.helpers import BF16, BOUND, FP16, FP32, error, exact, head, randn, rewritten
 
-pytestmark = pytest.mark.filterwarnings("ignore:.* encountered in :RuntimeWarning")  # NumPy's
-
 
 def labels_of(m, n, ignored, device="cpu"):
     return torch.randint(n, (m,)).masked_fill(torch.rand(m) < ignored, -100).to(device)

@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import linecache
+import os
 import types
 import weakref
 from collections.abc import Callable
@@ -110,7 +111,12 @@ class TritonKernel:
         """
         if self._card.generation() and (binary := launch.build()) is not None:
             return binary[(*launch.grid, 1)]
-        return functools.partial(launch.kernel[launch.grid], **launch.options)
+        through_the_jit = functools.partial(launch.kernel[launch.grid], **launch.options)
+        if os.environ.get("TRITON_INTERPRET") != "1":
+            return through_the_jit
+        from fxprecision.kernels.gpu import interpreter
+
+        return interpreter.corrected()(through_the_jit)
 
     def prepare(
         self, x: Tensor, weight: Tensor, named: Named

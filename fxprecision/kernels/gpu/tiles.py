@@ -11,7 +11,7 @@ import torch
 from fxprecision.ir import dtypes
 from fxprecision.ir.spec import Spec
 from fxprecision.kernels.gpu.cards import Card
-from fxprecision.kernels.problem import Problem, power_of_two
+from fxprecision.kernels.problem import ALIGNMENT, Problem, power_of_two
 from fxprecision.kernels.tails.table import tail_named
 
 # Rough rates of a current data-centre card, per microsecond. Only their ratios matter.
@@ -178,7 +178,7 @@ def _dot_tiles(problem: Problem, card: Card) -> Iterator[Tile]:
         # registers. Under batch invariance every token count uses the same instruction.
         split_weight = w_terms > x_terms and problem.n > 32
         weight_first = not exact_fp32 and (invariant or split_weight or m < 64)
-        if (n < 64 and weight_first) or n > max(64, power_of_two(problem.n)):
+        if (n < max(64, m) and weight_first) or n > max(64, power_of_two(problem.n)):
             continue
         warps = _warps(problem, m, n, k, weight_first, card)
         spare = card.shared_bytes - _staging_bytes(problem, m, n, k, weight_first)
@@ -209,17 +209,10 @@ def _warps(problem: Problem, m: int, n: int, k: int, weight_first: bool, card: C
     tail = tail_named(problem.tail)
     hopper = card.name == "sm_90"  # other cards also hold the operands in registers
     segments = problem.spec.batch_invariant and x_terms * w_terms > 1
-    words = (
-        (
-            2
-            + sums_apart(problem)
-            + segments
-            + tail.accumulators
-            + (tail.sweeps and (problem.has("keep") or not hopper))
-        )
-        * m
-        * n
-    )
+    tiles = 2 + sums_apart(problem) + segments + tail.accumulators + problem.has("keep")
+    tiles += (tail.sweeps or problem.has("into")) and not hopper
+    tiles += card.name == "sm_100" and problem.n % ALIGNMENT != 0  # it stores one value at a time
+    words = tiles * m * n
     x_dtype, w_dtype = problem.operand_dtypes()
     for rows, terms, converted in (
         (m, x_terms, x_dtype != problem.x_dtype),

@@ -1,4 +1,12 @@
-"""Corrections that make Triton's interpreter compute what a GPU does."""
+"""Making Triton's interpreter compute what a GPU does, for the length of one of our launches.
+
+As shipped, it returns garbage for a bf16 `dot`, and truncates where a GPU rounds.
+"""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+from unittest import mock
 
 import numpy as np
 import torch
@@ -6,23 +14,24 @@ import triton.language as tl
 from triton.runtime import interpreter
 
 
-def _floats(handle):
+def _floats(handle: Any) -> Any:
     """The interpreter keeps bf16 as raw 16-bit integers."""
     if handle.dtype.scalar == tl.bfloat16:
         return (handle.data.astype(np.uint32) << 16).view(np.float32)
     return handle.data
 
 
-def install():
+@contextlib.contextmanager
+def corrected() -> Iterator[None]:
     builder = interpreter.InterpreterBuilder
     cast, patch_tensor = builder.cast_impl, interpreter._patch_lang_tensor
 
-    def dot(self, a, b, acc, *_):
+    def dot(self: Any, a: Any, b: Any, acc: Any, *_: Any) -> Any:
         # In float64, so that the result cannot depend on how BLAS treats a tile's shape.
         product = _floats(a).astype(np.float64) @ _floats(b).astype(np.float64)
         return interpreter.TensorHandle((product + acc.data).astype(np.float32), tl.float32)
 
-    def nearest_even(self, source, target):
+    def nearest_even(self: Any, source: Any, target: Any) -> Any:
         if target.scalar == tl.bfloat16 and source.dtype.scalar.is_floating():
             rounded = torch.tensor(_floats(source).astype(np.float32)).bfloat16()
             return interpreter.TensorHandle(rounded.view(torch.uint16).numpy(), tl.bfloat16)
@@ -30,9 +39,13 @@ def install():
             source = interpreter.TensorHandle(_floats(source), tl.float32)
         return cast(self, source, target)
 
-    def patch_with_index(tensor, scope):
+    def patch_with_index(tensor: Any, scope: Any) -> None:
         patch_tensor(tensor, scope)  # Triton 3.6's `__index__` fails under NumPy 2.4
         scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
 
-    builder.create_dot, builder.cast_impl = dot, nearest_even
-    interpreter._patch_lang_tensor = patch_with_index
+    with (
+        mock.patch.multiple(builder, create_dot=dot, cast_impl=nearest_even),
+        mock.patch.object(interpreter, "_patch_lang_tensor", patch_with_index),
+        np.errstate(all="ignore"),  # a GPU is silent about overflow too
+    ):
+        yield

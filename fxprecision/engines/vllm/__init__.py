@@ -1,0 +1,1 @@
+"""The vLLM plugin. `plugin` loads in every vLLM process; the rest only where a policy is given."""

@@ -1,0 +1,121 @@
+"""What a router's rule means for the expert kernel that reads its logits."""
+
+import copy
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from fxprecision import torch_private
+from fxprecision.engines.vllm import seams
+from fxprecision.errors import PolicyError
+from fxprecision.ir import dtypes
+from fxprecision.policy.model import Policy
+from fxprecision.semantics import contracts
+
+_LOGITS = "router_logits"
+
+
+def contracted_dtype(policy: Policy) -> tuple[torch.dtype, bool] | None:
+    """Return the dtype that a contract wants of router logits, and whether they may be cast.
+
+    vLLM calls its expert kernels inside one opaque op, and often not as torch ops at all. So only
+    a contract on that op's logits can be kept, and any other is refused.
+    """
+    contracts.terms_of(policy)
+    found = None
+    for contract in policy.contracts:
+        wanted = dict(contract.arguments)
+        if torch_private.op_arguments(contract.op) is None:
+            reason = "no such op is registered in the worker"
+        elif not contract.op.startswith("vllm::moe_forward"):
+            reason = (
+                "vLLM calls it out of the plugin's sight; state the dtypes in the router's rule"
+            )
+        elif wanted.keys() != {_LOGITS} or wanted[_LOGITS] not in dtypes.BY_NAME:
+            reason = f"only a dtype for {_LOGITS!r} can be held there"
+        elif found not in (
+            None,
+            terms := (dtypes.BY_NAME[wanted[_LOGITS]], contract.on_mismatch == "cast"),
+        ):
+            reason = "another contract says otherwise of the same logits"
+        else:
+            found = terms
+            continue
+        raise PolicyError(f"{contract.where}: the contract on {contract.op} cannot hold: {reason}")
+    return found
+
+
+def follow_the_gates(
+    dtype_of: Callable[[Any], torch.dtype | None], say: Callable[[str], None]
+) -> None:
+    """Tell each MoE layer, while it picks its kernel, the dtype that its logits will have.
+
+    A layer builds its gate just before its experts. The gate's own `out_dtype` decides nothing.
+    """
+    gate, config, experts = (seams.find(*s) for s in (seams.GATE, seams.MOE_CONFIG, seams.EXPERTS))
+    build_gate, finish_config, supports = (
+        gate.__init__,
+        config.__post_init__,
+        experts.is_supported_config,
+    )
+    last: list[Any] = []
+
+    @functools.wraps(build_gate)
+    def note_gate(self: Any, *arguments: Any, **named: Any) -> None:
+        build_gate(self, *arguments, **named)
+        last[:] = [dtype_of(self)]
+
+    @functools.wraps(finish_config)
+    def set_dtype(self: Any) -> None:
+        finish_config(self)
+        if last and (dtype := last.pop()) not in (None, self.router_logits_dtype):
+            self.stock_logits_dtype, self.router_logits_dtype = self.router_logits_dtype, dtype
+
+    @functools.wraps(supports)
+    def tell_of_a_change(cls: Any, moe_config: Any, *rest: Any, **named: Any) -> Any:
+        verdict = supports(cls, moe_config, *rest, **named)
+        if hasattr(moe_config, "stock_logits_dtype"):
+            stock = copy.copy(moe_config)
+            stock.router_logits_dtype = moe_config.stock_logits_dtype
+            if supports(cls, stock, *rest, **named)[0] != verdict[0]:
+                logits = f"{dtypes.name(moe_config.router_logits_dtype)} router logits"
+                change = "now takes" if verdict[0] else "does not take"
+                say(
+                    f"the policy changes which expert kernel runs: {cls.__name__} {change} {logits}"
+                )
+        return verdict
+
+    gate.__init__, config.__post_init__ = note_gate, set_dtype
+    experts.is_supported_config = staticmethod(tell_of_a_change)
+
+
+def selection_bias_of(runner: nn.Module) -> Any:
+    holders = (getattr(runner, "router", None), *runner.modules())
+    found = (getattr(holder, "e_score_correction_bias", None) for holder in holders)
+    return next((bias for bias in found if isinstance(bias, torch.Tensor)), None)
+
+
+def store_bias(model: nn.Module, bias: torch.Tensor, dtype: torch.dtype | None, site: str) -> str:
+    """Before loading, give a selection bias its rule's dtype. Return its name."""
+    owners = (
+        [(n, p) for n, p in model.state_dict(keep_vars=True).items() if p.is_set_to(bias)]
+        if not bias.is_meta
+        else []
+    )
+    if dtype is not None and bias.dtype != dtype:
+        if not owners or dtype == torch.float64:
+            raise PolicyError(f"cannot load the selection bias of {site} as {dtypes.name(dtype)}")
+        values = bias.data.to(dtype)
+        for tensor in (bias, *(tensor for _, tensor in owners)):
+            tensor.data = values
+    return owners[0][0] if owners else "e_score_correction_bias"
+
+
+def rounds_the_bias(runner: nn.Module) -> bool:
+    """TRT-LLM's MXINT4 kernel casts a selection bias to bf16 on every call."""
+    methods = [getattr(module, "quant_method", None) for module in runner.modules()]
+    kernels = [getattr(getattr(method, "experts_cls", None), "__name__", "") for method in methods]
+    return any("mxint4" in name.lower() for name in kernels)

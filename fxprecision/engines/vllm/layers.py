@@ -1,0 +1,198 @@
+"""What a governed gate or head runs: vLLM's own kernel where that meets the rule, else ours.
+
+Each keeps its class's name and gains one method, so subclasses and other plugins' layers are
+served too. Top-k stays with vLLM, whose expert kernels, load balancing and capture live there.
+"""
+
+import copy
+import functools
+import itertools
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fxprecision.errors import PolicyError
+from fxprecision.ir import dtypes
+from fxprecision.ir.spec import decode
+from fxprecision.kernels import dispatch, reference
+from fxprecision.kernels.gpu import tuning
+from fxprecision.kernels.problem import Problem, bucket
+from fxprecision.ops.gemm import as_rows, linear
+from fxprecision.ops.rules import entry
+from fxprecision.policy.model import Rule
+from fxprecision.report.sites import Site
+from fxprecision.semantics import region
+
+VLLMS = "vLLM's"
+_gates: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+_indices = itertools.count()  # in the order of building, so a cached graph finds the same gates
+
+
+def is_quantised(layer: Any) -> bool:
+    kinds = type(layer.quant_method).__mro__
+    return not any(kind.__name__.startswith("Unquantized") for kind in kinds)
+
+
+class Governed:
+    """One site under its rule. `kernels` are those that have really run it."""
+
+    def __init__(self, site: Site, rule: Rule, fingerprint: str, kernel: str) -> None:
+        self.site, self.rule, self.kernels = site, rule, list[str]()
+        weight, result = (dtypes.BY_NAME[site.before[part]] for part in ("weight", "logits"))
+        recipe = region.make_recipe(rule, fingerprint, weight, result)
+        self.spec, self.chain = decode(recipe.spec).replace(kernel=kernel), recipe.chain
+        self.bias_dtype, self._text = recipe.bias_dtype, self.spec.encode()
+        self._tuned: dict[int, bool] = {}
+        self._seen: set[tuple[int, bool]] = set()
+
+    def is_plain(self, x: Tensor, weight: Tensor, out_dtype: torch.dtype) -> bool:
+        """Whether the rule asks a GPU for no more than this product, summed in fp32."""
+        spec = self.spec
+        rounds = spec.x_roundings(x.dtype) or spec.w_roundings(weight.dtype)
+        free = spec.kernel == "auto" and not spec.batch_invariant and not spec.needs_float64()
+        return x.is_cuda and free and not rounds and self.chain[0] == out_dtype
+
+    def is_tuned_faster(self, x: Tensor, weight: Tensor) -> bool:
+        """Whether `bench --tune` found our kernel ahead of `mm(out_dtype=)` at this size."""
+        if (size := bucket(len(x))) not in self._tuned:
+            problem = Problem.of("store", self.spec, x, weight, {})
+            self._tuned[size] = tuning.beats_vendor(problem, x.device)
+        return self._tuned[size]
+
+    def run(
+        self, x: Tensor, weight: Tensor, bias: Any, theirs: Callable[[], Tensor] | None
+    ) -> Tensor:
+        """Return the GEMM's result in the first dtype of the rule's chain."""
+        if (kind := (bucket(len(x)), theirs is None)) in self._seen:
+            return entry(linear)(x, weight, bias, self._text) if theirs is None else theirs()
+        with dispatch.observed() as served:
+            logits = entry(linear)(x, weight, bias, self._text) if theirs is None else theirs()
+        if logits.dtype != self.chain[0]:
+            raise RuntimeError(f"vLLM's kernel gave {self.site.weight} logits in {logits.dtype}")
+        self._seen.add(kind)
+        self.kernels += [call.kernel for call in served] if theirs is None else [VLLMS]
+        return logits
+
+    def finished(self, logits: Tensor) -> Tensor:
+        return reference.rounded(logits, list(self.chain[1:]))
+
+
+def _swap(layer: Any, mixin: type) -> None:
+    if not isinstance(layer, mixin):
+        layer.__class__ = _mixed(mixin, type(layer))
+
+
+@functools.cache
+def _mixed(mixin: type, base: type) -> type:
+    return type(base.__name__, (mixin, base), {"__module__": base.__module__, "stock": base})
+
+
+def gate_kernel(gate: Any, x: Tensor, bias: Tensor | None) -> Callable[[], Tensor] | None:
+    """Return vLLM's own way, if it gives true fp32 logits at every size and is not the slower."""
+    governed, weight = gate.fxprecision, gate.weight
+    if (
+        bias is not None
+        or x.dtype != torch.bfloat16
+        or not governed.is_plain(x, weight, torch.float32)
+    ):
+        return None
+    if weight.dtype == torch.bfloat16 and getattr(gate, "allow_cublas_router_gemm", False):
+        # Tuning compares with the vendor GEMM, which vLLM replaces by a faster one for few tokens.
+        special = getattr(gate, "allow_ll_bf16_gemm", False) and len(x) <= gate.LL_BF16_MAX_TOKENS
+        if not special and governed.is_tuned_faster(x, weight):
+            return None
+    elif not getattr(gate, "allow_bf16x3_router_gemm", False):
+        return None
+
+    def theirs() -> Tensor:
+        result = gate.stock.forward(gate, x)
+        return result[0] if isinstance(result, tuple) else result
+
+    return theirs
+
+
+def _gate(x: Tensor, weight: Tensor, bias: Tensor | None, index: int) -> Tensor:
+    gate = _gates[index]
+    logits = gate.fxprecision.run(x, weight, bias, gate_kernel(gate, x, bias))
+    return gate.fxprecision.finished(logits)
+
+
+def _fake_gate(x: Tensor, weight: Tensor, bias: Tensor | None, index: int) -> Tensor:
+    return x.new_empty((x.shape[0], weight.shape[0]), dtype=_gates[index].fxprecision.chain[-1])
+
+
+# Opaque, so that a compiled graph fixes no choice of kernel, skips no rounding and hides no call.
+_library = torch.library.Library("fxprecision", "FRAGMENT")
+_library.define("vllm_gate(Tensor x, Tensor weight, Tensor? bias, int index) -> Tensor")
+_library.impl("vllm_gate", _gate, "CompositeExplicitAutograd")
+torch.library.register_fake("fxprecision::vllm_gate", _fake_gate, lib=_library)
+
+
+def _gate_logits(gate: Any, x: Tensor, bias: Tensor | None) -> Tensor:
+    logits = torch.ops.fxprecision.vllm_gate(as_rows(x), gate.weight, bias, gate.fxprecision_index)
+    return logits if x.dim() == 2 else logits.view(*x.shape[:-1], logits.shape[-1])
+
+
+class _Gate:
+    def forward(self: Any, x: Tensor) -> Any:
+        logits = _gate_logits(self, x, None if self.skip_bias_add else self.bias)
+        return (logits, self.bias if self.skip_bias_add else None) if self.return_bias else logits
+
+
+class _GateMethod:
+    """A LoRA wrapper calls the gate's method, and not its `forward`."""
+
+    def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
+        return _gate_logits(layer, x, bias)
+
+    def process_weights_after_loading(self, layer: Any) -> None:
+        if not layer.weight.is_cpu:  # a CPU build would pack the weight, and leave this one empty
+            super().process_weights_after_loading(layer)  # type: ignore[misc]
+
+
+def govern_gate(gate: Any, governed: Governed) -> None:
+    gate.fxprecision, gate.fxprecision_index = governed, next(_indices)
+    _gates[gate.fxprecision_index] = gate
+    if governed.chain[0] == torch.float32 and gate.out_dtype != torch.float32:
+        gate.out_dtype = None
+        gate.set_out_dtype(torch.float32)  # this opens vLLM's own fp32 kernels
+    _swap(gate, _Gate)
+    gate.quant_method = copy.copy(gate.quant_method)
+    _swap(gate.quant_method, _GateMethod)
+
+
+class _Head:
+    """Scale and softcap follow in vLLM's own code, in the dtype that this returns."""
+
+    def _apply_head(self: Any, lm_head: Any, hidden_states: Tensor, embedding_bias: Any) -> Tensor:
+        governed, x = self.fxprecision, as_rows(hidden_states)
+        if is_quantised(lm_head):  # a draft model may be given another head once it is built
+            raise PolicyError(f"{governed.site.weight} has been replaced by a quantised head")
+        weight, theirs = lm_head.weight, None
+        if x.dtype == weight.dtype in dtypes.HALVES and self.head_dtype in (x.dtype, torch.float32):
+            lax = x.dtype == torch.float16 and torch.backends.cuda.matmul.allow_fp16_accumulation
+            wide = self.head_dtype == torch.float32
+            if governed.is_plain(x, weight, self.head_dtype) and not lax:
+                if not (wide and governed.is_tuned_faster(x, weight)):
+                    theirs = functools.partial(
+                        self.stock._apply_head, self, lm_head, x, embedding_bias
+                    )
+        logits = governed.run(x, weight, embedding_bias, theirs)
+        return logits.view(*hidden_states.shape[:-1], logits.shape[-1])
+
+
+def govern_head(processor: Any, lm_head: Any, governed: Governed) -> None:
+    processor.fxprecision, processor.head_dtype = governed, governed.chain[0]
+    lm_head._cpu_skip_gemm_dispatch = True  # a CPU build may pack the weight, and leave it empty
+    _swap(processor, _Head)
+
+
+def finish_after(module: Any, governed: Governed) -> None:
+    """Give the finished logits the rest of the rule's chain."""
+    if len(governed.chain) > 1:
+        module.register_forward_hook(
+            lambda _, __, logits: None if logits is None else governed.finished(logits)
+        )
