@@ -13,7 +13,7 @@ from fxprecision.audit import comparison, measurement, tallies, text, weightless
 from fxprecision.cli import app
 from tests.support.helpers import BF16, TinyMoE, exact, python, randn, router, tokens
 
-TINY = "tests.test_audit:tiny"
+TINY = "tests.audit.test_audit:tiny"
 
 
 def tiny():
@@ -155,7 +155,7 @@ def test_tune_follows_its_budget_and_never_overwrites(tmp_path):
 
 def test_tune_notices_an_fp32_weight_that_fits_bf16(tmp_path):
     path = tmp_path / "policy.yaml"
-    run("tune", "tests.test_audit:stored_wide", "--output", path, "--max-wrong-experts", 0)
+    run("tune", "tests.audit.test_audit:stored_wide", "--output", path, "--max-wrong-experts", 0)
     assert "fits bf16" in path.read_text()
     rules = fxprecision.Policy.load(path).rules
     assert {rule.role: rule.weight_dtype for rule in rules} == {

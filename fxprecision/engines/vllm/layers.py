@@ -80,14 +80,16 @@ class Governed:
         return reference.rounded(logits, list(self.chain[1:]))
 
 
-def _swap(layer: Any, mixin: type) -> None:
-    if not isinstance(layer, mixin):
-        layer.__class__ = _mixed(mixin, type(layer))
+def _swap(layer: Any, overrides: type) -> None:
+    if not hasattr(layer, "stock"):
+        layer.__class__ = _subclass(type(layer), overrides)
 
 
 @functools.cache
-def _mixed(mixin: type, base: type) -> type:
-    return type(base.__name__, (mixin, base), {"__module__": base.__module__, "stock": base})
+def _subclass(base: type, overrides: type) -> type:
+    """A subclass with the methods of `overrides`, in which `stock` is the class as it was."""
+    methods = {name: value for name, value in vars(overrides).items() if callable(value)}
+    return type(base.__name__, (base,), {**methods, "__module__": base.__module__, "stock": base})
 
 
 def gate_kernel(gate: Any, x: Tensor, bias: Tensor | None) -> Callable[[], Tensor] | None:
@@ -148,9 +150,9 @@ class _GateMethod:
     def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
         return _gate_logits(layer, x, bias)
 
-    def process_weights_after_loading(self, layer: Any) -> None:
+    def process_weights_after_loading(self: Any, layer: Any) -> None:
         if not layer.weight.is_cpu:  # a CPU build would pack the weight, and leave this one empty
-            super().process_weights_after_loading(layer)  # type: ignore[misc]
+            self.stock.process_weights_after_loading(self, layer)
 
 
 def govern_gate(gate: Any, governed: Governed) -> None:

@@ -1,0 +1,71 @@
+"""One real engine in a process of its own: `python -m tests.engines.vllm.engine OPTIONS_JSON`."""
+
+import json
+import sys
+
+PROMPT = list(range(5, 45))
+
+
+def take_the_gpus_compile_path():
+    """Piecewise compilation with its cache, and the MoE layer as one opaque op."""
+    import torch
+    from vllm.compilation.passes import pass_manager
+    from vllm.config import CompilationMode
+    from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
+    from vllm.platforms.cpu import CpuPlatform
+
+    update = CpuPlatform.check_and_update_config
+
+    def keep_the_mode(config):
+        update(config)
+        config.compilation_config.mode = CompilationMode.VLLM_COMPILE
+        for name in ("fuse_norm_quant", "fuse_act_quant", "fuse_attn_quant"):
+            setattr(config.compilation_config.pass_config, name, False)
+
+    ops = torch.ops.vllm
+    CpuPlatform.check_and_update_config = staticmethod(keep_the_mode)
+    MoERunner._select_forward = lambda self: (
+        ops.moe_forward if self._shared_experts is None else ops.moe_forward_shared
+    )
+    pass_manager.FixFunctionalizationPass.__call__ = lambda self, graph: None
+
+
+def main(options):
+    from vllm import LLM, SamplingParams
+
+    if options.pop("piecewise", False):
+        take_the_gpus_compile_path()
+    else:
+        options["enforce_eager"] = True
+    exec(options.pop("prelude", ""), {})
+    reloads = options.pop("reload", False)
+    llm = LLM(
+        skip_tokenizer_init=True,
+        max_model_len=128,
+        max_num_batched_tokens=128,
+        max_num_seqs=2,
+        kv_cache_memory_bytes=1 << 26,
+        enable_prefix_caching=False,
+        worker_extension_cls="tests.engines.vllm.probe.Probe",
+        **options,
+    )
+
+    def generated():
+        sampling = SamplingParams(temperature=0, max_tokens=3, logprobs=0, ignore_eos=True)
+        (output,) = llm.generate({"prompt_token_ids": PROMPT}, sampling, use_tqdm=False)[0].outputs
+        return [(t, step[t].logprob) for t, step in zip(output.token_ids, output.logprobs, strict=True)]
+
+    llm.collective_rpc("start_probe")
+    result = {"tokens": generated(), **llm.collective_rpc("probed")[0]}
+    if "fxprecision.engines.vllm.worker" in sys.modules:
+        result["report"] = llm.collective_rpc("fxprecision_report")[0]
+    if reloads:
+        llm.collective_rpc("negate_head")
+        result["negated"] = generated()
+        llm.collective_rpc("reload_weights")
+        result["reloaded"] = generated()
+    print("RESULT", json.dumps(result), flush=True)
+
+
+if __name__ == "__main__":
+    main(json.loads(sys.argv[1]))

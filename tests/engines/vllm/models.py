@@ -1,0 +1,49 @@
+"""Tiny checkpoints, and engines that run them."""
+
+import json
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from tests.support.helpers import python
+
+_COMMON = {"vocab_size": 512, "hidden_size": 128, "intermediate_size": 64, "num_hidden_layers": 2}
+_COMMON |= {"moe_intermediate_size": 64, "num_attention_heads": 2, "num_key_value_heads": 2}
+_COMMON |= {"num_experts_per_tok": 4, "max_position_embeddings": 256, "tie_word_embeddings": False}
+_GROUPED = {"n_routed_experts": 16, "n_group": 4, "topk_group": 2, "first_k_dense_replace": 0}
+_LATENT = {"kv_lora_rank": 32, "q_lora_rank": 32, "qk_nope_head_dim": 32, "qk_rope_head_dim": 32}
+CONFIGS = {
+    "qwen3_moe": {"num_experts": 16, "head_dim": 64},
+    "glm4_moe": {**_GROUPED, "head_dim": 64},
+    "deepseek_v3": {**_GROUPED, **_LATENT, "v_head_dim": 64, "topk_method": "noaux_tc", "scoring_func": "sigmoid"},
+}
+BIAS = 7 + torch.arange(16) * 0.001  # bf16 would make all of these 7
+
+
+@torch.no_grad()
+def checkpoint(name, folder):
+    torch.manual_seed(0)
+    config = AutoConfig.for_model(name, **_COMMON, **CONFIGS[name])
+    model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    for path, module in model.named_modules():
+        if path.endswith((".gate", "lm_head")):
+            module.weight.normal_(std=0.15)
+        if hasattr(module, "e_score_correction_bias"):
+            module.e_score_correction_bias = BIAS.clone()
+    model.save_pretrained(folder / name)
+    return str(folder / name)
+
+
+def engine(model, policy=None, env=None, check=True, **options):
+    """Return what the engine saw or, without `check`, all that it printed as it stopped."""
+    variables = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "OMP_NUM_THREADS": "1", **(env or {})}
+    variables |= {} if options.get("piecewise") else {"TORCHDYNAMO_DISABLE": "1"}
+    variables |= {"VLLM_MLA_DISABLE": "1"}  # this build has no latent attention of so small a size
+    if policy is not None:
+        options["additional_config"] = {"fxprecision": {"policy": policy, **options.pop("more", {})}}
+    text = json.dumps({"model": model, **options})
+    done = python("-m", "tests.engines.vllm.engine", text, env=variables, check=check)
+    if not check:
+        assert done.returncode != 0
+        return done.stdout + done.stderr
+    return {**json.loads(done.stdout.split("RESULT ")[1].splitlines()[0]), "log": done.stdout + done.stderr}
