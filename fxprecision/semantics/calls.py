@@ -17,10 +17,12 @@ def _words(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
+# They ask about a tensor, or about its gradient, and make no value from it.
 QUERIES = _words("""size dim shape dtype device ndim numel nelement stride is_floating_point len
     is_cuda is_cpu is_meta is_contiguous requires_grad layout sym_size data_ptr element_size
     is_nested is_sparse is_leaf grad_fn placements device_mesh get_device hash _base
-    sym_numel sym_stride storage_offset untyped_storage itemsize nbytes is_complex _version""")
+    sym_numel sym_stride storage_offset untyped_storage itemsize nbytes is_complex _version
+    backward grad register_hook retain_grad""")
 CASTS = _words("to type type_as float double half bfloat16 _to_copy convert_element_type")
 RESHAPES = _words("view reshape flatten unflatten squeeze unsqueeze view_as reshape_as")
 TRANSPOSES = _words("t T mT transpose permute swapaxes swapdims movedim moveaxis")

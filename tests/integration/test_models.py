@@ -129,10 +129,10 @@ def test_a_step_that_returns_only_the_loss_stores_no_logits(aten_graphs, op_call
     loss = compiled(
         lambda: model(input_ids=ids, labels=ids, use_cache=False).loss, fullgraph=True
     )()
-    assert (op_calls[0].tail, op_calls[-1].tail) == ("route", "stats")
+    assert [call.tail for call in op_calls[:2]] == ["route", "stats"]
     assert not any("fxprecision.linear" in str(node.target) for node in aten_graphs[0].nodes)
-    logits = exact(op_calls[-1].x, model.lm_head.weight).view(2, 12, -1) / 8
-    want = torch.nn.functional.cross_entropy(logits[:, :-1].flatten(0, 1), ids[:, 1:].flatten())
+    logits = exact(op_calls[1].x, model.lm_head.weight) / 8  # of the 22 tokens with a label
+    want = torch.nn.functional.cross_entropy(logits, ids[:, 1:].flatten())
     assert error(loss, want) < BOUND
     loss.backward()
     assert all(p.grad.dtype == p.dtype and p.grad.any() for p in model.parameters())
