@@ -1,4 +1,4 @@
-"""Figures on a real checkpoint: site errors when compiled, overheads, and the RL log-prob gap."""
+"""Figures on a real checkpoint: site errors when compiled, and overheads."""
 
 import argparse
 import contextlib
@@ -105,34 +105,8 @@ def overhead(loaded: loading.Loaded, ids: Tensor) -> None:
     print(f"decode step: {statistics.median(times['plain']) * 1e3:.0f} ms; with apply {ratio:.3f}x")
 
 
-def gap(loaded: loading.Loaded, ids: Tensor) -> None:
-    """Log-probs of the same tokens from cached decoding and from one full forward pass."""
-    model: Any = loaded.model
-    ids, prompt = ids[:, :160], 32
-    wide = {"compute_dtype": "float64", "output_dtype": "float64"}
-    exact = {"rules": [{"role": "router", **wide}, {"role": "lm_head", **wide}]}
-
-    def log_probs(logits: Tensor) -> Tensor:
-        return logits[0].double().log_softmax(-1).gather(1, ids[0, prompt + 1 :, None])
-
-    for name, policy in (
-        ("bf16", None),
-        ("reproducible", "reproducible"),
-        ("float64 sites", exact),
-    ):
-        with fxprecision.apply(model, policy=policy) if policy else contextlib.nullcontext():  # type: ignore[arg-type]
-            full = log_probs(model(input_ids=ids).logits[:, prompt:-1])
-            cache = model(input_ids=ids[:, :prompt]).past_key_values
-            each = [
-                model(input_ids=t, past_key_values=cache).logits
-                for t in ids[:, prompt:-1].split(1, 1)
-            ]
-        difference = (log_probs(torch.cat(each, 1)) - full).abs()
-        print(f"{name}: mean gap {difference.mean():.4f}, max {difference.max():.3f}", flush=True)
-
-
 MEASURES: dict[str, Callable[[loading.Loaded, Tensor], None]] = {
-    function.__name__: function for function in (compiled, generated, overhead, gap)
+    function.__name__: function for function in (compiled, generated, overhead)
 }
 
 

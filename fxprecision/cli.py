@@ -26,6 +26,7 @@ Trust = Annotated[bool, typer.Option("--trust-remote-code", help="Run the model'
 Json = Annotated[bool, typer.Option("--json", help="Print JSON, and nothing else, to stdout.")]
 Text = Annotated[Path | None, typer.Option(help="A text file, in place of the built-in sample.")]
 Tokens = Annotated[int, typer.Option(min=2, help="How many tokens of the text to use.")]
+Html = Annotated[Path | None, typer.Option(help="Also write a report to this file.")]
 _POLICY = "A preset or a policy file."
 
 
@@ -78,15 +79,35 @@ def compare(
     policy: Annotated[
         list[str] | None, typer.Option(help=f"{_POLICY} Repeat it; bf16 and accurate if left out.")
     ] = None,
-    html: Annotated[Path | None, typer.Option(help="Also write a report to this file.")] = None,
+    html: Html = None,
     as_json: Json = False,
+    layers: Annotated[bool, typer.Option("--layers", help="Print a row for each router.")] = False,
     dtype: Dtype = None,
     device: Device = None,
     trust_remote_code: Trust = False,
 ) -> None:
     """Measure each site under each policy, against float64."""
     source = (model, dtype, trust_remote_code, device)
-    _run(lambda c: c.compare(c.Model(*source), text, tokens, policy or [], html, as_json))
+    _run(lambda c: c.compare(c.Model(*source), text, tokens, policy or [], html, as_json, layers))
+
+
+@app.command()
+def gap(
+    model: Model,
+    text: Text = None,
+    tokens: Tokens = 512,
+    policy: Annotated[
+        list[str] | None, typer.Option(help=f"{_POLICY} Repeat it; accurate if left out.")
+    ] = None,
+    html: Html = None,
+    as_json: Json = False,
+    dtype: Dtype = None,
+    device: Device = None,
+    trust_remote_code: Trust = False,
+) -> None:
+    """Measure cached decoding against one forward pass, with and without routing replay."""
+    source = (model, dtype, trust_remote_code, device)
+    _run(lambda c: c.gap(c.Model(*source), text, tokens, policy or [], html, as_json))
 
 
 @app.command()

@@ -149,6 +149,17 @@ def in_nested_graph() -> bool:
     return _translator().output.current_tracer.parent is not None
 
 
+@constant
+def in_traced_function() -> bool:
+    """Whether Dynamo is tracing the forward or backward of an `autograd.Function`."""
+    tracer = _translator().output.current_tracer
+    while tracer is not None and "autograd.Function" not in str(tracer.description):
+        tracer = tracer.parent
+    return tracer is not None
+
+
+graph_break = torch._dynamo.graph_break
+
 _NOT_THE_USERS = tuple(os.path.dirname(file) + os.sep for file in (torch.__file__, __file__))
 
 

@@ -15,6 +15,7 @@ from tqdm import tqdm
 from fxprecision import torch_private
 from fxprecision.audit import bench as benching
 from fxprecision.audit import comparison, html_report, loading, text, tuner, weightless
+from fxprecision.audit.gap import Gap
 from fxprecision.audit.measurement import Measurement
 from fxprecision.audit.text import Batch
 from fxprecision.errors import InputError, PolicyError, suggest
@@ -86,6 +87,13 @@ def _check_writable(path: Path) -> None:
         raise InputError(f"cannot write {path}: it is a folder, or its folder does not exist")
 
 
+def _check_page(path: Path | None) -> None:
+    if path is not None:
+        _check_writable(path)
+        for module in ("matplotlib", "jinja2"):
+            loading.need(module, "report")
+
+
 def _load(model: Model, path: Path | None) -> loading.Loaded:
     if path is not None:
         text.check_readable(path)
@@ -107,12 +115,10 @@ def compare(
     policies: list[str],
     html: Path | None,
     as_json: bool,
+    layers: bool = False,
 ) -> tuple[str, int]:
     named = comparison.named(policies or comparison.DEFAULT_POLICIES)
-    if html is not None:
-        _check_writable(html)
-        for module in ("matplotlib", "jinja2"):
-            loading.need(module, "report")
+    _check_page(html)
     loaded = _load(model, path)
     measurement = Measurement(loaded.model, named, end_to_end=True)
     for batch in _with_progress(text.batches(loaded, path, tokens, _WINDOW), tokens, "comparing"):
@@ -124,6 +130,24 @@ def compare(
     result = comparison.summarise(measurement, model.name)
     if html is not None:
         html.write_text(html_report.render(result), encoding="utf-8", errors="replace")
+        _say(f"wrote {html}")
+    return result.to_json() if as_json else result.text(layers), 0
+
+
+def gap(
+    model: Model, path: Path | None, tokens: int, policies: list[str], html: Path | None, as_json: bool
+) -> tuple[str, int]:
+    named = comparison.named(policies or "accurate")
+    _check_page(html)
+    loaded = _load(model, path)
+    total = tokens * len(named)
+    with tqdm(total=total, desc="decoding", unit="token", file=sys.stderr, leave=False) as bar:
+        measured = Gap(loaded.model, named, bar.update)
+        for batch in text.batches(loaded, path, tokens, _WINDOW):
+            measured.add(batch)
+    result = measured.result(model.name)
+    if html is not None:
+        html.write_text(html_report.render_gap(result), encoding="utf-8", errors="replace")
         _say(f"wrote {html}")
     return result.to_json() if as_json else str(result), 0
 

@@ -12,7 +12,7 @@ from fxprecision.audit import text
 from fxprecision.audit.measurement import UNCHANGED, Measurement
 from fxprecision.audit.verdict import percent, verdict
 from fxprecision.frontends import recording
-from fxprecision.policy.model import Policy
+from fxprecision.policy.model import ROLES, Policy
 
 DEFAULT_POLICIES = ("bf16", "accurate")
 OCTAVES = (-8, 10)  # the range of the margin histogram, in powers of two
@@ -56,6 +56,10 @@ class Comparison:
             [name, *_logit_cells(d), "" if d["perplexity"] is None else f"{d['perplexity']:.4f}"]
             for name, d in data["end_to_end"].items()
         ]
+        whole = [
+            [name, _rate(d["other_experts"]), *_logit_cells(d)]
+            for name, d in data["whole_model"].items()
+        ]
         logit_header = ["changed greedy tokens", "KL", "log-prob error: mean / p99 / max"]
         tables = [
             (
@@ -74,13 +78,23 @@ class Comparison:
                 ["policy", *logit_header, "perplexity"],
                 drift,
             ),
+            (
+                "End to end, against the whole model in fp32",
+                ["policy", "other experts in any layer", *logit_header],
+                whole,
+            ),
         ]
         return [table for table in tables if table[2]]
 
     def __str__(self) -> str:
+        return self.text()
+
+    def text(self, layers: bool = False) -> str:
+        """The summary and the verdict and, with `layers`, the rows for each router."""
         parts = [
             f"{title}\n{tabulate(rows, header, disable_numparse=True)}"
             for title, header, rows in self.tables()
+            if layers or header[0] == "policy"
         ]
         size = f"{self.data['tokens']} tokens; brackets are 95% intervals."
         return "\n\n".join([*parts, "\n".join([size, *self.data["notes"]]), self.data["verdict"]])
@@ -110,7 +124,7 @@ def named(policies: Any) -> dict[str, Policy]:
         pairs = [(policy.name, policy) for policy in loaded]
     result = {UNCHANGED: Policy.load({"rules": []})}
     for i, (name, policy) in enumerate(pairs, 1):
-        result[f"{name} ({i})" if name in result or name == "float64" else name] = policy
+        result[f"{name} ({i})" if name in result or name in ("float64", *ROLES) else name] = policy
     return result
 
 
@@ -165,6 +179,13 @@ def summarise(measured: Measurement, model_name: str) -> Comparison:
         "summary": summary,
         "sites": sites,
         "end_to_end": {name: errors.summary() for name, errors in measured.drift.items()},
+        "whole_model": {
+            name: {**errors.summary(), "other_experts": rate.summary() if rate else None}
+            for name, errors in measured.whole.items()
+            if name in measured.policies
+            for rate in [measured.other_experts.get(name)]
+        },
+        "explained_by": {role: share.summary() for role, share in measured.shares.items()},
         "margin_in_bf16_steps": {
             "from_octave": OCTAVES[0],
             "counts": measured.margins_in_steps.by_octave(*OCTAVES),

@@ -9,11 +9,12 @@ import torch
 from torch import Tensor, nn
 
 from fxprecision import torch_private
+from fxprecision.audit import whole_model
 from fxprecision.audit.replay import Outcome, Replay, modules_of
-from fxprecision.audit.tallies import LogitErrors, Rate, Spread
+from fxprecision.audit.tallies import LogitErrors, Rate, Share, Spread
 from fxprecision.audit.text import Batch
 from fxprecision.binding import wrapper
-from fxprecision.errors import InputError
+from fxprecision.errors import InputError, first_line
 from fxprecision.frontends import placement, recording
 from fxprecision.passes.context import Found
 from fxprecision.policy.model import ROLES, Policy, rule_for
@@ -21,6 +22,7 @@ from fxprecision.policy.model import ROLES, Policy, rule_for
 UNCHANGED = "unchanged"
 _WIDE = dict.fromkeys(("compute_dtype", "output_dtype", "bias_dtype"), "float64")
 FLOAT64 = Policy.load({"rules": [{"role": role, **_WIDE} for role in ROLES]})
+EXACT_ROLE = {role: Policy.load({"rules": [{"role": role, **_WIDE}]}) for role in ROLES}
 _TIE = 2.0**-22  # of the score: closer than this, fp32 itself cannot tell two experts apart
 _EXAMPLES = 40  # kept for each policy
 
@@ -36,7 +38,8 @@ class SiteTally:
 class Measurement:
     """Each site gets the input that it has in the unchanged model, so its error is its own.
 
-    With `end_to_end`, the whole model also runs under each policy, against float64 sites.
+    With `end_to_end`, the whole model also runs under each policy, against float64 sites and
+    against the whole model in fp32.
     """
 
     def __init__(self, model: nn.Module, policies: dict[str, Policy], end_to_end: bool) -> None:
@@ -51,6 +54,9 @@ class Measurement:
         self.margins_in_steps = Spread()  # in units of bf16's spacing at the last chosen score
         self.any_layer: dict[str, Rate] = defaultdict(Rate)
         self.drift: dict[str, LogitErrors] = defaultdict(LogitErrors)
+        self.whole: dict[str, LogitErrors] = defaultdict(LogitErrors)
+        self.other_experts: dict[str, Rate] = defaultdict(Rate)
+        self.shares: dict[str, Share] = defaultdict(Share)  # of the KL, that an exact role removes
         self.examples: dict[str, list[dict[str, str]]] = defaultdict(list)
         self._modules: set[str] = set()
         self._bindings: dict[str, Any] = {}
@@ -105,7 +111,7 @@ class Measurement:
 
     def _prepare(self, batch: Batch) -> None:
         recorder, _ = recording.record(self.model, batch.inputs, FLOAT64)
-        for name, policy in {**self.policies, "float64": FLOAT64}.items():
+        for name, policy in {**self.policies, **EXACT_ROLE, "float64": FLOAT64}.items():
             context = recording.analysed(self.model, recorder, policy)
             self._bindings[name] = (
                 placement.plan(self.model, [(recorder, context)]) if self.end_to_end else []
@@ -160,28 +166,28 @@ class Measurement:
     def _add_drift(self, batch: Batch, unchanged: Any, labels: Tensor | None) -> None:
         widths = {f.site.shape[0] for f in self.found.values() if f.site.role == "lm_head"}
 
-        def logits_in(output: Any) -> Any:
-            leaves = torch_private.tree_leaves(getattr(output, "logits", output))
-            return next(
-                (
-                    t
-                    for t in leaves
-                    if isinstance(t, Tensor) and t.shape[-1:] and t.shape[-1] in widths
-                ),
-                None,
-            )
+        def run(name: str, wide: bool = False) -> whole_model.Run:
+            return whole_model.run(self.model, batch.inputs, self._bindings[name], widths, wide)
 
-        def run(name: str) -> Any:
-            with (
-                recording.rehearsal(self.model, batch.inputs) as (args, kwargs),
-                wrapper.installed(self.model, self._bindings[name]),
-                torch_private.stance_of_this_thread("force_eager"),
-            ):
-                return logits_in(self.model(*args, **kwargs))
-
-        if logits_in(unchanged) is None:
+        if whole_model.logits_in(unchanged, widths) is None:
             return
-        want = run("float64")
+        want = run("float64").logits
         self.drift["float64"].add(want, want, labels)
-        for name, policy in self.policies.items():
-            self.drift[name].add(run(name) if policy.rules else logits_in(unchanged), want, labels)
+        try:
+            wide = run(UNCHANGED, wide=True)
+        except (RuntimeError, TypeError) as error:  # the model's own kernels may take halves alone
+            wide, note = None, f"The whole model does not run in fp32: {first_line(error)}"
+            self.notes += [note] * (note not in self.notes)
+        roles = [role for role in ROLES if any(f.site.role == role for f in self.found.values())]
+        kl = {}
+        for name in (*self.policies, *roles * (wide is not None)):
+            got = run(name)
+            if name in self.policies:
+                self.drift[name].add(got.logits, want, labels)
+            if wide is not None:
+                self.whole[name].add(got.logits, wide.logits, labels)
+                kl[name] = self.whole[name].last_kl
+            if wide is not None and wide.ids is not None and got.ids is not None:
+                self.other_experts[name].add(whole_model.other_experts(got.ids, wide.ids).any(-1))
+        for role in roles * (wide is not None):
+            self.shares[role].add(kl[UNCHANGED] - kl[role], kl[UNCHANGED])

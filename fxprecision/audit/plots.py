@@ -4,6 +4,7 @@ import io
 from collections.abc import Callable
 from typing import Any
 
+from fxprecision.audit.gap import label
 from fxprecision.audit.loading import need
 
 _COLOURS = ("#6b7280", "#d95f02", "#1b7f5f", "#5e4fa2", "#b0306a", "#1f6fb2")
@@ -77,13 +78,36 @@ PLOTS: dict[str, Callable[[dict[str, Any], Any], bool]] = {
 }
 
 
-def draw(data: dict[str, Any]) -> dict[str, bytes]:
+def _kl_of_each(data: dict[str, Any], figure: Any) -> bool:
+    axes, rows = figure.subplots(), data["rows"][::-1]
+    colours = [_COLOURS[2 * row["replay"]] for row in rows]
+    bars = axes.barh([label(row) for row in rows], [row["kl"] for row in rows], color=colours)
+    axes.bar_label(bars, fmt="%.1e", padding=3)
+    axes.set(xlabel="KL from cached decoding to one forward pass")
+    return True
+
+
+def _disagreement(data: dict[str, Any], figure: Any) -> bool:
+    axes = figure.subplots()
+    for i, row in enumerate(row for row in data["rows"] if not row["replay"]):
+        rates = [100 * rate for rate in row["other_experts_by_layer"]]
+        axes.plot(rates, label=label(row), linewidth=1, **_style(i))
+    axes.set(xlabel="router, in the order run", ylabel="tokens with other experts (%)")
+    axes.xaxis.get_major_locator().set_params(integer=True)
+    figure.legend(loc="outside upper center", ncols=4, frameon=False)
+    return bool(data["routers"])
+
+
+GAP_PLOTS = {"The gap": _kl_of_each, "Disagreement on experts by layer": _disagreement}
+
+
+def draw(data: dict[str, Any], plots: dict[str, Any] = PLOTS) -> dict[str, bytes]:
     """Return, by title, an SVG of each plot that has something to show."""
     matplotlib, figures = need("matplotlib", "report"), need("matplotlib.figure", "report")
     settings = {"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False}
     drawn = {}
     with matplotlib.rc_context(settings):
-        for title, plot in PLOTS.items():
+        for title, plot in plots.items():
             figure, file = figures.Figure(figsize=(8, 3.4), layout="constrained"), io.BytesIO()
             if plot(data, figure):
                 for axes in figure.axes:

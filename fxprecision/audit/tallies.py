@@ -30,6 +30,27 @@ class Rate:
         return {"count": self.count, "total": self.total, "rate": rate, "interval": interval}
 
 
+class Share:
+    """One sum over tokens as a share of another."""
+
+    def __init__(self) -> None:
+        self._moments = torch.zeros(3, 3, dtype=torch.float64)  # of 1, the part and the whole
+
+    def add(self, part: Tensor, whole: Tensor) -> None:
+        rows = torch.stack([torch.ones_like(part), part, whole]).double().cpu()
+        self._moments += rows @ rows.T
+
+    def summary(self) -> dict[str, Any]:
+        """The share with its 95% interval, by the delta method."""
+        (n, part, whole), (_, parts, both), (*_, wholes) = self._moments.tolist()
+        if whole <= 0:
+            return {"share": 0.0, "interval": [0.0, 0.0]}
+        share = part / whole
+        variance = max(0.0, parts - 2 * share * both + share**2 * wholes) * n / max(1, n - 1)
+        spread = 1.96 * math.sqrt(variance) / whole
+        return {"share": share, "interval": [share - spread, share + spread]}
+
+
 class Spread:
     """Non-negative values: their exact mean and maximum, and quantiles to within 2.2%."""
 
@@ -68,6 +89,7 @@ class LogitErrors:
     error: Spread = field(default_factory=Spread)
     surprise: float = 0.0
     labelled: int = 0
+    last_kl: Tensor = field(default_factory=lambda: torch.empty(0))  # of each row last added
 
     def add(self, logits: Tensor, reference: Tensor, labels: Tensor | None) -> Tensor:
         """Return which rows change their greedy token. A label below 0 is unknown.
@@ -78,14 +100,15 @@ class LogitErrors:
         if labels is None or len(labels) != len(logits):
             labels = torch.full((len(logits),), -1, device=logits.device)
         flags, rows = torch.empty_like(labels, dtype=torch.bool), max(1, _BLOCK // logits.shape[1])
-        for got, want, label, changed in zip(
-            *(t.split(rows) for t in (logits, reference, labels, flags)), strict=True
+        self.last_kl = torch.empty_like(labels, dtype=torch.float64)
+        for got, want, label, changed, kl in zip(
+            *(t.split(rows) for t in (logits, reference, labels, flags, self.last_kl)), strict=True
         ):
             got, want = got.double().log_softmax(-1), want.double().log_softmax(-1)
             top, greedy = want.max(-1)
             changed.copy_(want.gather(1, got.argmax(-1, keepdim=True))[:, 0] < top)
             gap = (want - got).where(want > -math.inf, 0.0)
-            self.kl.add((want.exp() * gap).sum(-1).clamp(min=0))
+            self.kl.add(kl.copy_((want.exp() * gap).sum(-1).clamp(min=0)))
             known = (label >= 0) & (label < got.shape[1])
             column = label.where(known, greedy)[:, None]
             self.error.add(gap.gather(1, column).abs())

@@ -56,6 +56,8 @@ class Scope(TorchFunctionMode, Region):
         if torch.compiler.is_compiling():
             if torch_private.is_checkpoint(func):
                 return self._checkpoint(func, args, kwargs)
+            if torch_private.in_traced_function() and self._concerns((*args, *kwargs.values())):
+                torch_private.graph_break()  # in there Dynamo cannot keep the scope's memory
             return self._decide(func, args, kwargs, None)
         name, memory = calls.name_of(func), self.memory
         if name in calls.QUERIES:
@@ -76,6 +78,9 @@ class Scope(TorchFunctionMode, Region):
         result = shortcuts.take(shortcut, func, args, kwargs)
         memory.mark(result, shortcut.tag)
         return result
+
+    def _concerns(self, values: tuple[Any, ...]) -> bool:
+        return any(self.tag(v) is not None or self.operands.origin(v) is not None for v in values)
 
     def _may_matter(self, name: str, args: Any, kwargs: Any) -> bool:
         """Whether a call needs a closer look, while no tensor of a site's is alive."""

@@ -20,6 +20,11 @@ from fxprecision.policy.source import Located, read_dict, read_file
 
 FORMAT_VERSION = 1
 ROLES = ("router", "lm_head")
+# A later field counts only away from its default, so that stored fingerprints stay true.
+_ALWAYS_HASHED = (
+    *("role", "targets", "ignore", "weight_dtype", "compute_dtype", "output_dtype"),
+    *("bias_dtype", "grad_dtype", "batch_invariant"),
+)
 _PRESETS = Path(__file__).with_name("presets")
 
 PolicySource: TypeAlias = "Policy | str | os.PathLike[str] | Mapping[str, Any]"
@@ -85,6 +90,10 @@ class Policy:
     def fingerprint(self) -> str:
         """A digest of the meaning: layout, comments, spelling and stated defaults do not count."""
         meaning = self.to_dict()
+        for rule, stated in zip(self.rules, meaning["rules"], strict=True):
+            for each in dataclasses.fields(rule):
+                if each.name not in _ALWAYS_HASHED and getattr(rule, each.name) == each.default:
+                    stated.pop(each.name, None)
         meaning["rules"].sort(key=lambda rule: rule["role"])  # order counts only within a role
         meaning["contracts"].sort(key=lambda contract: contract["op"])
         return hashlib.sha256(json.dumps(meaning, sort_keys=True).encode()).hexdigest()[:16]

@@ -1,4 +1,4 @@
-"""`compare`, and the four commands."""
+"""`compare`, and the commands that read a policy."""
 
 import gc
 import json
@@ -77,7 +77,9 @@ def test_compare_agrees_with_a_direct_float64_computation():
     perplexity = (-got.gather(-1, labels)[:, :-1].mean()).exp().item()
     assert data["end_to_end"]["unchanged"]["perplexity"] == pytest.approx(perplexity)
     assert data["summary"]["accurate"]["head"]["log_prob_error"]["max"] < 1e-5
-    assert "The routers need fp32" in str(result)
+    assert "Under accurate that falls to none" in str(result)
+    assert "layers.0.gate" not in str(result)
+    assert "layers.0.gate" in result.text(layers=True)
     assert model(ids).dtype == BF16
 
 

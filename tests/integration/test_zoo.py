@@ -166,3 +166,43 @@ def test_values_and_dtypes(name, route, op_calls):
         handle.remove()
     for record in routed.copy() if name not in DEEP_ROUTERS else ():
         check_router(*record)
+    if truth["lm_head"]:
+        check_head(model, inputs, logits, op_calls[-1].x)
+
+
+def check_head(model, inputs, logits, x):
+    """Compare with what the model's own code makes of its head's product in float64."""
+    head = model.get_output_embeddings()
+    hook = head.register_forward_hook(lambda *_: exact(x, head.weight, head.bias).view(*logits.shape[:-1], -1))
+    assert error(logits, model(**inputs).logits) < BOUND
+    hook.remove()
+
+
+@pytest.mark.parametrize("name", some(("granitemoe", "gemma2", "deepseek_v3")))
+def test_a_training_step_raises_no_false_alarm(name):
+    model, inputs = zoo.build(name)
+    fxprecision.apply(model, kwargs=inputs)
+    assert all(site.status == "applied" for site in fxprecision.verify(model, kwargs=inputs).sites)
+    with fxprecision.watch(model.train()):
+        model(**inputs, use_cache=False).logits.float().logsumexp(-1).mean().backward()
+    assert model.get_output_embeddings().weight.grad.any()
+
+
+@pytest.mark.parametrize("name", [p for p in some(FAMILIES) if p.values[0] in zoo.MOE])
+def test_routing_replays(name):
+    model, inputs = zoo.build(name)
+    sites = fxprecision.apply(model, kwargs=inputs).report.sites
+    want = model(**inputs).logits
+    with fxprecision.record_routing(model) as routing:
+        assert torch.equal(model(**inputs).logits, want)
+    with fxprecision.replay_routing(model, routing.ids):
+        assert torch.equal(model(**inputs).logits, want)
+    experts = min(site.shape[0] for site in sites if site.weight in routing.routers)
+    given = (routing.ids + 3) % experts
+    with fxprecision.replay_routing(model, given), fxprecision.record_routing(model) as used:
+        got = model(**inputs).logits
+    assert torch.equal(used.ids, given)
+    assert got.isfinite().all()
+    assert not torch.equal(got, want)
+    got.square().mean().backward()
+    assert all(model.get_parameter(weight).grad.any() for weight in routing.routers)

@@ -63,6 +63,10 @@ def fsdp(mesh):
         assert {s.shape for s in seen if '"grad"' not in s.spec} == {(8, 32), (96, 32)}
         assert {p.dtype for p in ready.parameters()} == {FP32}
         fxprecision.verify(ready, (tokens(), tokens()))
+    ids, given = tokens(), (torch.rand(2, 8, 1, 8).topk(2).indices + dist.get_rank()) % 8
+    with fxprecision.replay_routing(bound, given), fxprecision.record_routing(bound) as routing:
+        bound(ids, ids).backward()
+    assert torch.equal(routing.ids, given)
 
 
 def tensor_parallel(mesh):

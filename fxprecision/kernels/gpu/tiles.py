@@ -220,7 +220,8 @@ def _warps(problem: Problem, m: int, n: int, k: int, weight_first: bool, card: C
     ):
         if terms > 1 or converted or not problem.on_tensor_cores():
             words += rows * k * (terms + 1) // 2
-    words += n * k * problem.has("x_low")  # its two loops each keep their addresses
+    if problem.has("x_low"):  # its two loops each keep their addresses
+        words += n * k if hopper and m == 128 else (m + n) * k
     budget = 160 if hopper else 128
     if not problem.on_tensor_cores():
         budget = 40

@@ -1,0 +1,184 @@
+"""`gap`: how far cached decoding, as a sampler runs it, lies from a trainer's one forward pass."""
+
+import contextlib
+import inspect
+import json
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from tabulate import tabulate
+from torch import Tensor
+
+from fxprecision.audit import whole_model
+from fxprecision.audit.tallies import LogitErrors, Rate
+from fxprecision.audit.text import Batch
+from fxprecision.audit.verdict import percent
+from fxprecision.errors import InputError
+from fxprecision.frontends import placement, recording
+from fxprecision.frontends.routing_replay import record_routing, replay_routing
+from fxprecision.policy.model import Policy
+
+CLIP = 0.2  # PPO's usual range for the importance ratio
+
+
+@dataclass
+class _Tally:
+    logits: LogitErrors = field(default_factory=LogitErrors)
+    log_ratios: list[Tensor] = field(default_factory=list)
+    any_layer: Rate = field(default_factory=Rate)
+    by_layer: dict[int, Rate] = field(default_factory=lambda: defaultdict(Rate))
+
+    def add(self, trainer: whole_model.Run, sampler: whole_model.Run, labels: Tensor) -> None:
+        self.logits.add(trainer.logits, sampler.logits, labels.flatten())
+        ours, theirs = (_log_probs(run.logits, labels) for run in (trainer, sampler))
+        self.log_ratios.append((ours - theirs).cpu())
+        if trainer.ids is not None and sampler.ids is not None:
+            differs = whole_model.other_experts(trainer.ids, sampler.ids)
+            self.any_layer.add(differs.any(-1))
+            for layer, flags in enumerate(differs.unbind(1)):
+                self.by_layer[layer].add(flags)
+
+    def summary(self) -> dict[str, Any]:
+        errors, ratios = self.logits.summary(), torch.cat(self.log_ratios).exp()
+        tails = ratios.quantile(ratios.new_tensor([0, 0.01, 0.99, 1])).tolist()
+        return {
+            "log_prob_gap": errors["log_prob_error"],
+            "kl": errors["kl"],
+            "importance_ratio": {
+                **dict(zip(("min", "p1", "p99", "max"), tails, strict=True)),
+                "clipped": float(((ratios - 1).abs() > CLIP).double().mean()),
+            },
+            "other_experts": self.any_layer.summary() if self.by_layer else None,
+            "other_experts_by_layer": [rate.summary()["rate"] for rate in self.by_layer.values()],
+        }
+
+
+def _log_probs(logits: Tensor, labels: Tensor) -> Tensor:
+    rows = zip(logits.flatten(0, 1).split(16), labels.reshape(-1, 1).split(16), strict=True)
+    return torch.cat([row.double().log_softmax(-1).gather(1, label)[:, 0] for row, label in rows])
+
+
+class Gap:
+    """Both sides read the same text, so they score the same tokens in the same context."""
+
+    def __init__(self, model: Any, policies: dict[str, Policy], step: Callable[[int], Any]) -> None:
+        cached = "past_key_values" in inspect.signature(model.forward).parameters
+        if not cached or getattr(getattr(model, "config", None), "is_encoder_decoder", False):
+            raise InputError("gap needs a decoder-only model that takes past_key_values")
+        self.model, self.policies, self._step = model, policies, step
+        self.tokens, self.routers, self.notes = 0, list[str](), list[str]()
+        self._tallies: dict[tuple[str, bool], _Tally] = defaultdict(_Tally)
+        self._bindings: dict[str, Any] = {}
+
+    @torch.no_grad()
+    def add(self, batch: Batch) -> None:
+        if batch.ids is None:
+            raise InputError("gap needs token ids; pass --text, or have the factory return some")
+        if batch.ids.shape[1] < 2:
+            return
+        ids, labels = batch.ids[:, :-1], batch.ids[:, 1:]
+        for name in self.policies:
+            with whole_model.eagerly_under(self.model, self._planned(name, ids)):
+                sampler = self._recorded(lambda: self._decoded(ids))
+                for replays in (False, True)[: 1 + (sampler.ids is not None)]:
+                    steered = replay_routing(self.model, sampler.ids)
+                    with steered if replays else contextlib.nullcontext():
+                        trainer = self._recorded(lambda: self.model(ids, use_cache=False).logits)
+                    self._tallies[name, replays].add(trainer, sampler, labels)
+        self.tokens += labels.numel()
+
+    def _planned(self, name: str, ids: Tensor) -> Any:
+        if name not in self._bindings:
+            policy, inputs = self.policies[name], ((ids[:, :8],), {"use_cache": False})
+            recorder, _ = recording.record(self.model, inputs, policy)
+            context = recording.analysed(self.model, recorder, policy)
+            self._bindings[name] = placement.plan(self.model, [(recorder, context)])
+            self.notes += [f"Under {name}: {warning}." for warning in context.warnings]
+        return self._bindings[name]
+
+    def _recorded(self, logits_of: Callable[[], Tensor]) -> whole_model.Run:
+        with contextlib.ExitStack() as stack:
+            try:
+                routing = stack.enter_context(record_routing(self.model))
+            except ValueError as error:
+                if (note := f"No replay: {error}.") not in self.notes:
+                    self.notes.append(note)
+                return whole_model.Run(logits_of(), None)
+            self.routers = routing.routers
+            return whole_model.Run(logits_of(), routing.ids)
+
+    def _decoded(self, ids: Tensor) -> Tensor:
+        cache, logits = None, []
+        for token in ids.split(1, 1):
+            output = self.model(token, past_key_values=cache, use_cache=True)
+            cache = output.past_key_values
+            logits.append(output.logits)
+            self._step(len(token))
+        return torch.cat(logits, 1)
+
+    def result(self, model_name: str) -> "GapReport":
+        if not self.tokens:
+            raise InputError("gap needs at least two tokens of text")
+        rows = [
+            {"policy": name, "fingerprint": self.policies[name].fingerprint, "replay": replays}
+            | tally.summary()
+            for (name, replays), tally in self._tallies.items()
+        ]
+        head = {"model": model_name, "tokens": self.tokens, "routers": self.routers}
+        return GapReport({**head, "rows": rows, "notes": self.notes})
+
+
+def label(row: dict[str, Any]) -> str:
+    return row["policy"] + " + replay" * row["replay"]
+
+
+@dataclass
+class GapReport:
+    data: dict[str, Any]
+
+    def to_json(self) -> str:
+        return json.dumps(self.data, indent=1)
+
+    def verdict(self) -> str:
+        own, best = self.data["rows"][0], min(self.data["rows"], key=lambda row: row["kl"])
+        if best is own:
+            return "Verdict: nothing here lowers the KL of the unchanged model."
+        cut = f"{own['kl'] / best['kl']:.1f} times below the unchanged model's" if best["kl"] else "0"
+        return f"Verdict: with {label(best)}, the KL is {cut}."
+
+    def tables(self) -> list[tuple[str, list[str], list[list[str]]]]:
+        rows = self.data["rows"]
+        summary = [
+            [
+                label(row),
+                f"{row['log_prob_gap']['mean']:.1e} / {row['log_prob_gap']['p99']:.1e}",
+                f"{row['kl']:.1e}",
+                " / ".join(f"{row['importance_ratio'][k]:.3f}" for k in ("min", "p1", "p99", "max")),
+                percent(row["importance_ratio"]["clipped"]),
+                percent(row["other_experts"]["rate"]) if row["other_experts"] else "",
+            ]
+            for row in rows
+        ]
+        header = ["policy", "log-prob gap: mean / p99", "KL", "ratio: min / p1 / p99 / max"]
+        header += [f"beyond 1 ± {CLIP}", "other experts"]
+        free = [row for row in rows if not row["replay"] and row["other_experts"]]
+        layers = [
+            [name, *(percent(row["other_experts_by_layer"][i]) for row in free)]
+            for i, name in enumerate(self.data["routers"])
+        ]
+        tables = [
+            ("One forward pass against cached decoding", header, summary),
+            ("Tokens with other experts, without replay", ["router", *map(label, free)], layers),
+        ]
+        return [table for table in tables if table[2]]
+
+    def __str__(self) -> str:
+        parts = [
+            f"{title}\n{tabulate(rows, header, disable_numparse=True)}"
+            for title, header, rows in self.tables()[::-1]
+        ]
+        ending = [f"{self.data['tokens']} tokens.", *self.data["notes"], self.verdict()]
+        return "\n\n".join([*parts, "\n".join(ending)])

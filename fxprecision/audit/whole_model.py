@@ -1,0 +1,81 @@
+"""Running a whole model under a policy or in fp32, and noting its logits and experts."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from fxprecision import torch_private
+from fxprecision.binding import wrapper
+from fxprecision.frontends import recording
+from fxprecision.frontends.routing_replay import record_routing
+from fxprecision.ir import dtypes
+
+
+class Run(NamedTuple):
+    logits: Any
+    ids: Tensor | None  # as `record_routing` gives them, where it can
+
+
+class InFloat32(torch_private.TorchDispatchMode):
+    """Run a half model in fp32. Each op widens what it reads, so no fp32 copy outlives it."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func.is_view:
+            return func(*args, **kwargs)
+        if func is torch.ops.aten.embedding.default:  # it reads a few rows of a large table
+            return _widened(func(*args, **kwargs))
+        kept = int(func.overloadpacket.__name__.endswith("_"))  # what it writes to
+        rest, kwargs = torch_private.tree_map(_widened, (args[kept:], kwargs))
+        return func(*args[:kept], *rest, **kwargs)
+
+
+def _widened(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return value.float() if value.dtype in dtypes.HALVES else value
+    return torch.float32 if isinstance(value, torch.dtype) and value in dtypes.HALVES else value
+
+
+@contextlib.contextmanager
+def eagerly_under(model: nn.Module, planned: wrapper.Planned) -> Iterator[None]:
+    with wrapper.installed(model, planned), torch_private.stance_of_this_thread("force_eager"):
+        yield
+
+
+def logits_in(output: Any, widths: set[int]) -> Any:
+    leaves = torch_private.tree_leaves(getattr(output, "logits", output))
+    tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor) and leaf.dim()]
+    return next((tensor for tensor in tensors if tensor.shape[-1] in widths), None)
+
+
+def run(
+    model: nn.Module,
+    inputs: recording.Inputs,
+    planned: wrapper.Planned,
+    widths: set[int],
+    wide: bool = False,
+) -> Run:
+    """`widths` are the sizes of the model's heads."""
+
+    def attempt(records: bool) -> Run:
+        with (
+            recording.rehearsal(model, inputs) as (args, kwargs),
+            eagerly_under(model, planned),
+            record_routing(model) if records else contextlib.nullcontext() as routing,
+            InFloat32() if wide else contextlib.nullcontext(),
+        ):
+            logits = logits_in(model(*args, **kwargs), widths)
+        return Run(logits, None if routing is None else routing.ids)
+
+    try:
+        return attempt(records=True)
+    except ValueError:  # it has no routers, or their choices do not make one tensor
+        return attempt(records=False)
+
+
+def other_experts(ids: Tensor, reference: Tensor) -> Tensor:
+    """Return, as [tokens, routers], where two recordings choose different sets."""
+    return (ids.sort().values != reference.sort().values).any(-1).flatten(0, 1)

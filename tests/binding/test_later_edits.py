@@ -1,0 +1,70 @@
+"""A bound model that is changed, run another way, or dropped."""
+
+import gc
+import weakref
+
+import pytest
+import torch
+
+import fxprecision
+from fxprecision.errors import CoverageError, PrecisionWarning
+from tests.support.helpers import BF16, FP32, TinyMoE, tokens
+
+
+def bound():
+    model, ids = TinyMoE(layers=1), tokens()
+    fxprecision.apply(model, (ids,))
+    return model, ids
+
+
+def test_a_dropped_model_is_freed_without_the_collector():
+    model, ids = bound()
+    model(ids, ids).backward()
+    gc.collect()
+    weight = weakref.ref(model.lm_head.weight)
+    gc.disable()
+    try:
+        del model
+        assert weight() is None
+    finally:
+        gc.enable()
+
+
+def test_a_head_that_is_replaced_by_a_quantised_one_warns():
+    model, ids = bound()
+    torch.ao.quantization.quantize_dynamic(model.float(), {"lm_head"}, inplace=True)
+    with pytest.warns(PrecisionWarning, match="lm_head"):
+        assert model(ids).isfinite().all()
+
+
+@torch.no_grad()
+def test_offloading_keeps_the_policy():
+    accelerate = pytest.importorskip("accelerate")
+    model, ids = bound()
+    want = model(ids)
+    accelerate.cpu_offload(model, execution_device=torch.device("cpu"))
+    assert torch.equal(model(ids), want)
+    assert len(fxprecision.verify(model, (ids,)).sites) == 2
+
+
+def test_watch_names_a_product_outside_the_model_and_changes_nothing():
+    model, ids = bound()
+    want = model(ids)
+    with pytest.raises(CoverageError, match=r"(?s)lm_head\.weight.*test_later_edits\.py"):
+        with fxprecision.watch(model):
+            got, own = model(ids), model.hidden(ids) @ model.lm_head.weight[:40].T
+    assert torch.equal(got, want)
+    assert (got.dtype, own.dtype) == (FP32, BF16)
+    with fxprecision.watch(model):
+        model.hidden(ids).double() @ model.lm_head.weight.double().T
+
+
+def test_the_backend_alone_warns_of_an_eager_prefill():
+    transformers = pytest.importorskip("transformers", minversion="5.27")
+    from tests.support import zoo
+
+    model, inputs = zoo.build("llama", num_hidden_layers=1)
+    config = transformers.CompileConfig(backend="fxprecision", mode=None)
+    config._compile_all_devices = True
+    with pytest.warns(PrecisionWarning, match="apply"):
+        model.generate(**inputs, max_new_tokens=2, cache_implementation="static", compile_config=config)

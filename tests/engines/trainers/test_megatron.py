@@ -1,0 +1,54 @@
+"""Megatron-Core's `TopKRouter`, which multiplies inside an `autograd.Function`."""
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import fxprecision
+from tests.support.helpers import BF16, error, exact, randn
+
+pytest.importorskip("megatron.core")
+from megatron.core import parallel_state
+from megatron.core.transformer.moe import moe_utils
+from megatron.core.transformer.moe.router import TopKRouter
+from megatron.core.transformer.moe.router_replay import RouterReplay, RouterReplayAction
+from megatron.core.transformer.transformer_config import TransformerConfig
+
+
+@pytest.fixture
+def one_rank(monkeypatch, tmp_path):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    monkeypatch.setattr(moe_utils, "te_general_gemm", None, raising=False)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: "cpu")
+    dist.init_process_group("gloo", f"file://{tmp_path}/store", world_size=1, rank=0)
+    parallel_state.initialize_model_parallel()
+    yield
+    RouterReplay.global_router_replay_instances.clear()
+    parallel_state.destroy_model_parallel()
+    dist.destroy_process_group()
+
+
+@pytest.mark.parametrize("replays", [False, True])
+def test_the_router_trains_under_the_policy(one_rank, replays):
+    config = TransformerConfig(
+        num_layers=1, hidden_size=128, num_attention_heads=2, num_moe_experts=64, moe_router_topk=4,
+        params_dtype=BF16, add_bias_linear=False, moe_enable_routing_replay=replays,
+    )  # fmt: skip
+    router = TopKRouter(config, moe_utils.get_default_pg_collection())
+    router.set_layer_number(1)
+    x, seed = randn(256, 1, 128), randn(256, 64)
+    weight = router.weight.detach().double().requires_grad_()
+    logits = exact(x[:, 0], weight)
+    ids = torch.rand(256, 64).topk(4).indices if replays else logits.topk(4).indices
+    if replays:
+        RouterReplay.set_replay_data([ids])
+        RouterReplay.set_global_router_replay_action(RouterReplayAction.REPLAY_FORWARD)
+    fxprecision.apply(router, (x,))
+    with fxprecision.watch(router):
+        weights, chosen = router(x)
+        (weights * seed).sum().backward()
+    want = torch.zeros_like(logits).scatter(1, ids, logits.gather(1, ids).softmax(-1))
+    (want * seed).sum().backward()
+    assert torch.equal(chosen, want > 0)
+    assert error(weights, want.to(weights.dtype)) < 1e-3
+    assert error(router.weight.grad, weight.grad) < 6e-3

@@ -1,0 +1,84 @@
+"""Tiny models in the real engine, eager and on the path that a GPU compiles by."""
+
+import pytest
+
+from tests.engines.vllm.models import BIAS, checkpoint, engine
+from tests.support.helpers import BOUND, policy
+
+GATES = [f"model.layers.{i}.mlp.gate.weight" for i in range(2)]
+
+
+@pytest.fixture(scope="module")
+def qwen(tmp_path_factory):
+    return checkpoint("qwen3_moe", tmp_path_factory.mktemp("models"))
+
+
+def holds(seen, weights):
+    assert sorted(seen["errors"]) == sorted(weights)
+    assert max(seen["errors"].values()) < BOUND
+    assert seen["wrong"] == 0 < seen["choices"]
+    assert seen["report"]["fingerprint"] in seen["log"]
+
+
+@pytest.mark.parametrize("piecewise", [False, True])
+@pytest.mark.parametrize(("name", "preset"), [("glm4_moe", "glm-4.5"), ("deepseek_v3", "nemotron-h")])
+def test_a_preset_holds_and_the_bias_is_never_rounded(name, preset, piecewise, tmp_path):
+    env = {"FXPRECISION_POLICY": preset, "VLLM_CACHE_ROOT": str(tmp_path)}
+    seen = engine(checkpoint(name, tmp_path), env=env, piecewise=piecewise)
+    holds(seen, GATES)
+    assert seen["biases"] == [["torch.float32", BIAS.tolist()]] * 2
+
+
+def test_reloaded_weights_are_used_at_once(qwen):
+    seen = engine(qwen, "accurate", reload=True)
+    holds(seen, [*GATES, "lm_head.weight"])
+    assert seen["head"][0] == "torch.float32"
+    assert seen["negated"] != seen["tokens"] == seen["reloaded"]
+
+
+def test_a_warm_cache_does_not_cancel_a_policy(qwen, tmp_path):
+    options = {"env": {"VLLM_CACHE_ROOT": str(tmp_path)}, "piecewise": True}
+    assert engine(qwen, **options)["errors"] == {}
+    one = engine(qwen, policy(targets=["model.layers.1.*"]), **options)
+    holds(one, GATES[1:])
+    assert list(one["logits dtypes"].values()) == ["torch.bfloat16", "torch.float32"]
+    assert one["head is bf16"]
+    for _ in ("compiled", "from the cache"):
+        holds(engine(qwen, "accurate", **options), [*GATES, "lm_head.weight"])
+
+
+def test_with_no_policy_the_bits_are_stock_vllms(qwen):
+    loaded = engine(qwen)
+    assert "report" not in loaded
+    assert loaded["tokens"] == engine(qwen, env={"VLLM_PLUGINS": ""})["tokens"]
+
+
+def test_the_native_head_is_rounded_and_then_widened(qwen):
+    seen = engine(qwen, "native-lm-head")
+    assert (seen["head"][0], seen["head is bf16"]) == ("torch.float32", True)
+
+
+_MODEL = "import vllm.model_executor.models.qwen3_moe as m, torch\n"
+_PLAIN_GATE = """
+from vllm.model_executor.layers.linear import ReplicatedLinear
+m.GateLinear = lambda i, o, prefix, **_: ReplicatedLinear(i, o, bias=False, prefix=prefix)
+"""
+_OWN_HEAD = "m.Qwen3MoeForCausalLM.compute_logits = lambda s, x: x @ s.lm_head.weight.T"
+_MOVED = "from vllm.model_executor.layers.logits_processor import LogitsProcessor as P\nP._apply_head = lambda self, x: x"
+_CONTRACT = {"op": "aten::addmv", "arguments": {"vec": "float32"}}
+STOPS = {
+    "unknown": (policy(compute_dtype="float33"), ""),
+    "model.layers.9": (policy(targets=["model.layers.9.*"]), ""),
+    "0.33 or later": ("accurate", "import vllm; vllm.__version__ = '0.30.1'"),
+    "_apply_head has changed": ("accurate", _MOVED),
+    "no GateLinear": ("accurate", _MODEL + _PLAIN_GATE),
+    "lm_head.weight ran outside": ("accurate", _MODEL + _OWN_HEAD),
+    "cannot hold": ({**policy(), "contracts": [_CONTRACT]}, ""),
+}
+
+
+@pytest.mark.parametrize("cause", STOPS)
+def test_the_engine_stops_and_names_the_cause(qwen, cause):
+    given, prelude = STOPS[cause]
+    printed = engine(qwen, given, prelude=prelude, check=False)
+    assert cause in printed.split("Traceback")[-1], printed[-3000:]

@@ -1,0 +1,129 @@
+"""`record_routing` and `replay_routing`."""
+
+import pytest
+import torch
+
+import fxprecision
+from fxprecision import record_routing, replay_routing
+from tests.support.helpers import TinyMoE, error, exact, randn, router, tokens
+
+
+def bound(**options):
+    model, ids = TinyMoE(**options), tokens()
+    fxprecision.apply(model, (ids,))
+    return model, ids
+
+
+def recorded(model, *args, call=None, **kwargs):
+    with record_routing(model) as routing:
+        output = (call or model)(*args, **kwargs)
+    return output, routing.ids
+
+
+def test_mixing_weights_come_from_the_live_logits():
+    def forward(m, x):
+        return m.gate(x).float().softmax(-1).topk(2)
+
+    model, x = router(randn(8, 32), forward), randn(6, 32)
+    fxprecision.apply(model, (x,))
+    given = torch.rand(6, 8).topk(2).indices
+    with replay_routing(model, given[:, None].to(torch.uint8).numpy()):
+        weights, ids = model(x)
+    assert torch.equal(ids, given)
+    assert error(weights, exact(x, model.gate.weight).softmax(-1).gather(1, given)) < 2e-6
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", "fxprecision"])
+def test_new_ids_compile_nothing_anew(backend):
+    model, ids = bound()
+    own = recorded(model, ids)[1]
+    fast = torch.compile(model, backend=backend, fullgraph=True)
+    for shift in range(3):
+        given = (own + shift) % 8
+        with replay_routing(model, given):
+            want = model(ids)
+        with (
+            torch.compiler.set_stance("fail_on_recompile" if shift else "default"),
+            replay_routing(model, given),
+        ):
+            got, used = recorded(model, ids, call=fast)
+        assert torch.equal(used, given)
+        assert error(got, want) < 0.02
+
+
+def test_a_token_with_no_ids_chooses_for_itself():
+    model, ids = bound(layers=1)
+    own = recorded(model, ids)[1]
+    given = (own + 1) % 8
+    given[0, :3] = -1
+    with replay_routing(model, given):
+        assert torch.equal(recorded(model, ids)[1], given.where(given >= 0, own))
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda ids: ids[:, :, :1], "2 routers"),
+        (lambda ids: ids[:, :5], "layers.0.gate.* 8 tokens"),
+        (lambda ids: ids.repeat(1, 2, 1, 1), "layers.0.gate.* ran on 8 tokens"),
+        (lambda ids: ids + 8, "layers.0.gate.* token 0 .*range"),
+        (lambda ids: ids * 0, "layers.0.gate.* token 0 .*repeated"),
+        (lambda ids: ids.float(), "integers"),
+    ],
+)
+def test_bad_ids_are_named_and_leave_the_model_as_it_was(change, message):
+    model, ids = bound()
+    want, own = recorded(model, ids)
+    with pytest.raises((ValueError, TypeError), match=message), replay_routing(model, change(own)):
+        model(ids)
+    assert torch.equal(model(ids), want)
+
+
+def test_what_cannot_be_replayed_is_named():
+    with pytest.raises(ValueError, match="apply"), record_routing(TinyMoE()):
+        pass
+    model = router(randn(8, 32), lambda m, x: m.gate(x).softmax(-1).topk(2, dim=0))
+    fxprecision.apply(model, (randn(6, 32),))
+    with pytest.raises(ValueError, match=r"gate\.weight"), record_routing(model):
+        pass
+
+
+@pytest.fixture
+def mixtral():
+    pytest.importorskip("transformers", minversion="5.27")
+    from tests.support import zoo
+
+    model, inputs = zoo.build("mixtral")
+    fxprecision.apply(model)
+    return model, inputs["input_ids"]
+
+
+def test_a_padded_generation_replays_in_one_pass_and_in_another_generation(mixtral):
+    model, ids = mixtral
+    mask = torch.ones_like(ids)
+    mask[0, :4] = 0
+    options = {"attention_mask": mask, "min_new_tokens": 4, "max_new_tokens": 4}
+    sequences, own = recorded(model, ids, call=model.generate, **options)
+    assert own.shape == (2, 15, 2, 2)
+    given = (own + 3) % 8
+    with replay_routing(model, given):
+        assert torch.equal(recorded(model, sequences[:, :-1])[1], given)
+    with replay_routing(model, given):
+        assert torch.equal(recorded(model, ids, call=model.generate, **options)[1], given)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_recomputation_replays_too_even_after_the_block(mixtral, reentrant):
+    model, ids = mixtral
+    given = (recorded(model.train(), ids)[1] + 1) % 8
+
+    def gradients():
+        model.zero_grad()
+        with replay_routing(model, given):
+            loss = model(ids, labels=ids, use_cache=False).loss
+        loss.backward()
+        return [p.grad for p in model.parameters()]
+
+    want = gradients()
+    model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    assert all(map(torch.equal, gradients(), want))
