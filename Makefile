@@ -1,32 +1,44 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
-PYTEST = $(BIN)/python -m pytest -q -n 2 --dist worksteal
+PYTEST = -m pytest -q -n 2 --dist worksteal
 OLDEST = .venv-oldest
-CORE = tests/kernels tests/ops tests/passes tests/semantics tests/frontends tests/released \
-	tests/integration/test_values.py tests/test_torch_private.py
+VLLM = .venv-vllm
+CORE = tests/ops tests/passes tests/semantics tests/frontends/test_coverage.py tests/released \
+	tests/kernels/test_triton_build.py tests/kernels/test_dispatch.py tests/test_torch_private.py
 
-.PHONY: demo test test-oldest test-all zoo lint
+.PHONY: demo test test-oldest test-trainers test-vllm bench-vllm test-all zoo lint
 
 demo: $(VENV)/installed
 	$(BIN)/python -m benchmarks.demo
 
 test: $(VENV)/installed-dev
-	$(PYTEST)
+	$(BIN)/python $(PYTEST)
 
 test-oldest: $(OLDEST)/installed
-	$(OLDEST)/bin/python -m pytest -q -n 2 --dist worksteal $(CORE)
+	$(OLDEST)/bin/python $(PYTEST) $(CORE)
 
-test-all: $(VENV)/installed-dev
-	$(PYTEST) -m ""
+test-trainers: $(VENV)/installed-trainers
+	$(BIN)/python $(PYTEST) -m trainers tests/engines/trainers
+
+test-vllm: $(VLLM)/installed
+	$(VLLM)/bin/python $(PYTEST) tests/engines/vllm
+
+bench-vllm: $(VLLM)/installed
+	VLLM_TARGET_DEVICE=cpu VLLM_CPU_OMP_THREADS_BIND=nobind VLLM_HOST_IP=127.0.0.1 \
+	GLOO_SOCKET_IFNAME=lo TORCHDYNAMO_DISABLE=1 $(VLLM)/bin/python -m benchmarks.vllm_check
+
+test-all: $(VENV)/installed-trainers
+	$(BIN)/python $(PYTEST) -m ""
 
 zoo: $(VENV)/installed-dev
-	$(PYTEST) -m "" tests/integration/test_zoo.py
+	$(BIN)/python $(PYTEST) -m "" tests/integration/test_zoo.py
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports
 
 $(VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
@@ -37,7 +49,18 @@ $(VENV)/installed-dev: $(VENV)/installed
 	$(BIN)/pip install -q -e ".[dev]"
 	touch $@
 
+# Megatron-Core's router needs none of its other dependencies.
+$(VENV)/installed-trainers: $(VENV)/installed-dev
+	$(BIN)/pip install -q -e ".[test-trainers]"
+	$(BIN)/pip install -q --no-deps "megatron-core==0.16.*"
+	touch $@
+
 $(OLDEST)/installed: pyproject.toml
 	$(PYTHON) -m venv $(OLDEST)
 	$(OLDEST)/bin/pip install -q -e ".[test]" "torch==2.11.*"
+	touch $@
+
+$(VLLM)/installed: pyproject.toml
+	$(PYTHON) tests/engines/vllm/install.py $(VLLM)
+	$(VLLM)/bin/pip install -q -e ".[test]"
 	touch $@

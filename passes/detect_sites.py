@@ -122,6 +122,8 @@ def _classify(context: Context, facts: Structure, found: Found) -> bool:
     if node not in facts.before_layer and site.shape[0] == max(vocabularies, default=0):
         why = "it is neither shaped like the embedding nor named as one"
         context.suspects.append(Suspect("lm_head", site.weight, why, line))
+    elif any(call_of(step).name == "expand" for step in reach.path) and not named:
+        pass  # one score serves many choices, as a key's does in sparse attention
     elif found.selections and not names.like_a_classifier(site.module) and _mixes(found):
         why = "what it picks is never fed to a later layer"
         context.suspects.append(Suspect("router", site.weight, why, line))

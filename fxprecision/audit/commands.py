@@ -135,7 +135,12 @@ def compare(
 
 
 def gap(
-    model: Model, path: Path | None, tokens: int, policies: list[str], html: Path | None, as_json: bool
+    model: Model,
+    path: Path | None,
+    tokens: int,
+    policies: list[str],
+    html: Path | None,
+    as_json: bool,
 ) -> tuple[str, int]:
     named = comparison.named(policies or "accurate")
     _check_page(html)

@@ -146,7 +146,9 @@ class GapReport:
         own, best = self.data["rows"][0], min(self.data["rows"], key=lambda row: row["kl"])
         if best is own:
             return "Verdict: nothing here lowers the KL of the unchanged model."
-        cut = f"{own['kl'] / best['kl']:.1f} times below the unchanged model's" if best["kl"] else "0"
+        cut = (
+            f"{own['kl'] / best['kl']:.1f} times below the unchanged model's" if best["kl"] else "0"
+        )
         return f"Verdict: with {label(best)}, the KL is {cut}."
 
     def tables(self) -> list[tuple[str, list[str], list[list[str]]]]:
@@ -156,7 +158,9 @@ class GapReport:
                 label(row),
                 f"{row['log_prob_gap']['mean']:.1e} / {row['log_prob_gap']['p99']:.1e}",
                 f"{row['kl']:.1e}",
-                " / ".join(f"{row['importance_ratio'][k]:.3f}" for k in ("min", "p1", "p99", "max")),
+                " / ".join(
+                    f"{row['importance_ratio'][k]:.3f}" for k in ("min", "p1", "p99", "max")
+                ),
                 percent(row["importance_ratio"]["clipped"]),
                 percent(row["other_experts"]["rate"]) if row["other_experts"] else "",
             ]

@@ -13,7 +13,6 @@ from fxprecision.audit import whole_model
 from fxprecision.audit.replay import Outcome, Replay, modules_of
 from fxprecision.audit.tallies import LogitErrors, Rate, Share, Spread
 from fxprecision.audit.text import Batch
-from fxprecision.binding import wrapper
 from fxprecision.errors import InputError, first_line
 from fxprecision.frontends import placement, recording
 from fxprecision.passes.context import Found

@@ -77,7 +77,9 @@ def _of_the_whole(data: dict[str, Any]) -> list[str]:
         who = "the routers" if role == "router" else "the head"
         figure = f"{share:.0%} [{low:.0%}, {high:.0%}] of the whole model's KL"
         if data["tokens"] < _ENOUGH or (low <= 0 and high >= _LITTLE):
-            lines.append(f"The text is too short to tell what fp32 at {who} is worth: it removes {figure}.")
+            lines.append(
+                f"The text is too short to tell what fp32 at {who} is worth: it removes {figure}."
+            )
         else:
             weight = "most" if low > _MOST else "little" if high < _LITTLE else "part"
             lines.append(f"fp32 at {who} removes {weight} of the error: {figure}.")

@@ -39,11 +39,11 @@ def opened_plainly(scope: Scope, x: Any, weight: Any, bias: Any = None) -> Tenso
     origin = _weight(scope, weight)
     if origin is None or origin.site is None or x.dtype != weight.dtype or scope.tag(x):
         return None
-    plain = x.dtype in dtypes.FLOATS and weight.dim() == 2
+    plain = x.dtype in dtypes.FLOATS and weight.dim() == 2 and bool(origin.site.recipes)
     return _opened(scope, origin.site, x.dtype, x, weight, bias) if plain else None
 
 
-def taken(scope: Scope, call: Call) -> Tensor | None:
+def taken(scope: Scope, call: Call, run: operands.Run) -> Tensor | None:
     """Return the result under the policy, or None if this is no forward product of a site's."""
     weights = [
         o for o in [_weight(scope, value) for value in calls.operands(call)] if o is not None
@@ -51,6 +51,8 @@ def taken(scope: Scope, call: Call) -> Tensor | None:
     if len(weights) != 1 or weights[0].site is None:
         return None
     site, source = weights[0].site, weights[0].source
+    if not site.recipes:
+        return None if scope.in_backward else _as_written(scope, site, run(call))
     if call.name == "linear_cross_entropy":
         return _loss(scope, call, site, source)
     found = products.product(call, tensor_of)
@@ -112,6 +114,15 @@ def _opened(
     memory.given, memory.grouped = choosing.begin(site, x), False
     logits = sharded.linear(x, weight, bias, recipe.spec)
     memory.mark(logits, Tag(recipe, region.LOGITS, original))
+    return logits
+
+
+def _as_written(scope: Scope, site: BoundSite, logits: Tensor) -> Tensor:
+    """Follow the logits of a router with no rule, for the sake of its choice."""
+    memory, recipe = scope.memory, region.Recipe("router", "", (logits.dtype,), False, None)
+    memory.site, memory.original, memory.lines = site, logits.dtype, []
+    memory.given, memory.grouped = choosing.begin(site, logits), False
+    memory.mark(logits, Tag(recipe, region.LOGITS, logits.dtype))
     return logits
 
 

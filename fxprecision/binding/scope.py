@@ -108,7 +108,7 @@ class Scope(TorchFunctionMode, Region):
             return ran[-1][1]
 
         call = self._with_the_models_dtypes(call)
-        if call.name in calls.GEMMS and (product := multiplying.taken(self, call)) is not None:
+        if call.name in calls.GEMMS and (product := multiplying.taken(self, call, run)) is not None:
             return product
         if self.in_backward and (product := multiplying.mixed_product(call)) is not None:
             return product

@@ -21,7 +21,7 @@ from torch.nn.utils.parametrize import is_parametrized
 from torch.utils.hooks import RemovableHandle
 
 from fxprecision import torch_private
-from fxprecision.binding import scope
+from fxprecision.binding import choosing, scope
 from fxprecision.binding.memory import Memory
 from fxprecision.binding.scope import Scope
 from fxprecision.binding.sites import BoundSite, Path, Place, home_at
@@ -56,7 +56,7 @@ class Binding:
         """Find the tensors of each site that has a rule, as the module is now."""
         found = []
         for i, site in enumerate(self.sites):
-            if not site.recipes:
+            if not site.recipes and choosing.key_of(site) is None:
                 continue
             if self.paths is None:
                 found.append(Place(site, site.home, site.bias_home))

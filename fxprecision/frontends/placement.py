@@ -136,7 +136,8 @@ def _paused(scopes: list[set[Stack]], everything: list[Node]) -> set[str]:
 def _span(found: Found, contracted: list[Node]) -> list[Stack]:
     """Return where the site's calls ran, from those that prepare its weight and bias on."""
     members = [found.gemm]
-    if found.site.status == "applied" and found.parts is not None:
+    followed = found.site.status == "applied" or site_facts.is_unruled_router(found)
+    if followed and found.parts is not None:
         members += [
             *found.region,
             *(n for n in contracted if set(n.all_input_nodes) & set(found.region)),

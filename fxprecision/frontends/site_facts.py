@@ -19,6 +19,8 @@ def bound_site(recorder: Recorder, context: Context, found: Found) -> BoundSite:
     site = BoundSite(found.site.weight, context.policy, found.rule)
     site.site = found.site
     site.choice = None if found.site.role != "router" else f"it is skipped: {found.site.reason}"
+    if is_unruled_router(found):
+        site.choice, site.widens_input = _choice(found), False
     if found.site.status != "applied" or found.rule is None or found.parts is None:
         return site
     site.recipes = {
@@ -40,6 +42,12 @@ def bound_site(recorder: Recorder, context: Context, found: Found) -> BoundSite:
     if found.site.role == "router":
         site.choice = _choice(found)
     return site
+
+
+def is_unruled_router(found: Found) -> bool:
+    """Such a router keeps its numerics, but its choice can still be recorded and replayed."""
+    plain = found.parts is not None and not found.obstacle
+    return found.site.role == "router" and found.rule is None and plain
 
 
 def _key(node: Node) -> str:

@@ -75,7 +75,9 @@ def test_gap_agrees_with_a_direct_computation(tmp_path):
     gaps = (trainer - sampler).gather(-1, ids[:, 1:, None])
     assert rows[0]["log_prob_gap"]["mean"] == pytest.approx(gaps.abs().mean().item())
     assert rows[0]["importance_ratio"]["max"] == pytest.approx(gaps.max().exp().item())
-    assert rows[0]["kl"] == pytest.approx((sampler.exp() * (sampler - trainer)).sum(-1).mean().item())
+    assert rows[0]["kl"] == pytest.approx(
+        (sampler.exp() * (sampler - trainer)).sum(-1).mean().item()
+    )
     assert rows[1]["other_experts"]["count"] == rows[3]["other_experts"]["count"] == 0
     assert page.read_text().count("data:image/svg+xml") == 2
 

@@ -67,4 +67,6 @@ def test_the_backend_alone_warns_of_an_eager_prefill():
     config = transformers.CompileConfig(backend="fxprecision", mode=None)
     config._compile_all_devices = True
     with pytest.warns(PrecisionWarning, match="apply"):
-        model.generate(**inputs, max_new_tokens=2, cache_implementation="static", compile_config=config)
+        model.generate(
+            **inputs, max_new_tokens=2, cache_implementation="static", compile_config=config
+        )

@@ -31,7 +31,11 @@ def test_a_saved_program_runs_in_a_new_process(kind, tmp_path):
     else:
         torch.export.save(program, path)
     torch.save(x, tmp_path / "x.pt")
-    load = "torch._inductor.aoti_load_package({!r})" if kind == "aoti" else "torch.export.load({!r}).module()"
+    load = (
+        "torch._inductor.aoti_load_package({!r})"
+        if kind == "aoti"
+        else "torch.export.load({!r}).module()"
+    )
     values = str(tmp_path / "x.pt")
     code = f"torch.save({load.format(path)}(torch.load({values!r})), {values!r})"
     python("-c", f"import torch, fxprecision; {code}")

@@ -16,7 +16,7 @@ def bound(**options):
 
 def recorded(model, *args, call=None, **kwargs):
     with record_routing(model) as routing:
-        output = (call or model)(*args, **kwargs)
+        output = (model if call is None else call)(*args, **kwargs)
     return output, routing.ids
 
 
@@ -66,7 +66,7 @@ def test_a_token_with_no_ids_chooses_for_itself():
         (lambda ids: ids[:, :, :1], "2 routers"),
         (lambda ids: ids[:, :5], "layers.0.gate.* 8 tokens"),
         (lambda ids: ids.repeat(1, 2, 1, 1), "layers.0.gate.* ran on 8 tokens"),
-        (lambda ids: ids + 8, "layers.0.gate.* token 0 .*range"),
+        (lambda ids: ids + 8, "layers.0.gate.* token 0 .*outside"),
         (lambda ids: ids * 0, "layers.0.gate.* token 0 .*repeated"),
         (lambda ids: ids.float(), "integers"),
     ],

@@ -170,3 +170,20 @@ def test_the_first_layer_of_granite_compiled():
     assert (errors["sites"], errors["wrong expert sets"]) == (2, 0)
     assert errors["mean log-prob error"] < 5e-5
     assert model(input_ids=ids, use_cache=False).logits.dtype == FP32
+
+
+@pytest.mark.slow
+@torch.no_grad()
+def test_granites_real_sites_run_on_the_generated_kernels(triton_device):
+    from benchmarks import real_model
+    from fxprecision.kernels import dispatch
+
+    name = real_model.GRANITE
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=BF16, num_hidden_layers=2)
+    ids = transformers.AutoTokenizer.from_pretrained(name)("The tide came in", return_tensors="pt")
+    model.to(triton_device).compile(backend="fxprecision", options={"kernel": "triton"})
+    with dispatch.observed() as served:
+        found = real_model.site_errors(model, ids.input_ids.to(triton_device))
+    assert ["triton" in call.kernel.lower() for call in served] == [True] * 3
+    assert (found["sites"], found["wrong expert sets"]) == (3, 0)
+    assert found["mean log-prob error"] < 5e-5

@@ -173,7 +173,9 @@ def test_values_and_dtypes(name, route, op_calls):
 def check_head(model, inputs, logits, x):
     """Compare with what the model's own code makes of its head's product in float64."""
     head = model.get_output_embeddings()
-    hook = head.register_forward_hook(lambda *_: exact(x, head.weight, head.bias).view(*logits.shape[:-1], -1))
+    hook = head.register_forward_hook(
+        lambda *_: exact(x, head.weight, head.bias).view(*logits.shape[:-1], -1)
+    )
     assert error(logits, model(**inputs).logits) < BOUND
     hook.remove()
 
@@ -181,6 +183,9 @@ def check_head(model, inputs, logits, x):
 @pytest.mark.parametrize("name", some(("granitemoe", "gemma2", "deepseek_v3")))
 def test_a_training_step_raises_no_false_alarm(name):
     model, inputs = zoo.build(name)
+    for key, tensor in model.state_dict(keep_vars=True).items():
+        if zoo._SELECTION_BIAS.search(key):  # some classes load it rounded, which is a true alarm
+            tensor.data = tensor.data.float() + 1e-6
     fxprecision.apply(model, kwargs=inputs)
     assert all(site.status == "applied" for site in fxprecision.verify(model, kwargs=inputs).sites)
     with fxprecision.watch(model.train()):
@@ -189,16 +194,17 @@ def test_a_training_step_raises_no_false_alarm(name):
 
 
 @pytest.mark.parametrize("name", [p for p in some(FAMILIES) if p.values[0] in zoo.MOE])
-def test_routing_replays(name):
+@pytest.mark.parametrize("preset", ["accurate", "fp32-lm-head"])
+def test_routing_replays(name, preset):
     model, inputs = zoo.build(name)
-    sites = fxprecision.apply(model, kwargs=inputs).report.sites
+    sites = fxprecision.apply(model, kwargs=inputs, policy=preset).report.sites
     want = model(**inputs).logits
     with fxprecision.record_routing(model) as routing:
         assert torch.equal(model(**inputs).logits, want)
     with fxprecision.replay_routing(model, routing.ids):
         assert torch.equal(model(**inputs).logits, want)
     experts = min(site.shape[0] for site in sites if site.weight in routing.routers)
-    given = (routing.ids + 3) % experts
+    given = (routing.ids + 3) % max(experts, routing.ids.max() + 1)
     with fxprecision.replay_routing(model, given), fxprecision.record_routing(model) as used:
         got = model(**inputs).logits
     assert torch.equal(used.ids, given)

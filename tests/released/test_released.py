@@ -50,7 +50,9 @@ def test_fingerprints():
 
 
 def test_a_new_rule_field_counts_only_away_from_its_default():
-    later = dataclasses.make_dataclass("Later", [("new", int, 0)], bases=(policies.Rule,), frozen=True)
+    later = dataclasses.make_dataclass(
+        "Later", [("new", int, 0)], bases=(policies.Rule,), frozen=True
+    )
     today = fxprecision.Policy((policies.Rule("router"),))
     assert fxprecision.Policy((later("router"),)) == today
     assert fxprecision.Policy((later("router", new=1),)) != today
@@ -61,7 +63,9 @@ def test_a_spec_of_a_later_schema_is_refused():
         decode(json.dumps({**json.loads(Spec().encode()), "schema": 99}))
 
 
-@pytest.mark.parametrize("path", ["backend.backend", "errors.PrecisionWarning", "errors.KernelWarning"])
+@pytest.mark.parametrize(
+    "path", ["backend.backend", "errors.PrecisionWarning", "errors.KernelWarning"]
+)
 def test_names_stay_importable(path):
     module, name = path.split(".")
     assert callable(getattr(importlib.import_module(f"fxprecision.{module}"), name))

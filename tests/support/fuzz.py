@@ -52,8 +52,12 @@ def _inexact(program, got, plain, want):
             return f"mixing weights off by {error(results[2], rounded):.1e}"
     elif results[0].dtype != FP32 or error(results[0], want[0][0]) > 2e-6:
         return f"{results[0].dtype} off by {error(results[0], want[0][0]):.1e}"
-    for ours, unchanged, exact in zip((*results, *grads), (*plain[0], *plain[1]), (*want[0], *want[1]), strict=True):
-        if ours.is_floating_point() and error(ours, exact) > max(_ROUNDED, 2 * error(unchanged, exact)):
+    for ours, unchanged, exact in zip(
+        (*results, *grads), (*plain[0], *plain[1]), (*want[0], *want[1]), strict=True
+    ):
+        if ours.is_floating_point() and error(ours, exact) > max(
+            _ROUNDED, 2 * error(unchanged, exact)
+        ):
             return f"a result or gradient off by {error(ours, exact):.1e}"
     return None
 
@@ -64,7 +68,9 @@ def _changed(program, got, plain):
         return "another shape"
     if [None if g is None else g.dtype for g in got[1]] != [g.dtype for g in plain[1]]:
         return "another gradient"
-    if program.role == "router" and [got[0][i].dtype for i in (0, 2)] != [plain[0][i].dtype for i in (0, 2)]:
+    if program.role == "router" and [got[0][i].dtype for i in (0, 2)] != [
+        plain[0][i].dtype for i in (0, 2)
+    ]:
         return f"the stream and mixing weights are {got[0][0].dtype} and {got[0][2].dtype}"
     return None
 
@@ -78,7 +84,9 @@ def outcomes(seed, backend=passes_only):
         if way in ("bound", "both"):
             fxprecision.apply(model, inputs)
         compiles = way in ("compiled", "both")
-        return _run(torch.compile(model, backend=backend) if compiles else model, model, inputs, seed)
+        return _run(
+            torch.compile(model, backend=backend) if compiles else model, model, inputs, seed
+        )
 
     plain, want = run(BF16), run(torch.float64)
     for way in WAYS:
@@ -88,11 +96,15 @@ def outcomes(seed, backend=passes_only):
             try:
                 got = run(BF16, way)
             except Exception:
-                found[way] = "crash: " + " | ".join(traceback.format_exc().strip().splitlines()[-6:])[-500:]
+                found[way] = (
+                    "crash: " + " | ".join(traceback.format_exc().strip().splitlines()[-6:])[-500:]
+                )
                 continue
         told = any(w.category is PrecisionWarning for w in caught)
         fault = _inexact(program, got, plain, want) if not _changed(program, got, plain) else None
-        found[way] = _changed(program, got, plain) or ("exact" if not fault else "told" if told else fault)
+        found[way] = _changed(program, got, plain) or (
+            "exact" if not fault else "told" if told else fault
+        )
     return found
 
 
@@ -109,7 +121,13 @@ def main():
     with multiprocessing.get_context("fork").Pool(arguments.jobs, maxtasksperchild=200) as pool:
         for seed, found in zip(seeds, pool.imap(work, seeds), strict=True):
             kinds = set(found.values())
-            totals["exact" if kinds == {"exact"} else "told" if kinds <= {"exact", "told"} else "faulty"] += 1
+            totals[
+                "exact"
+                if kinds == {"exact"}
+                else "told"
+                if kinds <= {"exact", "told"}
+                else "faulty"
+            ] += 1
             if kinds != {"exact"}:
                 print(seed, programs.generate(seed).parts, found, flush=True)
     print(dict(totals))

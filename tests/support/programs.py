@@ -160,7 +160,9 @@ def generate(seed):
     layer = "m.gate" if role == "router" else "m.lm_head"
     lines = ["z = " + pick(GEMMS).format(m=layer, w=f"{layer}.weight")]
     # A masked logit is the dtype's lowest number, which no further step treats alike in two dtypes.
-    steps = {k: v for k, v in STEPS.items() if k != "mask"} | (ROUTER_STEPS if role == "router" else {})
+    steps = {k: v for k, v in STEPS.items() if k != "mask"} | (
+        ROUTER_STEPS if role == "router" else {}
+    )
     lines += [pick(steps) for _ in range(draw.randint(0, 2))]
     if role == "router":
         whole = {k: v for k, v in SELECTIONS.items() if k != "groups" or "split" not in parts}
@@ -168,12 +170,16 @@ def generate(seed):
         lines.append("return out, aux, w, ids")
     else:
         loss = pick(LOSSES)
-        lines += [pick({"mask": STEPS["mask"]})] if parts[-1] != "logits" and draw.random() < 0.2 else []
+        lines += (
+            [pick({"mask": STEPS["mask"]})] if parts[-1] != "logits" and draw.random() < 0.2 else []
+        )
         lines += [loss, "return (out,)"]
     body = "\n".join(lines).replace("\n", "\n    ")
     wrapper = pick(WRAPPERS, [6, 1, 1])
     signature = "(m, x, t, y, given):\n    "
-    return Program(role, tuple(parts), f"def body{signature}{body}\n\ndef forward{signature}{wrapper}\n")
+    return Program(
+        role, tuple(parts), f"def body{signature}{body}\n\ndef forward{signature}{wrapper}\n"
+    )
 
 
 def build(program, seed, dtype):
@@ -182,7 +188,13 @@ def build(program, seed, dtype):
     name = f"program_{seed}.py"
     linecache.cache[name] = (len(program.source), None, program.source.splitlines(True), name)
     wide = torch.promote_types(dtype, torch.float32)
-    names = {**globals(), "WIDE": wide, "rows": torch.arange(T), "math": math, "functools": functools}
+    names = {
+        **globals(),
+        "WIDE": wide,
+        "rows": torch.arange(T),
+        "math": math,
+        "functools": functools,
+    }
     exec(compile(program.source, name, "exec"), names)
     model = type("Model", (nn.Module,), {"forward": names["forward"]})()
 

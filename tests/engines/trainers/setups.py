@@ -10,9 +10,13 @@ WORDS = ["<pad>", "<eos>", *(f"w{i}" for i in range(510))]
 
 
 def tokenizer():
-    core = tokenizers.Tokenizer(tokenizers.models.WordLevel({w: i for i, w in enumerate(WORDS)}, "<pad>"))
+    core = tokenizers.Tokenizer(
+        tokenizers.models.WordLevel({w: i for i, w in enumerate(WORDS)}, "<pad>")
+    )
     core.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
-    return transformers.PreTrainedTokenizerFast(tokenizer_object=core, pad_token="<pad>", eos_token="<eos>")
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=core, pad_token="<pad>", eos_token="<eos>"
+    )
 
 
 def checkpoint(folder, **sizes):
@@ -35,11 +39,15 @@ def trainer(kind, folder, peft_config=None, words=6, **options):
     rows = [{"prompt": text(i) + " ", "completion": text(i + 9)} for i in range(8)]
     extra = {}
     if kind == "DPO":
-        rows = [{"prompt": r["prompt"], "chosen": r["completion"], "rejected": text(3)} for r in rows]
+        rows = [
+            {"prompt": r["prompt"], "chosen": r["completion"], "rejected": text(3)} for r in rows
+        ]
     elif kind == "GRPO":
         rows = [{"prompt": row["prompt"]} for row in rows]
         options = {"num_generations": 2, "max_completion_length": words, "beta": 0.1} | options
-        extra["reward_funcs"] = lambda completions, **_: [float(sum(c.encode()) % 5) for c in completions]
+        extra["reward_funcs"] = lambda completions, **_: [
+            float(sum(c.encode()) % 5) for c in completions
+        ]
     arguments = getattr(trl, f"{kind}Config")(
         **{"max_steps": 2, "learning_rate": 1e-3, "bf16": False} | options,
         output_dir=f"{folder}/run", use_cpu=True, per_device_train_batch_size=4, logging_steps=1,

@@ -19,7 +19,9 @@ def folder(tmp_path_factory):
 @pytest.mark.parametrize("kind", ["SFT", "GRPO", "DPO"])
 def test_training_has_no_finding(kind, variant, folder):
     adapter = peft.LoraConfig(r=2, target_modules=["q_proj"], task_type="CAUSAL_LM")
-    trainer = setups.trainer(kind, folder, adapter if variant == "lora" else None, bf16=variant == "autocast")
+    trainer = setups.trainer(
+        kind, folder, adapter if variant == "lora" else None, bf16=variant == "autocast"
+    )
     assert trainer.args.gradient_checkpointing
     fxprecision.apply(trainer)
     with fxprecision.watch(trainer.model):
@@ -33,7 +35,10 @@ def test_training_has_no_finding(kind, variant, folder):
 def test_watch_finds_trls_head_when_only_the_model_is_bound(folder):
     trainer = setups.trainer("GRPO", folder, max_steps=1)
     fxprecision.apply(trainer.model)
-    with pytest.raises(fxprecision.CoverageError, match="lm_head"), fxprecision.watch(trainer.model):
+    with (
+        pytest.raises(fxprecision.CoverageError, match="lm_head"),
+        fxprecision.watch(trainer.model),
+    ):
         trainer.train()
 
 
@@ -52,7 +57,9 @@ def test_both_paths_and_the_heads_gradient_match_float64(folder, policy):
     want, seed = picked(exact(seen[0], weight)), torch.randn(4, 11)
     assert error(got, want) < BOUND
     torch.autograd.backward([(got * seed).sum(), (want * seed).sum()])
-    assert error(model.lm_head.weight.grad, weight.grad) < 1.01 * error(weight.grad.bfloat16(), weight.grad)
+    assert error(model.lm_head.weight.grad, weight.grad) < 1.01 * error(
+        weight.grad.bfloat16(), weight.grad
+    )
     with torch.no_grad():
         assert error(picked(model(ids).logits), picked(exact(seen[-1], weight))) < BOUND
 

@@ -53,7 +53,9 @@ def main(options):
     def generated():
         sampling = SamplingParams(temperature=0, max_tokens=3, logprobs=0, ignore_eos=True)
         (output,) = llm.generate({"prompt_token_ids": PROMPT}, sampling, use_tqdm=False)[0].outputs
-        return [(t, step[t].logprob) for t, step in zip(output.token_ids, output.logprobs, strict=True)]
+        return [
+            (t, step[t].logprob) for t, step in zip(output.token_ids, output.logprobs, strict=True)
+        ]
 
     llm.collective_rpc("start_probe")
     result = {"tokens": generated(), **llm.collective_rpc("probed")[0]}

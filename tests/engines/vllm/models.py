@@ -15,7 +15,13 @@ _LATENT = {"kv_lora_rank": 32, "q_lora_rank": 32, "qk_nope_head_dim": 32, "qk_ro
 CONFIGS = {
     "qwen3_moe": {"num_experts": 16, "head_dim": 64},
     "glm4_moe": {**_GROUPED, "head_dim": 64},
-    "deepseek_v3": {**_GROUPED, **_LATENT, "v_head_dim": 64, "topk_method": "noaux_tc", "scoring_func": "sigmoid"},
+    "deepseek_v3": {
+        **_GROUPED,
+        **_LATENT,
+        "v_head_dim": 64,
+        "topk_method": "noaux_tc",
+        "scoring_func": "sigmoid",
+    },
 }
 BIAS = 7 + torch.arange(16) * 0.001  # bf16 would make all of these 7
 
@@ -40,10 +46,15 @@ def engine(model, policy=None, env=None, check=True, **options):
     variables |= {} if options.get("piecewise") else {"TORCHDYNAMO_DISABLE": "1"}
     variables |= {"VLLM_MLA_DISABLE": "1"}  # this build has no latent attention of so small a size
     if policy is not None:
-        options["additional_config"] = {"fxprecision": {"policy": policy, **options.pop("more", {})}}
+        options["additional_config"] = {
+            "fxprecision": {"policy": policy, **options.pop("more", {})}
+        }
     text = json.dumps({"model": model, **options})
     done = python("-m", "tests.engines.vllm.engine", text, env=variables, check=check)
     if not check:
         assert done.returncode != 0
         return done.stdout + done.stderr
-    return {**json.loads(done.stdout.split("RESULT ")[1].splitlines()[0]), "log": done.stdout + done.stderr}
+    return {
+        **json.loads(done.stdout.split("RESULT ")[1].splitlines()[0]),
+        "log": done.stdout + done.stderr,
+    }

@@ -21,7 +21,13 @@ class Probe:
         """Ops and the expert choice are opaque to vLLM's compiler, so this sees compiled runs too."""
         model, run = self.get_model(), dispatch.run
         names = {p.data_ptr(): name for name, p in model.named_parameters()}
-        seen = self._seen = {"errors": {}, "logits dtypes": {}, "wrong": 0, "choices": 0, "log-probs": []}
+        seen = self._seen = {
+            "errors": {},
+            "logits dtypes": {},
+            "wrong": 0,
+            "choices": 0,
+            "log-probs": [],
+        }
         last = {}
 
         def spy(tail, text, x, weight, **named):
@@ -37,7 +43,9 @@ class Probe:
             def checked(hidden_states, router_logits, *rest, **named):
                 seen["logits dtypes"][path] = str(router_logits.dtype)
                 weights, ids = select(hidden_states, router_logits, *rest, **named)
-                if (want := last.pop("logits", None)) is not None and want.shape == router_logits.shape:
+                if (
+                    want := last.pop("logits", None)
+                ) is not None and want.shape == router_logits.shape:
                     true = select(hidden_states, want.float(), *rest, **named)[1]
                     seen["wrong"] += int((ids.sort().values != true.sort().values).any(-1).sum())
                     seen["choices"] += len(ids)
@@ -47,7 +55,11 @@ class Probe:
 
         def watch_head(processor, arguments, logits):
             head, x = arguments[:2]
-            want = processor._gather_logits(exact(x, head.weight)) if head.tp_size > 1 else exact(x, head.weight)
+            want = (
+                processor._gather_logits(exact(x, head.weight))
+                if head.tp_size > 1
+                else exact(x, head.weight)
+            )
             if logits is not None:
                 want = want[:, : processor.org_vocab_size] * processor.scale
                 seen["head"] = (str(logits.dtype), relative(logits, want))

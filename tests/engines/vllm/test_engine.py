@@ -21,7 +21,9 @@ def holds(seen, weights):
 
 
 @pytest.mark.parametrize("piecewise", [False, True])
-@pytest.mark.parametrize(("name", "preset"), [("glm4_moe", "glm-4.5"), ("deepseek_v3", "nemotron-h")])
+@pytest.mark.parametrize(
+    ("name", "preset"), [("glm4_moe", "glm-4.5"), ("deepseek_v3", "nemotron-h")]
+)
 def test_a_preset_holds_and_the_bias_is_never_rounded(name, preset, piecewise, tmp_path):
     env = {"FXPRECISION_POLICY": preset, "VLLM_CACHE_ROOT": str(tmp_path)}
     seen = engine(checkpoint(name, tmp_path), env=env, piecewise=piecewise)

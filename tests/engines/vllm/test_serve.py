@@ -28,12 +28,16 @@ def server(model, ranks, log):
     env |= {"TORCHDYNAMO_DISABLE": "1", "OMP_NUM_THREADS": "1"}
     command = [Path(sys.executable).with_name("vllm"), "serve", model, *options.split()]
     with log.open("w") as output:
-        process = subprocess.Popen(command, env=os.environ | env, stdout=output, stderr=output, start_new_session=True)
+        process = subprocess.Popen(
+            command, env=os.environ | env, stdout=output, stderr=output, start_new_session=True
+        )
     direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
     def post(path, **body):
         headers = {"Content-Type": "application/json"}
-        request = urllib.request.Request(f"http://127.0.0.1:{port}/{path}", json.dumps(body).encode(), headers)
+        request = urllib.request.Request(
+            f"http://127.0.0.1:{port}/{path}", json.dumps(body).encode(), headers
+        )
         with direct.open(request, timeout=300) as answer:
             return json.load(answer)
 
@@ -54,7 +58,9 @@ def test_granite_answers_with_float64s_experts_and_log_probs(layers, ranks, tmp_
     model = GRANITE
     if layers < 24:
         model = tmp_path / "short"
-        AutoModelForCausalLM.from_pretrained(GRANITE, num_hidden_layers=layers).save_pretrained(model)
+        AutoModelForCausalLM.from_pretrained(GRANITE, num_hidden_layers=layers).save_pretrained(
+            model
+        )
         AutoTokenizer.from_pretrained(GRANITE).save_pretrained(model)
     with server(model, ranks, tmp_path / "log") as post:
         post("collective_rpc", method="start_probe")
@@ -67,6 +73,9 @@ def test_granite_answers_with_float64s_experts_and_log_probs(layers, ranks, tmp_
     for seen in results:
         assert len(seen["errors"]) == layers + 1
         assert seen["wrong"] == 0 < seen["choices"]
-    got, want = choice["logprobs"]["token_logprobs"], [value for _, value in results[0]["log-probs"]]
+    got, want = (
+        choice["logprobs"]["token_logprobs"],
+        [value for _, value in results[0]["log-probs"]],
+    )
     print("largest log-prob error:", max(abs(a - b) for a, b in zip(got, want, strict=True)))
     assert got == pytest.approx(want, abs=5e-5)
