@@ -222,7 +222,7 @@ def main() -> int:
     parser.add_argument("--tune-minutes", type=float, default=1.5, help="for the table of tiles")
     arguments = parser.parse_args()
     on_gpu = torch.cuda.is_available()
-    device, failures = "cuda" if on_gpu else "cpu", []
+    device, failures = "cuda" if on_gpu else "cpu", list[str]()
     print(torch.cuda.get_device_name() if on_gpu else "No GPU: small sizes on the CPU.", flush=True)
     for test in gpu_tests.ANY_DEVICE + gpu_tests.CUDA_ONLY * on_gpu:
         _passes(test, device, failures)

@@ -198,7 +198,10 @@ def _router_evidence(context: Context, facts: Structure, found: Found, reach: Re
             ids = next(n for n in reversed(end.all_input_nodes) if not nodes.is_float(n))
             outputs, hidden = found.site.shape
             named = names.like_a_router(found.site.module)
-            if _from_table(facts, ids) or named or (outputs <= hidden and _mixes(found)):
+            several = 1 < (nodes.width(end) or 0) < outputs  # a label picks one
+            several = several and not names.like_a_classifier(found.site.module)
+            chooses = outputs <= hidden and (several or _mixes(found))
+            if _from_table(facts, ids) or named or chooses:
                 found.selections = [end]
                 return ["its scores are gathered by given expert ids"]
     return []

@@ -36,7 +36,7 @@ def fuse_epilogues(context: Context) -> None:
 def _absorb(found: Found) -> bool:
     """Absorb the next step, looking past views: it is the only reader of the op's values."""
     op = last = found.gemm
-    views = []
+    views: list[Node] = []
     while True:
         readers = nodes.readers(last)
         if len(readers) == 1 and _absorb_slice(found, readers[0], views):

@@ -150,3 +150,57 @@ def test_borrowed_dynamo_leaves_no_code_and_no_sizes_behind():
     assert len(graphs) == 1
     assert not torch._dynamo.eval_frame._debug_get_cache_entry_list(function.__code__)
     assert seen_by_backend(len_of, function, torch.ones(5)) == [3]  # static: no size is an input
+
+
+def test_a_dtensor_gives_up_its_shard(tmp_path, monkeypatch):
+    from torch.distributed.tensor import DTensor, Shard, init_device_mesh
+
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    torch.distributed.init_process_group("gloo", f"file://{tmp_path}/store", world_size=1, rank=0)
+    try:
+        local = torch.ones(2, 3)
+        shard = private.local_shard(
+            DTensor.from_local(local, init_device_mesh("cpu", (1,)), [Shard(0)])
+        )
+        assert (type(shard), shard.data_ptr()) == (torch.Tensor, local.data_ptr())
+    finally:
+        torch.distributed.destroy_process_group()
+
+
+class Noting(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, look):
+        ctx.look = look
+        return x + look()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * ctx.look(), None
+
+
+def test_where_a_call_stands():
+    x = torch.zeros(1, requires_grad=True)
+    result = Noting.apply(x, private.in_backward)
+    result.backward()
+    assert (result, x.grad, private.is_function_node(result.grad_fn)) == (0, 1, True)
+    assert private.user_line()[0] == __file__
+    traced = torch.compile(
+        lambda x: (Noting.apply(x, private.in_traced_function), private.in_traced_function()),
+        backend="eager",
+        fullgraph=True,
+    )
+    assert traced(x) == (1, False)
+
+
+def test_blocks_that_a_backward_pass_repeats():
+    counts = []
+
+    def look():
+        counts.append(len(list(private.recomputers(None, 1))))
+        return 1
+
+    x = torch.zeros(1, requires_grad=True)
+    look()
+    checkpoint(lambda x: x + look(), x, use_reentrant=False)
+    Noting.apply(x, look)
+    assert counts == [0, 1, 1]

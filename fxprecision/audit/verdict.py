@@ -23,8 +23,8 @@ def verdict(data: dict[str, Any]) -> str:
         if rate["count"]:
             cures = [name for name, r in wrong.items() if not r["count"]]
             lines.append(
-                f"On their own inputs, the unchanged routers send {percent(rate['rate'])} of tokens "
-                f"to a wrong expert in some layer.{_remedy(cures, 'that falls to none')}"
+                f"On their own inputs, the unchanged routers send {percent(rate['rate'])} of "
+                f"tokens to a wrong expert in some layer.{_remedy(cures, 'that falls to none')}"
             )
         else:
             harms = [
@@ -36,7 +36,8 @@ def verdict(data: dict[str, Any]) -> str:
                     if rate["interval"][1] < _RARE
                     else "The text is too short to tell whether the routers are right: "
                 )
-                + f"no token went to a wrong expert (the true rate is under {percent(rate['interval'][1])})."
+                + "no token went to a wrong expert "
+                + f"(the true rate is under {percent(rate['interval'][1])})."
                 + "".join(f" Policy {h}." for h in harms)
             )
     if (head := own["head"]) is not None:

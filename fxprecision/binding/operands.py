@@ -53,7 +53,7 @@ class Operands:
 
     def follow(self, call: Call, run: Run) -> Any:
         """Run a call outside any region, and keep track of what becomes of a site's operands."""
-        first = call.args[0] if call.args else None
+        first: Any = call.args[0] if call.args else None
         origin = self.origin(first)
         if call.in_place:
             self.memory.forget_inputs()

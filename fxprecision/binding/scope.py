@@ -173,7 +173,7 @@ class Scope(TorchFunctionMode, Region):
     def _carry_into_backward(self, args: Any) -> None:
         """Have each block that is running, and that a backward pass repeats, repeat under us."""
         made = [getattr(value, "grad_fn", None) for value in args if self.tag(value) is not None]
-        blocks = [(node, ()) for node in made if torch_private.is_function_node(node)]
+        blocks: list[Any] = [(node, ()) for node in made if torch_private.is_function_node(node)]
         for block, given in (*blocks, *torch_private.recomputers(within.__code__, self.depth)):
             if "_fxprecision" in vars(block) or type(block).__name__.startswith("FxPrecision"):
                 continue

@@ -17,7 +17,7 @@ class Deferred(Tensor):
     held: Tensor  # the weight until its first use, then the upcast
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         args, kwargs = torch_private.tree_map(_computed, (args, kwargs or {}))
         return func(*args, **kwargs)
 

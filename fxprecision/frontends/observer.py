@@ -76,7 +76,7 @@ class Observer(torch_private.TorchDispatchMode):
             tensor, name = tensor_at(homes[0]), homes[0].name
             self.weights[name], shard = tuple(tensor.shape), torch_private.local_shard(tensor)
             if (storage := _storage(shard)) is not None and shard.dim():
-                start = shard.storage_offset() * shard.itemsize
+                start = int(shard.storage_offset()) * shard.itemsize
                 stride = shard.stride(-1) if shard.dim() == 2 else None
                 held = Held(name, start, start + shard.numel() * shard.itemsize, stride)
                 self._held[storage] = [h for h in self._held.get(storage, ()) if h.name != name] + [

@@ -64,7 +64,8 @@ def _note_dtypes(site: BoundSite, recorder: Recorder, context: Context, found: F
     reads = [r for r in recorder.dtype_reads if r[0] in inside and tensor_of(r[0]).dtype == result]
     site.reads_dtype = bool(reads)
     first = min((read[1] for read in reads if nodes.in_graph(read[1])), default=found.gemm)
-    later, asks = [f.gemm for f in context.found if f.gemm > found.gemm], defaultdict(tuple)
+    later = [f.gemm for f in context.found if f.gemm > found.gemm]
+    asks: dict[str, tuple[bool, ...]] = defaultdict(tuple)
     node, end = found.gemm.next, min(later, default=found.gemm.graph.output_node())
     while node < end:
         named = [

@@ -111,7 +111,7 @@ class _Gradients:
     def add(self, planes: Any, rows: slice, span: slice, g_weight: Tensor) -> None:
         """Take in one tile's gradient. `g_weight` holds the weight's rows in `span`."""
         tokens, live = self._tokens, self._tokens.live(rows)
-        high, low = (*planes, None)[:2]
+        high, low = planes[0], planes[1] if len(planes) > 1 else None
         if self._wanted[0]:
             text, block = dispatch.encode(self._for_x), tokens.head.weight[span].T
             dispatch.run(

@@ -34,7 +34,7 @@ def watch() -> Iterator[list[Sighting]]:
 
 @contextlib.contextmanager
 def of_replays(listener: Callable[[Tensor, str], None]) -> Iterator[None]:
-    """Hear of the sites in a compiled graph that may replay with no Python, as a CUDA graph does."""
+    """Hear of the sites in a graph that may replay with no Python, as a CUDA graph does."""
     replay_listeners.append(listener)
     try:
         yield

@@ -21,7 +21,7 @@ def function_graphs(graphs: list[Graph], forward: bool) -> list[Graph]:
 
 
 def needs_narrow(context: Context, found: Found, reader: Node) -> bool:
-    """Whether `reader` hands its operands to code that was traced for, or expects, the old dtype."""
+    """Whether `reader` hands its operands to code that expects the old dtype."""
     if reader.op != "output":
         if not any(n.op == "get_attr" for n in reader.all_input_nodes):
             return False

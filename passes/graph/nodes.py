@@ -121,7 +121,7 @@ def nested_calls(graph: Graph) -> list[tuple[Node, Graph]]:
 
 def forward_of(call: Node) -> Graph:
     """Return the forward graph of a call named `FUNCTION`."""
-    return getattr(call.graph.owning_module, call.args[0].target).graph  # type: ignore[union-attr]
+    return getattr(call.graph.owning_module, call.args[0].target).graph  # type: ignore
 
 
 def is_input(node: Node) -> bool:

@@ -132,10 +132,9 @@ def column_slice(node: Node) -> tuple[slice | None, tuple[Any, ...] | None]:
     source = call.args[0] if call.args else None
     if not nodes.is_float(source) or not width(node) or not width(source):
         return None, None
-    if (
-        width(node) >= width(source)
-        or tensor_of(source).requires_grad > tensor_of(node).requires_grad
-    ):  # type: ignore[operator]
+    if (width(node) or 0) >= (width(source) or 0) or tensor_of(source).requires_grad > tensor_of(
+        node
+    ).requires_grad:  # type: ignore[operator]
         return None, None
     rank, rows = tensor_of(source).dim(), None
     if call.name in ("narrow", "slice") and calls.along_last(call, rank):

@@ -121,7 +121,8 @@ class _Check:
             learns = modes[0] and any(t.requires_grad for t in given)
             if nodes.value_of(node) is None:
                 return None
-            like = args[0] if call.in_place else nodes.retyped(nodes.value_of(node), args[0].dtype)
+            first: Any = args[0]
+            like = first if call.in_place else nodes.retyped(nodes.value_of(node), first.dtype)
             return like if like.requires_grad == learns else like.detach().requires_grad_(learns)
         with contextlib.ExitStack() as stack:
             stack.enter_context(torch_private.faking(given))

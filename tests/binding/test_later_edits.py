@@ -50,9 +50,9 @@ def test_offloading_keeps_the_policy():
 def test_watch_names_a_product_outside_the_model_and_changes_nothing():
     model, ids = bound()
     want = model(ids)
-    with pytest.raises(CoverageError, match=r"(?s)lm_head\.weight.*test_later_edits\.py"):
-        with fxprecision.watch(model):
-            got, own = model(ids), model.hidden(ids) @ model.lm_head.weight[:40].T
+    finding = r"(?s)lm_head\.weight.*test_later_edits\.py"
+    with pytest.raises(CoverageError, match=finding), fxprecision.watch(model):
+        got, own = model(ids), model.hidden(ids) @ model.lm_head.weight[:40].T
     assert torch.equal(got, want)
     assert (got.dtype, own.dtype) == (FP32, BF16)
     with fxprecision.watch(model):

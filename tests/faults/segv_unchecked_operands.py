@@ -1,21 +1,25 @@
 """Calls that kill the process. Each runs in a child; a Python exception is what is expected."""
 
+import os
 import sys
 
 import torch
 
 import fxprecision
+from fxprecision.ops.functional import _head_spec, _route_spec
 
 torch.manual_seed(0)
 
-import os
-
-from fxprecision.ops.functional import _head_spec, _route_spec
 
 r, ops = (lambda *s: torch.randn(*s).bfloat16()), torch.ops.fxprecision
-routing = lambda e, k, g=1, t=1: _route_spec(
-    "float32", False, "auto", e, k, g, t, "softmax", False, False, 1.0, torch.float32
-)
+
+
+def routing(e, k, g=1, t=1):
+    return _route_spec(
+        "float32", False, "auto", e, k, g, t, "softmax", False, False, 1.0, torch.float32
+    )
+
+
 head = _head_spec("float32", False, "auto", torch.float32, None, None)
 
 

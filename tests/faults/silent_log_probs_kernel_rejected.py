@@ -1,4 +1,6 @@
-"""The check on first use rejects the default log_probs kernels, so a GPU would always run torch ops."""
+"""The check on first use rejects the default log_probs kernels, so a GPU would always run torch
+ops.
+"""
 
 import sys
 import warnings

@@ -98,29 +98,41 @@ MIXINGS = {
     "into the logits' dtype": (
         "out = torch.zeros(x.shape, dtype=z.dtype) + m.experts[ids[:, 0]] * w[:, :1]"
     ),
-    "index_add": "out = torch.zeros_like(x).index_add_(0, rows, (m.experts[ids[:, 0]] * w[:, :1]).to(x.dtype))",
+    "index_add": (
+        "out = torch.zeros_like(x).index_add_(0, rows, (m.experts[ids[:, 0]] "
+        "* w[:, :1]).to(x.dtype))"
+    ),
 }
 AUXILIARIES = {
     "none": "aux = z.detach().new_zeros(())",
     "z-loss": "aux = z.logsumexp(-1).square().mean()",
     "balance": "aux = (z.softmax(-1).mean(0) * m.lean[: z.shape[-1]].to(z.dtype)).sum()",
-    "bce": "aux = F.binary_cross_entropy(z.sigmoid(), torch.full((T, z.shape[-1]), 0.25, dtype=z.dtype))",
+    "bce": (
+        "aux = F.binary_cross_entropy(z.sigmoid(), torch.full((T, "
+        "z.shape[-1]), 0.25, dtype=z.dtype))"
+    ),
 }
 LOSSES = {
     "logits": "out = z",
     "cross_entropy": "out = F.cross_entropy(z, y)",
-    "wide sum": "out = F.cross_entropy(z.to(WIDE), y.masked_fill(y % 3 == 0, -100), reduction='sum')",
+    "wide sum": (
+        "out = F.cross_entropy(z.to(WIDE), y.masked_fill(y % 3 == 0, -100), reduction='sum')"
+    ),
     "each": "out = F.cross_entropy(z.view(-1, z.size(-1)), y, reduction='none')",
     "class weights": "out = F.cross_entropy(z, y, weight=m.shift.abs().to(z.dtype))",
     "gather": "out = z.log_softmax(-1).gather(-1, y[:, None])",
     "nll": "out = F.nll_loss(F.log_softmax(z[:, :-4], dim=-1), y)",
     "logsumexp": "out = z.gather(1, y[:, None])[:, 0] - z.logsumexp(-1)",
-    "ratio": "p = z.log_softmax(-1).gather(-1, y[:, None]); out = (p - p.detach()).exp() * t[:, None]",
+    "ratio": (
+        "p = z.log_softmax(-1).gather(-1, y[:, None]); out = (p - p.detach()).exp() * t[:, None]"
+    ),
 }
 WRAPPERS = {
     "plain": "return body(m, x, t, y, given)",
     "checkpoint": "return checkpoint(body, m, x, t, y, given, use_reentrant=False)",
-    "reentrant": "return checkpoint(functools.partial(body, m), x, t, y, given, use_reentrant=True)",
+    "reentrant": (
+        "return checkpoint(functools.partial(body, m), x, t, y, given, use_reentrant=True)"
+    ),
 }
 
 

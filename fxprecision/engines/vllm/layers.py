@@ -82,7 +82,7 @@ class Governed:
 
 def _swap(layer: Any, overrides: type) -> None:
     if not hasattr(layer, "stock"):
-        layer.__class__ = _subclass(type(layer), overrides)
+        layer.__class__ = _subclass(layer.__class__, overrides)
 
 
 @functools.cache

@@ -112,7 +112,7 @@ class Governor:
             self._adopt_experts(model, runner, paths[runner])
 
     def _adopt_head(self, model: nn.Module, processor: Any, path: str) -> None:
-        """A processor has no name of its own for `targets`, so it takes that of the head beside it."""
+        """A processor has no name for `targets`, so it takes that of the head beside it."""
         parent, table = path.rpartition(".")[0], seams.find(*seams.TABLE)
         found = model.get_submodule(parent).named_modules(remove_duplicate=False)
         tables = [(name, module) for name, module in found if isinstance(module, table)]
@@ -155,7 +155,7 @@ class Governor:
                 )
 
     def _gate_of(self, model: nn.Module, runner: nn.Module, path: str) -> tuple[Any, str]:
-        """Return the gate in the nearest block that has one and no other experts, and that block."""
+        """Return the gate of the nearest block with one and no other experts, and that block."""
         block = own = path.rpartition(".")[0]
         while block:
             inside = list(model.get_submodule(block).modules())
@@ -168,9 +168,8 @@ class Governor:
                 m for m in inside if m in self.sites and isinstance(m, seams.find(*seams.GATE))
             ]
             if gates:
-                return getattr(runner, "gate", None) if getattr(
-                    runner, "gate", None
-                ) in gates else gates[0], block
+                held = getattr(runner, "gate", None)
+                return held if held in gates else gates[0], block
             block = block.rpartition(".")[0]
         return None, own
 

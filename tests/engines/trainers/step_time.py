@@ -1,4 +1,4 @@
-"""A GRPO step under `apply`, against TRL's own fp32 head: `python -m tests.engines.trainers.step_time`.
+"""A GRPO step, against TRL's own fp32 head: `python -m tests.engines.trainers.step_time`.
 
 It is a benchmark, and lives here because it shares the tests' trainers.
 """

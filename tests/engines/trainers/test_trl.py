@@ -7,7 +7,7 @@ import fxprecision
 from tests.support.helpers import BOUND, error, exact
 
 trl, peft = pytest.importorskip("trl"), pytest.importorskip("peft")
-from tests.engines.trainers import setups
+from tests.engines.trainers import setups  # noqa: E402
 
 
 @pytest.fixture(scope="module")

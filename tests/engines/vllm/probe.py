@@ -18,7 +18,7 @@ def relative(got, want):
 
 class Probe:
     def start_probe(self):
-        """Ops and the expert choice are opaque to vLLM's compiler, so this sees compiled runs too."""
+        """Ops and the expert choice are opaque to vLLM's compiler, so this sees compiled runs."""
         model, run = self.get_model(), dispatch.run
         names = {p.data_ptr(): name for name, p in model.named_parameters()}
         seen = self._seen = {

@@ -66,7 +66,7 @@ from vllm.model_executor.layers.linear import ReplicatedLinear
 m.GateLinear = lambda i, o, prefix, **_: ReplicatedLinear(i, o, bias=False, prefix=prefix)
 """
 _OWN_HEAD = "m.Qwen3MoeForCausalLM.compute_logits = lambda s, x: x @ s.lm_head.weight.T"
-_MOVED = "from vllm.model_executor.layers.logits_processor import LogitsProcessor as P\nP._apply_head = lambda self, x: x"
+_MOVED = _MODEL + "m.LogitsProcessor._apply_head = lambda self, x: x"
 _CONTRACT = {"op": "aten::addmv", "arguments": {"vec": "float32"}}
 STOPS = {
     "unknown": (policy(compute_dtype="float33"), ""),
