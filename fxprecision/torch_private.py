@@ -153,7 +153,7 @@ def in_nested_graph() -> bool:
 def in_traced_function() -> bool:
     """Whether Dynamo is tracing the forward or backward of an `autograd.Function`."""
     tracer = _translator().output.current_tracer
-    while tracer is not None and "autograd.Function" not in str(tracer.description):
+    while tracer is not None and "autograd.Function" not in str(tracer.source_target):
         tracer = tracer.parent
     return tracer is not None
 

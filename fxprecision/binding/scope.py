@@ -170,6 +170,14 @@ class Scope(TorchFunctionMode, Region):
         call = calls.with_operands(call, lambda v: memory.original if v is named[0] else v)
         return region.within_range(call, memory.original)
 
+    def _original(self, call: Call, floats: list[Any], lead: Tensor) -> torch.dtype:
+        """Dynamo hides `randn_like` from a mode, so its noise is wide and yet has no tag."""
+        site = self.memory.site
+        if torch.compiler.is_compiling() and site is not None and site.draws_noise:
+            like = (lead.shape, lead.dtype)
+            floats = [v for v in floats if self.tag(v) is not None or (v.shape, v.dtype) != like]
+        return super()._original(call, floats, lead)
+
     def _carry_into_backward(self, args: Any) -> None:
         """Have each block that is running, and that a backward pass repeats, repeat under us."""
         made = [getattr(value, "grad_fn", None) for value in args if self.tag(value) is not None]

@@ -42,6 +42,7 @@ class BoundSite:
     # For each line that names a dtype, whether its calls took that from a site's values.
     asks: dict[str, tuple[bool, ...]] | None = None
     reads_dtype = False
+    draws_noise = False  # whether `randn_like` or `rand_like` takes its dtype from the region
     serves_a_trainer = False  # whether the trainer's own GEMM on its weight is ours to replace
     choice: Choice | str | None = "it was bound by fxprecision 0.1.0; call apply again"
     runs: tuple[int, ...] = ()  # its places in the order of the model's sites

@@ -6,10 +6,11 @@ from torch import Tensor, nn
 
 from fxprecision.errors import suggest
 from fxprecision.passes.context import Context
+from fxprecision.passes.graph.nodes import call_of
 from fxprecision.passes.graph.view import homes_in, tensor_at
 from fxprecision.policy.model import Policy, any_match, rule_for
 from fxprecision.report.sites import Site, Suspect
-from fxprecision.semantics import names, selection_bias
+from fxprecision.semantics import calls, names, selection_bias
 
 
 def unmatched_rules(policy: Policy, sites: list[Site]) -> list[str]:
@@ -55,7 +56,21 @@ def named_like_sites(model: nn.Module, policy: Policy) -> Iterator[tuple[str, st
 
 def unreached(model: nn.Module, runs: list[Context]) -> list[Suspect]:
     """Return the weights that look like sites, but that none of the recorded runs has read."""
-    read = {run.view.name(node) for run in runs for node in run.view.tensors}
-    why = "the example run did not reach it, and inputs that do are needed"
+    read = {
+        run.view.name(node)
+        for run in runs
+        for node in run.view.tensors
+        if any(call_of(user).name not in calls.QUERIES for user in node.users)
+    }
+    why = (
+        "no torch op read it in the example run. Either inputs that reach it are needed, or its "
+        "GEMM is no torch op, as with Transformer Engine, and cannot be put under a policy"
+    )
     candidates = named_like_sites(model, runs[0].policy)
     return [Suspect(role, name, why) for role, name, _ in candidates if name not in read]
+
+
+def out_of_sight(model: nn.Module, run: Context) -> list[Suspect]:
+    """Return those of them whose own module did run, so that something else multiplied them."""
+    ran = {path for node in run.graphs[0].nodes for path in node.meta.get("modules", ())}
+    return [each for each in unreached(model, [run]) if names.module_path(each.weight) in ran]

@@ -29,6 +29,8 @@ def bound_site(recorder: Recorder, context: Context, found: Found) -> BoundSite:
     }
     site.hidden, site.in_float64 = found.site.shape[1], found.site.before["logits"] == "float64"
     site.unpacks = any(call_of(node).name == "unbind" for node in found.region)
+    drawn = [n for n in found.region if call_of(n).name in calls.RANDOMS & calls.LIKES]
+    site.draws_noise = any(tensor_of(n).dtype == tensor_of(found.gemm).dtype for n in drawn)
     made = nodes.upstream(found.parts.weight) & set(
         nodes.downstream(found.leaf, lambda n: n < found.gemm)
     )

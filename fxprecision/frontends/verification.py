@@ -128,6 +128,7 @@ class Watch:
             lines += self._not_run(survey, ran, lines)
             lines += findings.unmatched_rules(policy, list(sites.values()))
             lines += findings.rounded_biases(survey)
+            lines += map(str, findings.out_of_sight(self._model, survey))
         reported = [
             self._as_run(policy, site, kernels.get(name), lines) for name, site in sites.items()
         ]

@@ -1,10 +1,13 @@
 """Megatron-Core's `TopKRouter`, which multiplies inside an `autograd.Function`."""
 
+from collections import OrderedDict
+
 import pytest
 import torch
 import torch.distributed as dist
 
 import fxprecision
+from fxprecision.errors import PrecisionWarning
 from tests.support.helpers import BF16, error, exact, randn
 
 pytest.importorskip("megatron.core")
@@ -28,14 +31,32 @@ def one_rank(monkeypatch, tmp_path):
     dist.destroy_process_group()
 
 
-@pytest.mark.parametrize("replays", [False, True])
-def test_the_router_trains_under_the_policy(one_rank, replays):
+def built(replays=False):
     config = TransformerConfig(
         num_layers=1, hidden_size=128, num_attention_heads=2, num_moe_experts=64, moe_router_topk=4,
         params_dtype=BF16, add_bias_linear=False, moe_enable_routing_replay=replays,
     )  # fmt: skip
     router = TopKRouter(config, moe_utils.get_default_pg_collection())
     router.set_layer_number(1)
+    return router
+
+
+def test_a_gemm_that_is_no_torch_op_is_refused(one_rank, monkeypatch):
+    def extension(weight, x, dtype, **_):
+        with torch._C.DisableTorchFunction(), torch.utils._python_dispatch._disable_current_modes():
+            return [(x @ weight.T).to(dtype)]
+
+    monkeypatch.setattr(moe_utils, "te_general_gemm", extension)
+    model, x = torch.nn.Sequential(OrderedDict(router=built())), randn(8, 1, 128)
+    with pytest.warns(PrecisionWarning, match=r"router\.weight.*no torch op"):
+        fxprecision.apply(model, (x,))
+    with pytest.raises(fxprecision.CoverageError, match="no torch op"):
+        fxprecision.verify(model, (x,))
+
+
+@pytest.mark.parametrize("replays", [False, True])
+def test_the_router_trains_under_the_policy(one_rank, replays):
+    router = built(replays)
     x, seed = randn(256, 1, 128), randn(256, 64)
     weight = router.weight.detach().double().requires_grad_()
     logits = exact(x[:, 0], weight)

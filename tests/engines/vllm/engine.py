@@ -19,6 +19,7 @@ def take_the_gpus_compile_path():
     def keep_the_mode(config):
         update(config)
         config.compilation_config.mode = CompilationMode.VLLM_COMPILE
+        config.compilation_config.compile_sizes = []
         for name in ("fuse_norm_quant", "fuse_act_quant", "fuse_attn_quant"):
             setattr(config.compilation_config.pass_config, name, False)
 
