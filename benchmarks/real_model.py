@@ -13,6 +13,7 @@ from torch import Tensor
 
 import fxprecision
 from fxprecision.audit import loading, text
+from fxprecision.audit.gap import cache_argument
 from fxprecision.binding import wrapper
 from fxprecision.ir import steps
 from fxprecision.ir.spec import decode
@@ -86,10 +87,11 @@ def generated(loaded: loading.Loaded, _: Tensor) -> None:
 def overhead(loaded: loading.Loaded, ids: Tensor) -> None:
     """One cached decode step, eager, with and without `apply`, in turns."""
     model: Any = loaded.model
-    cache = model(input_ids=ids[:, :32]).past_key_values
+    keyword = cache_argument(model)
+    cache = getattr(model(input_ids=ids[:, :32]), keyword)
 
     def step() -> None:
-        model(input_ids=ids[:, 32:33], past_key_values=cache)
+        model(input_ids=ids[:, 32:33], **{keyword: cache})
         cache.crop(-1)
 
     with fxprecision.apply(model):

@@ -146,13 +146,13 @@ def is_checkpoint(function: Any) -> bool:
 @constant
 def in_nested_graph() -> bool:
     """Whether Dynamo is tracing a checkpointed function, an `autograd.Function` or the like."""
-    return _translator().output.current_tracer.parent is not None
+    return _translator() is not None and _translator().output.current_tracer.parent is not None
 
 
 @constant
 def in_traced_function() -> bool:
     """Whether Dynamo is tracing the forward or backward of an `autograd.Function`."""
-    tracer = _translator().output.current_tracer
+    tracer = _translator() and _translator().output.current_tracer
     while tracer is not None and "autograd.Function" not in str(tracer.source_target):
         tracer = tracer.parent
     return tracer is not None

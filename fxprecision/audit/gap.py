@@ -61,13 +61,19 @@ def _log_probs(logits: Tensor, labels: Tensor) -> Tensor:
     return torch.cat([row.double().log_softmax(-1).gather(1, label)[:, 0] for row, label in rows])
 
 
+def cache_argument(model: Any) -> str:
+    """Return the name under which a model takes and returns its KV cache, or "" if it has none."""
+    taken = inspect.signature(model.forward).parameters
+    return next((name for name in ("cache", "past_key_values") if name in taken), "")
+
+
 class Gap:
     """Both sides read the same text, so they score the same tokens in the same context."""
 
     def __init__(self, model: Any, policies: dict[str, Policy], step: Callable[[int], Any]) -> None:
-        cached = "past_key_values" in inspect.signature(model.forward).parameters
-        if not cached or getattr(getattr(model, "config", None), "is_encoder_decoder", False):
-            raise InputError("gap needs a decoder-only model that takes past_key_values")
+        self._cache = cache_argument(model)
+        if not self._cache or getattr(getattr(model, "config", None), "is_encoder_decoder", False):
+            raise InputError("gap needs a decoder-only model with a KV cache")
         self.model, self.policies, self._step = model, policies, step
         self.tokens, self.routers, self.notes = 0, list[str](), list[str]()
         self._tallies: dict[tuple[str, bool], _Tally] = defaultdict(_Tally)
@@ -113,8 +119,8 @@ class Gap:
     def _decoded(self, ids: Tensor) -> Tensor:
         cache, logits = None, []
         for token in ids.split(1, 1):
-            output = self.model(token, past_key_values=cache, use_cache=True)
-            cache = output.past_key_values
+            output = self.model(token, use_cache=True, **{self._cache: cache})
+            cache = getattr(output, self._cache)
             logits.append(output.logits)
             self._step(len(token))
         return torch.cat(logits, 1)

@@ -34,7 +34,7 @@ def line_key(name: str, line: tuple[str, int]) -> str:
 
 
 def _here(call: Call) -> str:
-    if torch.compiler.is_compiling():
+    if torch.compiler.is_dynamo_compiling():
         return f"{call.name} at {torch_private.traced_user_line()}"
     return line_key(call.name, torch_private.user_line())
 

@@ -68,8 +68,8 @@ def test_gap_agrees_with_a_direct_computation(tmp_path):
     ]
     model, ids, cache, each = moe(), torch.tensor([list(text.read_bytes())]), None, []
     for token in ids[:, :-1].split(1, 1):
-        output = model(token, past_key_values=cache, use_cache=True)
-        cache, each = output.past_key_values, [*each, output.logits]
+        output = model(token, cache=cache, use_cache=True)
+        cache, each = output.cache, [*each, output.logits]
     sampler = torch.cat(each, 1).double().log_softmax(-1)
     trainer = model(ids[:, :-1], use_cache=False).logits.double().log_softmax(-1)
     gaps = (trainer - sampler).gather(-1, ids[:, 1:, None])
@@ -85,4 +85,4 @@ def test_gap_agrees_with_a_direct_computation(tmp_path):
 def test_gap_on_models_that_it_cannot_replay_or_decode():
     assert "No replay" in run("gap", f"{__name__}:dense", "--tokens", 6).stdout
     done = run("gap", TINY)
-    assert (done.exit_code, "past_key_values" in done.stderr) == (2, True)
+    assert (done.exit_code, "KV cache" in done.stderr) == (2, True)

@@ -32,7 +32,7 @@ def test_a_dropped_model_is_freed_without_the_collector():
 
 def test_a_head_that_is_replaced_by_a_quantised_one_warns():
     model, ids = bound()
-    torch.ao.quantization.quantize_dynamic(model.float(), {"lm_head"}, inplace=True)
+    model.float().lm_head = torch.ao.nn.quantized.dynamic.Linear(32, 96)
     with pytest.warns(PrecisionWarning, match="lm_head"):
         assert model(ids).isfinite().all()
 

@@ -1,0 +1,69 @@
+"""What the CPU runner cannot start, inside vLLM's real classes."""
+
+import pytest
+import torch
+from vllm.config import LoRAConfig, VllmConfig, set_current_vllm_config
+from vllm.distributed import (
+    cleanup_dist_env_and_memory,
+    init_distributed_environment,
+    initialize_model_parallel,
+)
+from vllm.lora.layers import LogitsProcessorWithLoRA, LoRAMapping, ReplicatedLinearWithLoRA
+from vllm.lora.punica_wrapper.punica_cpu import PunicaWrapperCPU
+from vllm.model_executor.layers.fused_moe.router.gate_linear import GateLinear
+from vllm.model_executor.layers.logits_processor import LogitsProcessor
+from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
+
+from fxprecision.engines.vllm import worker
+from tests.support.helpers import BF16, BOUND, FP32, error, exact, randn
+
+
+@pytest.fixture
+def config(tmp_path):
+    config = VllmConfig(additional_config={"fxprecision": {"policy": "accurate"}})
+    with set_current_vllm_config(config):
+        init_distributed_environment(1, 0, f"file://{tmp_path}/store", 0, "gloo")
+        initialize_model_parallel()
+        config.model_config = type("ModelConfig", (), {"dtype": BF16, "head_dtype": BF16})
+        yield config
+    cleanup_dist_env_and_memory()
+
+
+def built(governor, bias=False):
+    model = torch.nn.Module()
+    model.gate = GateLinear(128, 16, bias=bias, params_dtype=BF16, prefix="gate")
+    model.lm_head = ParallelLMHead(256, 128, params_dtype=BF16)
+    model.logits_processor = LogitsProcessor(256, scale=0.125, soft_cap=3.0)
+    governor.adopt(model)
+    for parameter in model.parameters():
+        parameter.data.normal_()
+    return model
+
+
+def logits_of(x, head):
+    return (exact(x, head.weight) / 3).tanh() * 3 * 0.125
+
+
+@torch.no_grad()
+def test_a_gate_with_a_bias_and_a_drafts_shared_head_are_exact(config):
+    governor, x = worker.Governor(config), randn(5, 128, scale=0.1)
+    target, draft = built(governor, bias=True), built(governor)
+    assert error(target.gate(x)[0], exact(x, target.gate.weight, target.gate.bias)) < BOUND
+    draft.lm_head = target.lm_head  # as EAGLE and MTP do, once both are loaded
+    assert error(draft.logits_processor(draft.lm_head, x), logits_of(x, target.lm_head)) < BOUND
+
+
+@torch.no_grad()
+def test_lora_wrappers_keep_the_policy(config):
+    model, x = built(worker.Governor(config)), randn(5, 128, scale=0.1)
+    gate = ReplicatedLinearWithLoRA(model.gate)
+    head = LogitsProcessorWithLoRA(model.logits_processor, 128, BF16, torch.device("cpu"), None)
+    punica = PunicaWrapperCPU(8, 2, "cpu")
+    for layer in (gate, head):
+        layer.create_lora_weights(1, LoRAConfig(max_lora_rank=8, lora_dtype=BF16))
+        layer.set_mapping(punica)
+    punica.update_metadata(LoRAMapping([1] * 5, [1] * 5, False), [1], 1, 256)
+    logits = gate(x)[0]
+    assert logits.dtype == FP32
+    assert error(logits, exact(x, model.gate.weight)) < BOUND
+    assert error(head(model.lm_head, x), logits_of(x, model.lm_head)) < BOUND
