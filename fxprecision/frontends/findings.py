@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from torch import Tensor, nn
+from torch.fx import Node
 
 from fxprecision.errors import suggest
 from fxprecision.passes.context import Context
@@ -54,14 +55,15 @@ def named_like_sites(model: nn.Module, policy: Policy) -> Iterator[tuple[str, st
             yield role, name, tensor
 
 
+def _is_read(node: Node) -> bool:
+    """Whether a call computes with this tensor, beyond moving it or asking its form."""
+    moves = calls.CASTS | calls.VIEWS | calls.QUERIES | {"set", "data"}
+    return any(call_of(user).name not in moves or _is_read(user) for user in node.users)
+
+
 def unreached(model: nn.Module, runs: list[Context]) -> list[Suspect]:
     """Return the weights that look like sites, but that none of the recorded runs has read."""
-    read = {
-        run.view.name(node)
-        for run in runs
-        for node in run.view.tensors
-        if any(call_of(user).name not in calls.QUERIES for user in node.users)
-    }
+    read = {run.view.name(node) for run in runs for node in run.view.tensors if _is_read(node)}
     why = (
         "no torch op read it in the example run. Either inputs that reach it are needed, or its "
         "GEMM is no torch op, as with Transformer Engine, and cannot be put under a policy"
