@@ -272,7 +272,7 @@ def _contract(node: Located) -> Contract:
     readers: dict[str, Callable[[Located], Any]] = {
         "op": _op_name,
         "arguments": _arguments,
-        "on_mismatch": _choice("action", "cast", "error"),
+        "on_mismatch": _choice("remedy", "cast", "error"),
     }
     return Contract(**_record(node, "a contract", readers, ["op", "arguments"]), where=node.where)
 
