@@ -5,7 +5,8 @@ PYTEST = -m pytest -q -n 2 --dist worksteal
 OLDEST = .venv-oldest
 VLLM = .venv-vllm
 CORE = tests/ops tests/passes tests/semantics tests/frontends/test_coverage.py tests/released \
-	tests/kernels/test_triton_build.py tests/kernels/test_dispatch.py tests/test_torch_private.py
+	tests/kernels/test_triton_build.py tests/kernels/test_dispatch.py tests/test_torch_private.py \
+	tests/integration/test_faults.py tests/integration/test_generated_programs.py
 
 .PHONY: demo test test-oldest test-trainers test-vllm bench-vllm test-all zoo lint
 

@@ -201,12 +201,18 @@ class Observer(torch_private.TorchDispatchMode):
             for use in self._uses_behind(tensor):
                 if "softmax" in name and "backward" not in name:
                     use.reached.add("softmax")
+                if _is_spread(tensor):  # one score for many choices, as in sparse attention
+                    use.reached.add("spread")
                 if name in _PICKS and tensor is tensors[0]:
-                    use.reached.add(name)
+                    use.reached.add(name if "spread" not in use.reached else "pick after spread")
                 elif result.numel() == tensor.numel() or name in ("cat", "stack"):
                     uses.append(use)
         if uses and result.is_floating_point():
             self._results[storage] = list(dict.fromkeys(uses))[-_RECENT:]
+
+
+def _is_spread(tensor: Tensor) -> bool:
+    return any(size > 1 and not tensor.stride(axis) for axis, size in enumerate(tensor.shape))
 
 
 def _storage(tensor: Tensor) -> Any:

@@ -115,7 +115,7 @@ class Recorder(TorchFunctionMode):
         call = calls.parse(func, args, kwargs or {})
         if call.name == "dtype" and (read := self._nodes.get(args[0])) is not None:
             self.dtype_reads.append(
-                (read, next(reversed(self.graph.nodes)), torch_private.user_line())
+                (read, next(iter(reversed(self.graph.nodes))), torch_private.user_line())
             )
         if call.name in calls.QUERIES:
             return func(*args, **call.kwargs)

@@ -66,7 +66,8 @@ def _note_dtypes(site: BoundSite, recorder: Recorder, context: Context, found: F
     reads = [r for r in recorder.dtype_reads if r[0] in inside and tensor_of(r[0]).dtype == result]
     site.reads_dtype = bool(reads)
     first = min((read[1] for read in reads if nodes.in_graph(read[1])), default=found.gemm)
-    later = [f.gemm for f in context.found if f.gemm > found.gemm]
+    apart = [f for f in context.found if not f.region.keys() & found.region.keys()]  # not joined
+    later = [f.gemm for f in apart if f.gemm > found.gemm]
     asks: dict[str, tuple[bool, ...]] = defaultdict(tuple)
     node, end = found.gemm.next, min(later, default=found.gemm.graph.output_node())
     while node < end:
@@ -90,6 +91,8 @@ def _choice(found: Found) -> Choice | str | None:
     picks, every = choices.choices_of(found), choices.selections_of(found)
     if not picks:
         return None
+    if _is_joined(found):
+        return "its logits are joined from several GEMMs"
     rows = tensor_of(found.gemm).shape[:-1].numel()
     slots, count = {}, 0
     for node, ids in picks:
@@ -112,3 +115,10 @@ def _choice(found: Found) -> Choice | str | None:
     )
     unsorts = experts != found.site.shape[0] and any(n in nodes.upstream(last) for n in earlier)
     return Choice(experts, count, dict(selections), bool(masks and earlier and read), unsorts)
+
+
+def _is_joined(found: Found) -> bool:
+    logits = [node for node, phase in found.region.items() if phase == region.LOGITS]
+    joins = [node for node in logits if call_of(node).name in calls.JOINS]
+    outside = [n for join in joins for n in join.all_input_nodes if n not in found.region]
+    return any(call_of(nodes.operand(n, n).base).name in calls.GEMMS for n in outside)

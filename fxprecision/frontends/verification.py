@@ -159,7 +159,7 @@ class Watch:
                 return "lm_head"
         picked = use.reached & {"topk", "sort", "argsort"} and "product" not in use.reached
         if names.like_a_router(path) and outputs <= hidden:
-            return "router" if use.reached - {"product"} else None
+            return "router" if use.reached - {"product", "spread"} else None
         return (
             "router" if picked and outputs < hidden and not names.like_a_classifier(path) else None
         )

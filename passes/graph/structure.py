@@ -115,6 +115,20 @@ class Structure:
             node = gemm.x
         return True
 
+    def _is_sibling(self, node: Node, gemm: Node) -> bool:
+        """Whether `node` holds more logits of the same tokens: another weight on the same input."""
+        while call_of(node).name in calls.CASTS:
+            node = node.args[0]  # type: ignore[assignment]
+        inputs = []
+        for each in (node, gemm):
+            call = call_of(each)
+            ours = call.name == "fxprecision::linear"
+            parts = call.args if ours else products.gemm(call, tensor_of)
+            if parts is None or not (ours or self.weights.get(parts[1])):
+                return False
+            inputs.append(nodes.operand(parts[0], each).base)
+        return inputs[0] is inputs[1]
+
     def _leaves_logits(self, step: Node, other: Node, own: Node) -> bool:
         """Whether logits are still logits after meeting `other` in `step`."""
         mine, theirs = tensor_of(own), tensor_of(other)
@@ -127,7 +141,7 @@ class Structure:
         return call_of(step).name in ("add", "sub", "where") and (given or self.is_adapter(other))
 
     def reach(self, gemm: Node) -> Reach:
-        path = {gemm: True}
+        path, widths = {gemm: True}, [width(gemm)]
 
         def passes(node: Node) -> bool:
             call = call_of(node)
@@ -137,14 +151,15 @@ class Structure:
             if call.name in calls.VIEWS or call.name in calls.CASTS:
                 if call.args[0] not in path or calls.picks_columns(call, tensor_of):
                     return False
-                path[node] = _keeps_columns_last(node, path[own[0]], width(gemm))
+                path[node] = any(_keeps_columns_last(node, path[own[0]], n) for n in widths)
                 return True
             written = call.name in calls.SCATTERS and call.args[0] in path
             if not (written or call.name in _POINTWISE or call.name in calls.JOINS):
                 return False
             foreign = [n for n in node.all_input_nodes if nodes.is_float(n) and n not in path]
             if call.name in calls.JOINS:
-                kept = all(map(self.is_vector, foreign))
+                kept = all(self.is_vector(n) or self._is_sibling(n, gemm) for n in foreign)
+                widths.append(width(node) if kept else None)
             else:
                 kept = all(self._leaves_logits(node, other, own[0]) for other in foreign)
             if kept:

@@ -1,6 +1,5 @@
-"""Calls that kill the process. Each runs in a child; a Python exception is what is expected."""
+"""Operands that a kernel would read out of bounds. Each must raise, and leave the process alive."""
 
-import os
 import sys
 
 import torch
@@ -49,20 +48,11 @@ cases = {
         head,
     ),
 }
-bad = False
 for name, call in cases.items():
-    sys.stdout.flush()
-    if not (pid := os.fork()):
-        try:
-            call()
-        except Exception:
-            os._exit(0)
-        os._exit(9)
-    code = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
-    bad |= code != 0
-    print(
-        name,
-        "- expected an exception, got",
-        {0: "an exception", 9: "no error"}.get(code, f"signal {-code}"),
-    )
-sys.exit(bad)
+    try:
+        call()
+    except (ValueError, RuntimeError) as error:
+        print(name, "raises:", error)
+    else:
+        sys.exit(f"{name}: no error")
+sys.exit(0)

@@ -1,10 +1,23 @@
 """A sample of `python -m tests.support.fuzz`."""
 
+import itertools
+
 import pytest
 
-from tests.support import fuzz
+from tests.support import fuzz, programs
+
+HARD = [
+    {"function", "softmax"},
+    {"noise", "logits' dtype"},
+    {"chunked weight", "into the logits' dtype"},
+    {"two weights", "groups"},
+]
 
 
-@pytest.mark.parametrize("seed", [*range(9), 55, 119, 231])
+def first_with(parts):
+    return next(s for s in itertools.count() if parts <= set(programs.generate(s).parts))
+
+
+@pytest.mark.parametrize("seed", [*range(9), *map(first_with, HARD)])
 def test_a_generated_program_is_exact_in_every_way(seed):
     assert fuzz.outcomes(seed) == dict.fromkeys(fuzz.WAYS, "exact")

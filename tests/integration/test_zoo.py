@@ -180,7 +180,7 @@ def check_head(model, inputs, logits, x):
     hook.remove()
 
 
-@pytest.mark.parametrize("name", some(("granitemoe", "gemma2", "deepseek_v3")))
+@pytest.mark.parametrize("name", some(("granitemoe", "gemma2", "deepseek_v3", "doge")))
 def test_a_training_step_raises_no_false_alarm(name):
     model, inputs = zoo.build(name)
     for key, tensor in model.state_dict(keep_vars=True).items():

@@ -4,10 +4,12 @@ A program is Python source that combines a spelling of the GEMM, steps, a select
 loss. The same source runs in float64 as its own reference, where `WIDE` is float64 too.
 """
 
-import functools
+import functools  # noqa: F401
 import linecache
-import math
+import math  # noqa: F401
 import random
+import sys
+import types
 from typing import NamedTuple
 
 import torch
@@ -43,6 +45,7 @@ GEMMS = {
     "filled buffer": "{m}(filled(x))",
     "function": "Projection.apply(x, {w})",
 }
+ROUTER_GEMMS = {"two weights": "torch.cat([F.linear(x, {w}[2:]), F.linear(x, m.extra)], -1)"}
 STEPS = {
     "scale": "z = z * 0.7",
     "scale in place": "z = z.clone(); z /= 1.5",
@@ -170,7 +173,8 @@ def generate(seed):
 
     role = draw.choice(["router", "router", "lm_head"])
     layer = "m.gate" if role == "router" else "m.lm_head"
-    lines = ["z = " + pick(GEMMS).format(m=layer, w=f"{layer}.weight")]
+    gemms = GEMMS | ROUTER_GEMMS if role == "router" else GEMMS
+    lines = ["z = " + pick(gemms).format(m=layer, w=f"{layer}.weight")]
     # A masked logit is the dtype's lowest number, which no further step treats alike in two dtypes.
     steps = {k: v for k, v in STEPS.items() if k != "mask"} | (
         ROUTER_STEPS if role == "router" else {}
@@ -200,13 +204,9 @@ def build(program, seed, dtype):
     name = f"program_{seed}.py"
     linecache.cache[name] = (len(program.source), None, program.source.splitlines(True), name)
     wide = torch.promote_types(dtype, torch.float32)
-    names = {
-        **globals(),
-        "WIDE": wide,
-        "rows": torch.arange(T),
-        "math": math,
-        "functools": functools,
-    }
+    module = sys.modules[f"program_{seed}"] = types.ModuleType(f"program_{seed}")
+    names = vars(module)  # Dynamo's guards look a function's globals up by its module's name
+    names |= globals() | names | {"WIDE": wide, "rows": torch.arange(T)}
     exec(compile(program.source, name, "exec"), names)
     model = type("Model", (nn.Module,), {"forward": names["forward"]})()
 
