@@ -51,6 +51,15 @@ def test_the_cpu_kernel_across_its_blocks(shape):
             assert error(fxprecision.linear(left, right), exact(x, weight)) < BOUND
 
 
+@pytest.mark.parametrize("tokens", [9, 16, 17, 48, 190])
+def test_the_cpu_kernel_on_a_head_at_a_decode_batch(tokens):
+    x, weight, bias = randn(tokens, 1200)[:, 8:584], randn(4099, 640)[:, :576], randn(4099)
+    x[1, 5] = torch.nan
+    got, want = fxprecision.linear(x, weight, bias, scale=0.5), exact(x, weight, bias) * 0.5
+    assert torch.equal(got.isnan(), want.isnan())
+    assert error(got.nan_to_num(), want.nan_to_num()) < BOUND
+
+
 @pytest.mark.parametrize("w_dtype", [BF16, FP32], ids=str)
 @pytest.mark.parametrize("tokens", [3, 19, 70])
 def test_every_candidate_tile(triton_device, tokens, w_dtype):
