@@ -35,6 +35,7 @@ class Contest:
     bytes: int = 0  # the least that must move
     flops: int = 0
     replayable: bool = True  # under a CUDA graph
+    read: Run | None = None  # reads the weight once; a shared CPU's bandwidth drifts within a run
 
 
 def relative_error(got: Tensor, want: Tensor) -> float:
@@ -110,7 +111,8 @@ def heads(model: Model, tokens: Sequence[int], device: str) -> Iterator[Contest]
         x = _hidden(model, m, device)
         error = functools.partial(relative_error, want=head(x[:4], "float64"))
         sizes = (weight.nbytes + x.nbytes + 4 * m * model.vocabulary, 2 * m * weight.numel())
-        yield Contest("head", model, m, "bf16", _on(rivals, x), error, *sizes)
+        read = weight.detach().view(torch.float32).sum if device == "cpu" else None
+        yield Contest("head", model, m, "bf16", _on(rivals, x), error, *sizes, read=read)
 
 
 def _with_backward(forward: Callable[..., Tensor], *inputs: Tensor, seed: Any = None) -> Any:

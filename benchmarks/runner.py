@@ -86,7 +86,11 @@ def measure(contest: Contest, device: str, ceilings: dict[str, float], seconds: 
         except Exception as error:
             failed[name] = first_line(error)
     contest.runs = {name: contest.runs[name] for name in rivals}
-    for name, wall in timing.wall_times(contest.runs, device, seconds).items():
+    walls = timing.wall_times(
+        contest.runs | ({"": contest.read} if contest.read else {}), device, seconds
+    )
+    moving = walls.pop("", contest.bytes / ceilings["bytes_per_us"])
+    for name, wall in walls.items():
         rivals[name]["wall_us"] = wall
         if device == "cuda" and contest.replayable:
             try:
@@ -94,7 +98,6 @@ def measure(contest: Contest, device: str, ceilings: dict[str, float], seconds: 
             except Exception as error:
                 failed[name] = first_line(error)
                 del rivals[name]
-    moving = contest.bytes / ceilings["bytes_per_us"]
     return {
         "work": contest.work,
         "model": contest.model.name,

@@ -39,6 +39,13 @@ def _here(call: Call) -> str:
     return line_key(call.name, torch_private.user_line())
 
 
+def _holds(kinds: tuple[type, ...], args: Any, kwargs: Any) -> bool:
+    for value in (*args, *kwargs.values()):  # noqa: SIM110, as a generator costs several times more
+        if isinstance(value, kinds):
+            return True
+    return False
+
+
 class Scope(TorchFunctionMode, Region):
     """`depth` counts the scopes, this one included, that share its memory."""
 
@@ -89,9 +96,7 @@ class Scope(TorchFunctionMode, Region):
             return True
         if name in calls.CASTS and operands.follows_inputs:
             return True
-        return name in calls.JOINS or any(
-            isinstance(value, (nn.Parameter, list, tuple)) for value in (*args, *kwargs.values())
-        )
+        return name in calls.JOINS or _holds((nn.Parameter, list, tuple), args, kwargs)
 
     def _decide(self, func: Any, args: Any, kwargs: Any, key: tuple[Any, ...] | None) -> Any:
         call = calls.parse(func, args, kwargs)
@@ -211,14 +216,26 @@ class Scope(TorchFunctionMode, Region):
             self.mark(value, tag)
         return result
 
+    def ignores(self, values: tuple[Any, ...]) -> bool:
+        """A quick test, for eager code, that `release` would leave all of these as they are."""
+        if torch.compiler.is_compiling():
+            return False
+        for value in values:
+            if type(value) is not Tensor or self.memory.tag(value) is not None:
+                return False
+        return True
+
     def release(self, value: Any, into: Memory | None = None) -> Any:
         """Prepare what leaves the scope, and tell `into` of all that stays wide.
 
         A container that needs no change is not rebuilt.
         """
         if isinstance(value, Tensor):
-            tag, value = self.tag(value), self.released(self.operands.real(value))
-            if into is not None and tag is not None and value.dtype != tag.original:
+            tag = self.memory.tag(value)
+            if tag is None:
+                return self.operands.real(value)
+            value = self.released(value)
+            if into is not None and value.dtype != tag.original:
                 whole = len(tag.recipe.chain) == 1 or tag.phase != region.LOGITS
                 into.mark(value, tag if whole else Tag(tag.recipe, region.DERIVED, tag.original))
         elif isinstance(value, dict):
@@ -227,8 +244,11 @@ class Scope(TorchFunctionMode, Region):
                 if item is not value[key]:
                     value[key] = item
         elif isinstance(value, (tuple, list)):
-            items = [self.release(item, into) for item in value]
-            if any(new is not old for new, old in zip(items, value, strict=True)):
+            items, changed = [], False
+            for old in value:
+                items.append(self.release(old, into))
+                changed = changed or items[-1] is not old
+            if changed:
                 return type(value)(*items) if hasattr(value, "_make") else type(value)(items)
         elif hasattr(value, "__dataclass_fields__"):
             for name in value.__dataclass_fields__:

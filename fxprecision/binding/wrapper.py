@@ -72,7 +72,9 @@ class Binding:
 def _hand_over(module: nn.Module, args: Any, kwargs: Any) -> Any:
     """Release the arguments ahead of the module's other hooks, which run outside `forward`."""
     outer = scope.current()
-    return None if outer is None else _released(outer, (args, kwargs), outer.memory)
+    if outer is None or outer.ignores((*args, *kwargs.values())):
+        return None
+    return _released(outer, (args, kwargs), outer.memory)
 
 
 def _released(outer: Scope, values: Any, into: Memory | None) -> Any:
@@ -92,7 +94,7 @@ def _run(
         return forward(*args, **kwargs)
     inner, args, kwargs = _entered(binding, module, outer, args, kwargs)
     result = scope.within(inner, outer, forward, args, kwargs)
-    if inner is None or inner.depth > 1:
+    if inner is None or inner.depth > 1 or inner.ignores((result,)):
         return result
     if outer is None:
         return inner.release(result)

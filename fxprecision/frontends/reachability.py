@@ -1,5 +1,6 @@
 """Whether a module's own code could get at a weight below it, on any branch."""
 
+import dis
 import inspect
 import types
 from typing import Any
@@ -7,6 +8,8 @@ from typing import Any
 from torch import nn
 
 from fxprecision import torch_private
+
+_INDIRECT = {"parameters", "named_parameters", "children", "modules", "getattr", "_modules"}
 
 
 def _words(code: types.CodeType) -> set[str]:
@@ -19,6 +22,17 @@ def _words(code: types.CodeType) -> set[str]:
     return words
 
 
+def _only_calls(code: types.CodeType, name: str) -> bool:
+    """Whether each mention of `name` is a call such as `self.name(x)`."""
+    for each in dis.get_instructions(code):
+        if isinstance(each.argval, types.CodeType) and not _only_calls(each.argval, name):
+            return False
+        if isinstance(each.argval, str) and name in each.argval.split("."):
+            if each.opname != "LOAD_METHOD" and "NULL|self" not in each.argrepr:
+                return False
+    return True
+
+
 def _closed_over(function: Any) -> list[Any]:
     try:
         return [cell.cell_contents for cell in function.__closure__ or ()]
@@ -26,10 +40,11 @@ def _closed_over(function: Any) -> list[Any]:
         return []
 
 
-def may_reach(module: nn.Module, below: list[nn.Module], holder: str) -> bool:
+def may_reach(module: nn.Module, below: list[nn.Module], holder: str, but_calls: bool) -> bool:
     """Whether `forward`, or code that it names, mentions the submodule called `holder`.
 
-    `below` are the modules on the way there, whose other methods `forward` may call.
+    `below` are the modules on the way there, whose other methods `forward` may call. With
+    `but_calls`, merely calling the submodule does not count.
     """
     pending: list[Any] = [vars(module).get("forward", type(module).forward)]
     seen: set[Any] = set()
@@ -44,7 +59,9 @@ def may_reach(module: nn.Module, below: list[nn.Module], holder: str) -> bool:
         if not torch_private.is_users(function.__code__):
             continue
         words = _words(function.__code__)
-        if holder in words:
+        if holder in words and not (but_calls and _only_calls(function.__code__, holder)):
+            return True
+        if but_calls and words & _INDIRECT:
             return True
         for word in words - {"forward"}:
             pending += [function.__globals__.get(word), vars(module).get(word)]

@@ -107,6 +107,7 @@ class Recorder(TorchFunctionMode):
         # Each value whose dtype was read, the last call before that, and the line.
         self.dtype_reads: list[tuple[Node, Node, tuple[str, int]]] = []
         self.stack: tuple[str, ...] = ()
+        self.returned: dict[str, list[Node | None]] = {}  # by each forward; None for what is opaque
         self._keep, self._terms = keep, contracts.terms_of(policy)
         self._nodes: Any = WeakIdKeyDictionary()
         self._last_input = self.graph.placeholder("start")
@@ -152,6 +153,12 @@ class Recorder(TorchFunctionMode):
                     call, lambda v: v.to(gemm.x.dtype) if isinstance(v, Tensor) else v
                 )
         return func(*call.args, **call.kwargs)
+
+    def leave(self, output: Any) -> None:
+        leaves = [value for value in torch_private.tree_leaves(output) if value is not None]
+        known = [self._nodes.get(v) if isinstance(v, Tensor) else None for v in leaves]
+        self.returned.setdefault(self.stack[-1], []).extend(known)
+        self.stack = self.stack[:-1]
 
     def outliving(self) -> set[Node]:
         """Return the nodes whose tensors the model has kept."""
@@ -228,9 +235,9 @@ def record(
         if threading.get_ident() == thread:
             recorder.stack = (*recorder.stack, path)
 
-    def leave(*_: Any) -> None:
+    def leave(module: nn.Module, args: Any, output: Any) -> None:
         if threading.get_ident() == thread:
-            recorder.stack = recorder.stack[:-1]
+            recorder.leave(output)
 
     torch_private.inline_only(enter, leave)
     with contextlib.ExitStack() as stack:

@@ -196,7 +196,9 @@ class Region:
     def released(self, value: Any) -> Any:
         """Prepare a value for code that the rule does not see."""
         tag = self.tag(value)
-        return self.restored(value) if tag and tag.phase == WEIGHTS else self.finished(value)
+        if tag is not None and tag.phase == WEIGHTS:
+            return self.restored(value)
+        return self.finished(value) if tag is not None and len(tag.recipe.chain) > 1 else value
 
     def step(self, call: Call, run: Callable[[Call], Any]) -> Any:
         """Carry out `call`, which has a tagged operand, through `run`."""

@@ -8,7 +8,7 @@ import torch
 
 import fxprecision
 from fxprecision.errors import CoverageError, PrecisionWarning
-from tests.support.helpers import BF16, FP32, TinyMoE, tokens
+from tests.support.helpers import BF16, BOUND, FP32, TinyMoE, error, exact, randn, tokens
 
 
 def bound():
@@ -70,3 +70,38 @@ def test_the_backend_alone_warns_of_an_eager_prefill():
         model.generate(
             **inputs, max_new_tokens=2, cache_implementation="static", compile_config=config
         )
+
+
+class Router(torch.nn.Module):
+    def __init__(self, dtype):
+        super().__init__()
+        self.weight, self.dtype = torch.nn.Parameter(randn(16, 128)), dtype
+
+    def forward(self, x):
+        logits = torch.nn.functional.linear(x, self.weight).to(self.dtype)
+        top, ids = logits.topk(2)
+        return logits, top.softmax(-1).type_as(x), ids
+
+
+class Block(torch.nn.Module):
+    def __init__(self, dtype):
+        super().__init__()
+        self.router, self.experts = Router(dtype), torch.nn.Parameter(randn(16, 128))
+
+    def forward(self, x, other=False):
+        logits, mix, ids = self.router(x)
+        return logits.softmax(-1) @ self.experts if other else self.experts[ids] * mix[..., None]
+
+
+class ReadingBlock(Block):
+    def forward(self, x, other=False):
+        return x @ self.router.weight.T if other else super().forward(x)
+
+
+def test_a_routers_parent_is_wrapped_only_if_another_branch_could_need_it():
+    x, blocks = randn(4, 128), (Block(FP32), Block(BF16), ReadingBlock(FP32))
+    for block in blocks:
+        fxprecision.apply(torch.nn.Sequential(block), (x,))
+    assert [type(block) in (Block, ReadingBlock) for block in blocks] == [True, False, False]
+    assert blocks[1](x, True).dtype == BF16
+    assert error(blocks[2](x, True), exact(x, blocks[2].router.weight)) < BOUND
