@@ -64,7 +64,8 @@ def _fuse(found: Found, match: Match) -> None:
     dtype = tensor_of(match.weights).dtype if match.weights else logits.dtype
     values = (nodes.retyped(lead, dtype), lead.detach().long(), logits)
     bias = step_matching.as_vector(match.selection_bias, op)
-    fused = nodes.insert(op, routing.route, (*op.args[:3], bias, op.args[3]), values)
+    given = () if match.given is None else (match.given,)
+    fused = nodes.insert(op, routing.route, (*op.args[:3], bias, op.args[3], *given), values)
     weights, ids, kept = (
         nodes.insert(op, operator.getitem, (fused, i), values[i]) for i in range(3)
     )

@@ -46,7 +46,10 @@ def _compute(
     if witness.watchers:
         witness.note(weight, spec)
     if given is not None:
-        _check_ids(given := gemm.as_rows(given), len(weight))
+        given = gemm.as_rows(given)
+        # A replay has checked its ids, and only the CPU kernel uses one as an address.
+        if given.is_cpu or not decode(spec).policy:
+            _check_ids(given, len(weight))
     operands = {"bias": bias, "selection_bias": selection_bias, "given": given}
     results = dispatch.run("route", spec, gemm.as_rows(x), weight, **operands)
     return results if x.dim() == 2 else tuple(gemm.with_rows_of(x, r) for r in results)

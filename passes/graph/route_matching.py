@@ -27,6 +27,7 @@ class Match:
     routing: Routing = field(default_factory=lambda: Routing(0))
     selection_bias: Node | None = None
     ids: list[Node] = field(default_factory=list)
+    given: Node | None = None  # the ids of a replay
     weights: Node | None = None
     views: list[Node] = field(default_factory=list)  # of the rows, between the GEMM and top-k
     open_experts: int | None = None  # where a mask is written over the scores themselves
@@ -66,7 +67,8 @@ def match(op: Node, top_k: Node) -> Match:
     found.covered.add(top_k)
     found.ids = _items(top_k, 1)
     kept = [node for node in _items(top_k, 0) if node.users]
-    gathers = [user for ids in found.ids for user in ids.users if _gathers(user, ids)]
+    used = [_steered(found, ids, count) for ids in found.ids]
+    gathers = [user for ids in used for user in ids.users if _gathers(user, ids)]
     values = None
     if kept:
         found.weights = kept[0]
@@ -78,6 +80,17 @@ def match(op: Node, top_k: Node) -> Match:
     dtype = tensor_of(found.weights or ranked).dtype
     found.routing = Routing(count, choice, values, final, out_dtype=dtypes.name(dtype), **groups)
     return found
+
+
+def _steered(found: Match, ids: Node, count: int) -> Node:
+    """Return the ids in use. Their tape stays in the graph, and sees what the kernel chose."""
+    steer = next((user for user in ids.users if call_of(user).name == "fxprecision::steer"), None)
+    if steer is None:
+        return ids
+    found.given = steer.args[1]  # type: ignore[assignment]
+    if width(found.given) != count or not found.given < found.op:  # type: ignore[operator]
+        raise Inexpressible("a replay gives it other ids than those of this top-k")
+    return steer
 
 
 def _count(node: Node) -> int | None:

@@ -5,6 +5,7 @@ import torch
 
 import fxprecision
 from fxprecision import record_routing, replay_routing
+from fxprecision.kernels import dispatch
 from tests.support.helpers import TinyMoE, error, exact, randn, router, tokens
 
 
@@ -49,6 +50,36 @@ def test_new_ids_compile_nothing_anew(backend):
             got, used = recorded(model, ids, call=fast)
         assert torch.equal(used, given)
         assert error(got, want) < 0.02
+
+
+def softmax_first(m, x):
+    weights, ids = m.gate(x).float().softmax(-1).topk(2)
+    return weights / weights.sum(-1, keepdim=True), ids
+
+
+def by_groups(m, x):
+    scores = m.gate(x).float().sigmoid()
+    best = scores.view(-1, 4, 2).amax(-1).topk(2)[1]
+    mask = torch.zeros(len(x), 4).scatter(1, best, 1)[..., None].expand(-1, 4, 2).reshape(-1, 8)
+    ids = scores.masked_fill(~mask.bool(), 0.0).topk(2, sorted=False)[1]
+    return scores.gather(1, ids) * 2.5, ids
+
+
+@pytest.mark.parametrize("forward", [softmax_first, by_groups])
+def test_a_compiled_replay_is_one_kernel_with_the_bits_of_a_free_run(forward):
+    model, x = router(randn(8, 128, scale=0.1), forward), randn(6, 128)
+    fxprecision.apply(model, (x,))
+    fast = torch.compile(model, backend="fxprecision", fullgraph=True)
+    free, own = fast(x)[0], recorded(model, x, call=fast)[1]
+    with replay_routing(model, own), dispatch.observed() as served:
+        assert torch.equal(fast(x)[0], free)
+    assert [call.tail for call in served] == ["route"]
+    with replay_routing(model, (own + 3) % 8):
+        (got, ids), (want, _) = fast(x), model(x)
+    assert torch.equal(ids, (own[0, :, 0] + 3) % 8)
+    assert error(got, want.double()) < 2e-6
+    grads = [torch.autograd.grad(w[:, 0].sum(), model.gate.weight)[0] for w in (got, want)]
+    assert error(grads[0], grads[1].double()) < 1e-3
 
 
 def test_a_token_with_no_ids_chooses_for_itself():
