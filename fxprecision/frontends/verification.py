@@ -192,6 +192,9 @@ class Watch:
             site.skip(finding.removeprefix(f"{site.weight} "))
         elif kernels is not None:
             site.status, site.reason = "applied", None
+            specs = [spec for name, _, spec, _ in self._observer.ours if name == site.weight]
+            if site.op == "route" and not any(spec.routing for spec in specs):
+                site.op, site.fused = "linear", []  # a binding alone fuses no routing
         return site
 
 
