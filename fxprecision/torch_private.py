@@ -51,6 +51,12 @@ def transforms_active() -> bool:
     return dual or torch._C._are_functorch_transforms_active()
 
 
+def is_intercepted() -> bool:
+    """Whether a mode, a tracer or the profiler expects to see the ops that are called."""
+    modes = torch._C._len_torch_dispatch_stack() or torch._C._len_torch_function_stack()
+    return bool(modes or torch._C._is_tracing() or torch._C._autograd._profiler_enabled())
+
+
 def is_proxying() -> bool:
     """Whether `make_fx` is recording a graph, which may be trained later."""
     return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
@@ -107,8 +113,7 @@ def op_arguments(name: str) -> list[str] | None:
     return [argument.name for argument in getattr(packet, packet.overloads()[0])._schema.arguments]
 
 
-def current_function_mode() -> Any:
-    return torch.overrides._get_current_function_mode()
+current_function_mode = torch.overrides._get_current_function_mode
 
 
 def with_side_effects(change: Callable[..., Any], *arguments: Any) -> None:

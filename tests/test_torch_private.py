@@ -6,6 +6,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 from fxprecision import torch_private as private
 from tests.support.helpers import BF16, head, randn
@@ -36,6 +37,13 @@ def test_any_autocast():
     assert not private.any_autocast()
     with torch.autocast("cpu"):
         assert private.any_autocast()
+
+
+def test_is_intercepted():
+    assert not private.is_intercepted()
+    for watcher in (torch.device("cpu"), FlopCounterMode(display=False), torch.profiler.profile()):
+        with watcher:
+            assert private.is_intercepted()
 
 
 def test_assert_on_device():

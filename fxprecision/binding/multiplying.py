@@ -13,7 +13,7 @@ from fxprecision.binding.operands import tensor_of
 from fxprecision.binding.sites import BoundSite, recipe_key
 from fxprecision.ir import dtypes
 from fxprecision.ir.spec import Spec
-from fxprecision.ops import label_ops, sharded
+from fxprecision.ops import gemm, label_ops, sharded
 from fxprecision.semantics import calls, products, region
 from fxprecision.semantics.calls import Call
 from fxprecision.semantics.region import Tag
@@ -36,11 +36,19 @@ def opened_plainly(scope: Scope, x: Any, weight: Any, bias: Any = None) -> Tenso
     """The commonest case in eager code: `linear` on operands that need nothing set aside."""
     if type(weight) is not nn.Parameter or type(x) is not Tensor or torch_private.any_autocast():
         return None
-    origin = _weight(scope, weight)
-    if origin is None or origin.site is None or x.dtype != weight.dtype or scope.tag(x):
+    origin = scope.operands.origin(weight)
+    if origin is None or origin.kind != "weight" or x.dtype != weight.dtype or scope.memory.tag(x):
         return None
-    plain = x.dtype in dtypes.FLOATS and weight.dim() == 2 and bool(origin.site.recipes)
-    return _opened(scope, origin.site, x.dtype, x, weight, bias) if plain else None
+    site: Any = origin.site
+    if not (x.dtype in dtypes.FLOATS and weight.dim() == 2 and site.recipes):
+        return None
+    if site.needs_only_its_gemm != x.dtype or site.tape or scope.memory.site or bias is not None:
+        return _opened(scope, site, x.dtype, x, weight, bias)
+    # In the cold caches of a decode step, the rule and the dispatcher each cost more than the GEMM.
+    scope.idle = len(scope.places) == 1 and scope.depth == 1 and not scope.terms
+    seen = torch.is_grad_enabled() or torch_private.is_intercepted() or x.is_meta or x.is_neg()
+    multiply = sharded.linear if seen or torch_private.transforms_active() else gemm.compute
+    return multiply(x, weight, None, site.recipes[recipe_key(x.dtype, x.dtype)].spec)
 
 
 def taken(scope: Scope, call: Call, run: operands.Run) -> Tensor | None:

@@ -26,12 +26,12 @@ class Operands:
     def __init__(self, places: list[Place], memory: Memory) -> None:
         self.places, self.memory = places, memory
         # A buffer, a replica's weight and one of `functional_call` are no parameters.
-        self.unusual = [
-            place
-            for place in places
-            if place.bias_home is not None or not isinstance(place.weight(), nn.Parameter)
-        ]
-        self.follows_inputs = any(place.site.widens_input for place in places)
+        self.unusual: list[Place] = []
+        self.follows_inputs = False
+        for place in places:
+            if place.bias_home is not None or not isinstance(place.weight(), nn.Parameter):
+                self.unusual.append(place)
+            self.follows_inputs = self.follows_inputs or place.site.widens_input
 
     def origin(self, value: Any) -> Origin | None:
         if not isinstance(value, Tensor):

@@ -49,10 +49,11 @@ def _holds(kinds: tuple[type, ...], args: Any, kwargs: Any) -> bool:
 class Scope(TorchFunctionMode, Region):
     """`depth` counts the scopes, this one included, that share its memory."""
 
+    idle = False  # whether the rest of this forward is known to need nothing
+
     def __init__(
         self, places: list[Place], terms: dict[str, Terms], memory: Memory, depth: int = 1
     ) -> None:
-        super().__init__()
         self.places, self.terms, self.memory, self.depth = places, terms, memory, depth
         self.operands = Operands(places, memory)
         self.trains = torch.is_grad_enabled()
@@ -60,6 +61,8 @@ class Scope(TorchFunctionMode, Region):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if self.idle:
+            return func(*args, **kwargs)
         if torch.compiler.is_compiling():
             if torch_private.is_checkpoint(func):
                 return self._checkpoint(func, args, kwargs)
@@ -295,6 +298,9 @@ def within(
     scope: Scope | None, outer: Scope | None, function: Callable[..., Any], args: Any, kwargs: Any
 ) -> Any:
     """Call `function` with `scope` on in the place of `outer`."""
+    if outer is None and scope is not None and not torch.compiler.is_compiling():
+        with scope:
+            return function(*args, **kwargs)
     torch_private.with_side_effects(switch, outer, scope)
     try:
         return function(*args, **kwargs)

@@ -43,6 +43,8 @@ class BoundSite:
     asks: dict[str, tuple[bool, ...]] | None = None
     reads_dtype = False
     draws_noise = False  # whether `randn_like` or `rand_like` takes its dtype from the region
+    # The input dtype, if any, at which the model's own code after the GEMM does as the rule would.
+    needs_only_its_gemm: torch.dtype | None = None
     serves_a_trainer = False  # whether the trainer's own GEMM on its weight is ours to replace
     choice: Choice | str | None = "it was bound by fxprecision 0.1.0; call apply again"
     runs: tuple[int, ...] = ()  # its places in the order of the model's sites

@@ -94,7 +94,7 @@ def _run(
         return forward(*args, **kwargs)
     inner, args, kwargs = _entered(binding, module, outer, args, kwargs)
     result = scope.within(inner, outer, forward, args, kwargs)
-    if inner is None or inner.depth > 1 or inner.ignores((result,)):
+    if inner is None or inner.depth > 1 or inner.idle:
         return result
     if outer is None:
         return inner.release(result)

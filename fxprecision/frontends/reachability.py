@@ -1,4 +1,4 @@
-"""Whether a module's own code could get at a weight below it, on any branch."""
+"""What a module's own code could do on a branch that no recorded run took."""
 
 import dis
 import inspect
@@ -67,3 +67,17 @@ def may_reach(module: nn.Module, below: list[nn.Module], holder: str, but_calls:
             pending += [function.__globals__.get(word), vars(module).get(word)]
             pending += [inspect.getattr_static(type(each), word, None) for each in (module, *below)]
     return False
+
+
+def straight_lines(module: nn.Module) -> set[tuple[str, int]]:
+    """Return the file and number of each line of `forward`, unless it or a helper may branch."""
+    forward = inspect.unwrap(type(module).forward)
+    code = getattr(forward, "__code__", None)
+    if code is None or any(each.is_jump_target for each in dis.get_instructions(code)):
+        return set()
+    for word in code.co_names:
+        own = inspect.getattr_static(type(module), word, None) or vars(module).get(word)
+        for named in (own, forward.__globals__.get(word)):
+            if inspect.isfunction(named) and torch_private.is_users(named.__code__):
+                return set()
+    return {(code.co_filename, line) for _, line in dis.findlinestarts(code)}

@@ -99,7 +99,7 @@ class Recorder(TorchFunctionMode):
         self, model: nn.Module, policy: Policy, keep: Callable[[str], bool] | None
     ) -> None:
         super().__init__()
-        self.graph, self._model = Graph(), model
+        self.graph, self.model = Graph(), model
         self.homes = homes_in(model)
         self._held = [*model.parameters(), *model.buffers()]  # so that no id in `homes` is reused
         self.inputs: dict[Node, Tensor] = {}
@@ -182,8 +182,8 @@ class Recorder(TorchFunctionMode):
             node.meta["example_value"], self.inputs[node] = _stand_in(tensor), tensor
             self._nodes[tensor] = node
             if isinstance(tensor, nn.Parameter) and id(tensor) not in self.homes:
-                self.homes.update(homes_in(self._model))  # FSDP swaps them in for the call
-                self._held += self._model.parameters()
+                self.homes.update(homes_in(self.model))  # FSDP swaps them in for the call
+                self._held += self.model.parameters()
         elif sharded.is_sharded(tensor) and not sharded.is_sharded(node.meta["example_value"]):
             node = self.graph.create_node("call_method", "from_local", (node,))
             node.meta["modules"] = self.stack

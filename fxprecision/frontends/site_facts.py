@@ -3,10 +3,12 @@
 import itertools
 from collections import defaultdict
 
+import torch
 from torch.fx import Node
 
 from fxprecision.binding.scope import line_key
 from fxprecision.binding.sites import BoundSite, Choice, recipe_key
+from fxprecision.frontends import reachability
 from fxprecision.frontends.recording import Recorder
 from fxprecision.ir import dtypes
 from fxprecision.passes.context import Context, Found
@@ -43,7 +45,30 @@ def bound_site(recorder: Recorder, context: Context, found: Found) -> BoundSite:
     _note_dtypes(site, recorder, context, found)
     if found.site.role == "router":
         site.choice = _choice(found)
+        if not site.reads_dtype and _is_exact_as_written(recorder, found):
+            site.needs_only_its_gemm = tensor_of(found.gemm).dtype
     return site
+
+
+def _is_exact_as_written(recorder: Recorder, found: Found) -> bool:
+    """Whether a router widens its logits at once and keeps them so, in code with no branch."""
+    first, *rest = [*found.gemm.users] or [found.gemm]
+    stack = found.gemm.meta["modules"]
+    kept = {*recorder.outliving(), *recorder.returned.get(stack[-1], ())} if stack else {found.gemm}
+    if rest or call_of(first).name != "float" or found.gemm in kept or found.bias is not None:
+        return False
+    if found.rule is None or found.rule.output_dtype != ("float32",) or len(found.leaf.users) > 1:
+        return False
+    lines = reachability.straight_lines(recorder.model.get_submodule(stack[-1]))
+    for node, phase in found.region.items():
+        last = phase == region.WEIGHTS and not any(user in found.region for user in node.users)
+        if node.meta["modules"] != stack or node.meta.get("line", first.meta["line"]) not in lines:
+            return False
+        call = call_of(node)
+        named = any(isinstance(value, torch.dtype) for value in calls.operands(call))
+        if (named or call.name in calls.CASTS) and node is not first and not last:
+            return False
+    return True
 
 
 def is_unruled_router(found: Found) -> bool:

@@ -124,12 +124,14 @@ def check_storage(*tensors: Tensor | None) -> None:
 def run(tail: str, text: str, x: Tensor, weight: Tensor, **operands: Tensor | None) -> Any:
     """Run the spec `text` on a matrix `x`. Kernels take raw pointers, so all is checked here."""
     spec = decode(text)
-    named = {name: tensor for name, tensor in operands.items() if tensor is not None}
+    named: dict[str, Tensor] = {}
+    key: tuple[Any, ...] = (tail, text, x.dtype, weight.dtype, weight.shape[:1])
+    for name, tensor in operands.items():
+        if tensor is not None:
+            named[name] = tensor
+            key += (name, tensor.dtype)
     check(tail, spec, x, weight, named)
     check_storage(x, weight, *named.values())
-    key: tuple[Any, ...] = (tail, text, x.dtype, weight.dtype, weight.shape[0])
-    for name, tensor in named.items():
-        key += (name, tensor.dtype)
     if not x.is_cpu or spec.kernel == "triton":
         key += (x.device, sizes(x, weight), layouts(x, weight), choice.vendor_is_exact(x))
     mode, empty = _mode.get(), not x.numel() or not weight.numel()

@@ -31,7 +31,7 @@ def check(tail: str, spec: str, x: Tensor, weight: Tensor, **operands: Tensor | 
     return decode(spec)
 
 
-def _compute(x: Tensor, weight: Tensor, bias: Tensor | None, spec: str) -> Tensor:
+def compute(x: Tensor, weight: Tensor, bias: Tensor | None, spec: str) -> Tensor:
     if x.dim() != 2:
         dispatch.check_storage(x)
     if witness.watchers:
@@ -82,4 +82,4 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     return gradients(ctx.spec, grad, x, weight, bias, ctx.needs_input_grad)
 
 
-linear = define("linear", _compute, _fake, _save, _backward)
+linear = define("linear", compute, _fake, _save, _backward)

@@ -105,3 +105,27 @@ def test_a_routers_parent_is_wrapped_only_if_another_branch_could_need_it():
     assert [type(block) in (Block, ReadingBlock) for block in blocks] == [True, False, False]
     assert blocks[1](x, True).dtype == BF16
     assert error(blocks[2](x, True), exact(x, blocks[2].router.weight)) < BOUND
+
+
+class Widening(Router):
+    def forward(self, x):
+        top, ids = torch.nn.functional.linear(x, self.weight).float().topk(2)
+        return top, top.softmax(-1).to(self.dtype), ids
+
+
+class Branching(Router):
+    def forward(self, x, rounds=False):
+        logits = torch.nn.functional.linear(x, self.weight).float()
+        top, ids = (logits.bfloat16() if rounds else logits).topk(2)
+        return top, top.softmax(-1).to(self.dtype), ids
+
+
+@pytest.mark.parametrize("dtype", [BF16, torch.float16])
+@pytest.mark.parametrize(("kind", "more"), [(Widening, ()), (Branching, (True,))])
+def test_a_router_that_widens_its_own_logits_is_exact_on_every_branch(kind, more, dtype):
+    model, x = kind(BF16), randn(4, 128, scale=0.1)
+    fxprecision.apply(model, (x,))
+    _, mix, ids = model.to(dtype)(x.to(dtype), *more)
+    want = exact(x.to(dtype), model.weight).topk(2)
+    assert torch.equal(ids, want.indices)
+    assert torch.equal(mix, want.values.softmax(-1).bfloat16())

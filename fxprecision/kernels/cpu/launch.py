@@ -120,11 +120,10 @@ class Gemm:
             weight = reference.rounded(weight, self._w_roundings)
         x, x_stride, x_turned = self._readable(x)
         weight, w_stride, w_turned = self._readable(weight)
-        held = {
-            name: (tensor.float() if name == "per_token" else tensor).contiguous()
-            for name, tensor in named.items()
-        }
-        at = {name: tensor.data_ptr() for name, tensor in held.items()}
+        held, at = [], {}  # a copy must outlive the call
+        for name, tensor in named.items():
+            held.append((tensor.float() if name == "per_token" else tensor).contiguous())
+            at[name] = held[-1].data_ptr()
         call = _pack_call(
             *(self._address, x.data_ptr(), weight.data_ptr()),
             *(at.get("bias", 0), at.get("per_token", 0), out),
