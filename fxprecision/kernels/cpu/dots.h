@@ -76,9 +76,11 @@ static void dot_task(const Problem& p, int64_t m0, int rows, int64_t n0, int64_t
           w[i] = p.w + std::min(n0 + c + i * apart, p.n - 1) * p.w_stride + k0 * W_SIZE;
         // The passes over these rows share the fetching of the next, so that memory and arithmetic
         // overlap throughout. A prefetch past the weight's end would cost a page walk.
-        const int64_t next = passes > 1 ? p.w_stride : (PER_LANE == 2 ? 64 : 8) * LINE;
-        const int64_t ahead = n0 + c + (DOT_N - 1) * apart + 1 < p.n ? next : 0;
-        const int64_t pace = (STRETCH * W_SIZE + passes - 1) / passes;
+        // A single pass on cores that multiply bf16 does better with the hardware's prefetcher alone.
+        const bool fetches = passes > 1 || PER_LANE == 1;
+        const int64_t next = passes > 1 ? p.w_stride : 8 * LINE;
+        const int64_t ahead = fetches && n0 + c + (DOT_N - 1) * apart + 1 < p.n ? next : 0;
+        const int64_t pace = fetches ? (STRETCH * W_SIZE + passes - 1) / passes : 0;
         for (int pass = 0, r = 0; r < rows; ++pass, r += DOT_M)
           dot_rows<DOT_M>(rows - r, x + r * stride + k0 / PER_LANE, stride, w, depth,
                           ahead + pass * depth * W_SIZE / passes, pace, sums + r * DOT_BLOCK + c, apart);
