@@ -142,6 +142,8 @@ def settle_spellings(context: Context) -> None:
             for found in context.found:
                 if found.gemm is gemm:
                     found.gemm, found.region, found.selections = old, {}, []
-        elif not old.users:
+            continue
+        new.meta["stands_for"] = old
+        if not old.users:
             nodes.prune([old], replaced=[old], only=[old])
     context.respelt = []

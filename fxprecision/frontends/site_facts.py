@@ -88,9 +88,10 @@ def _note_dtypes(site: BoundSite, recorder: Recorder, context: Context, found: F
         found.gemm, lambda n: n in found.region or call_of(n).name in calls.VIEWS
     )
     inside = {*found.region, *(node for node in views if call_of(node).name in calls.VIEWS)}
+    inside |= {node.meta["stands_for"] for node in inside if "stands_for" in node.meta}
     reads = [r for r in recorder.dtype_reads if r[0] in inside and tensor_of(r[0]).dtype == result]
     site.reads_dtype = bool(reads)
-    first = min((read[1] for read in reads if nodes.in_graph(read[1])), default=found.gemm)
+    first = min((r[1] if nodes.in_graph(r[1]) else found.gemm for r in reads), default=found.gemm)
     apart = [f for f in context.found if not f.region.keys() & found.region.keys()]  # not joined
     later = [f.gemm for f in apart if f.gemm > found.gemm]
     asks: dict[str, tuple[bool, ...]] = defaultdict(tuple)

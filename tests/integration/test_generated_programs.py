@@ -10,6 +10,7 @@ HARD = [
     {"function", "softmax"},
     {"noise", "logits' dtype"},
     {"chunked weight", "into the logits' dtype"},
+    {"weight-first einsum", "temperature", "into the logits' dtype"},
     {"two weights", "groups"},
 ]
 
