@@ -9,7 +9,10 @@ INLINE bool fills_lanes(const Problem& p) {
   return plain && cached && p.m > VL / 2 && p.m <= 12 * VL && p.n >= 8 * LANE_BLOCK;
 }
 
-// Two sums run for each column: of two groups of tokens, or of one group's even and odd places.
+typedef uint64_t Longs __attribute__((vector_size(4 * VL)));
+
+// Each broadcast meets two vectors of x: of two groups of tokens, or of the halves of a lone group,
+// in which a token takes two lanes and so two places of K.
 template <int GROUPS>
 static void lane_tile(const Floats* x, const char* const (&w)[LANE_N], int64_t depth, const char*& next,
                       int pace, Floats* totals) {
@@ -20,14 +23,17 @@ static void lane_tile(const Floats* x, const char* const (&w)[LANE_N], int64_t d
     Floats acc[LANE_N][2] = {};
     for (int64_t k = k0; k < std::min(depth, k0 + STEP * PANEL_DEPTH); k += STEP, ahead += pace) {
       __builtin_prefetch(ahead, 0, 2);
-      UNROLL for (int c = 0; c < LANE_N; ++c)
-        UNROLL for (int i = 0; i < 2; ++i) {
-          const Floats value = (Floats)(load<uint32_t>(w[c] + 4 * (k + i % STEP)) + Words{});
-          acc[c][i] = add_products(acc[c][i], (i ? second : x)[k], value);
-        }
+      UNROLL for (int c = 0; c < LANE_N; ++c) {
+        const Floats value = GROUPS == 2 ? (Floats)(load<uint32_t>(w[c] + 4 * k) + Words{})
+                                         : (Floats)(load<uint64_t>(w[c] + 4 * k) + Longs{});
+        acc[c][0] = add_products(acc[c][0], x[k], value);
+        acc[c][1] = add_products(acc[c][1], second[k], value);
+      }
     }
-    UNROLL for (int c = 0; c < LANE_N; ++c)
+    UNROLL for (int c = 0; c < LANE_N; ++c) {
+      if (GROUPS == 1) unzip(acc[c][0], acc[c][1]);
       UNROLL for (int i = 0; i < 2; ++i) totals[i % GROUPS * VL + c] += acc[c][i];
+    }
   }
   next = ahead;
 }
@@ -41,6 +47,7 @@ static void lane_task(const Problem& p, int64_t n0, int64_t n1, float* sums, boo
     for (int64_t k = 0; k < depth; k += VL) {
       for (int r = 0; r < VL; ++r) block[r] = m + r < p.m ? load<Floats>(p.x + (m + r) * p.x_stride + 4 * k) : Floats{};
       transpose(block);
+      for (int i = 0; i < VL && groups % 2 && m + VL == rows; i += 2) zip(block[i], block[i + 1]);
       std::copy_n(block, VL, x + m / VL * depth + k);
     }
   const int pace = (LINE + groups - 1) / groups;

@@ -42,11 +42,7 @@ INLINE void load_pair(int format, const char* from, Floats& a, Floats& b) {
     return;
   }
   a = widen(format, from), b = widen(format, from + VL * size_of(format));
-  if (W != BFLOAT16) return;
-  UNROLL for (int round = 1; round < VL; round *= 2) {  // zipping this often unzips once
-    Floats low = SHUFFLE(a, b, ZIP_LOW);
-    b = SHUFFLE(a, b, ZIP_HIGH), a = low;
-  }
+  if (W == BFLOAT16) unzip(a, b);
 }
 
 // One of the weight's two vectors from `load_pair`. With 16 registers none is left for the mask,

@@ -95,6 +95,16 @@ INLINE void narrow(int format, char* to, Floats v) {
   store(to, format == BFLOAT16 ? to_bfloat16(v) : to_float16(v));
 }
 
+INLINE void zip(Floats& a, Floats& b) {
+  Floats low = SHUFFLE(a, b, ZIP_LOW);
+  b = SHUFFLE(a, b, ZIP_HIGH), a = low;
+}
+
+// The even lanes of both go to `a`, and the odd ones to `b`: zipping this often unzips once.
+INLINE void unzip(Floats& a, Floats& b) {
+  UNROLL for (int round = 1; round < VL; round *= 2) zip(a, b);
+}
+
 // Row i becomes column i.
 INLINE void transpose(Floats (&rows)[VL]) {
   UNROLL for (int round = 1; round < VL; round *= 2) {
