@@ -36,10 +36,10 @@ def opened_plainly(scope: Scope, x: Any, weight: Any, bias: Any = None) -> Tenso
     """The commonest case in eager code: `linear` on operands that need nothing set aside."""
     if type(weight) is not nn.Parameter or type(x) is not Tensor or torch_private.any_autocast():
         return None
-    origin = scope.operands.origin(weight)
-    if origin is None or origin.kind != "weight" or x.dtype != weight.dtype or scope.memory.tag(x):
+    origin = _weight(scope, weight)
+    if origin is None or origin.site is None or x.dtype != weight.dtype or scope.tag(x):
         return None
-    site: Any = origin.site
+    site = origin.site
     if not (x.dtype in dtypes.FLOATS and weight.dim() == 2 and site.recipes):
         return None
     if site.needs_only_its_gemm != x.dtype or site.tape or scope.memory.site or bias is not None:
