@@ -59,10 +59,8 @@ def a_token_has_the_same_bits_in_any_batch(device: str) -> None:
 
 def log_probs_and_their_gradients_match_float64(device: str) -> None:
     x, weight = (t.requires_grad_() for t in _operands(70, 5001, 256, torch.float32, device))
-    labels, wide = (
-        torch.randint(5001, (70,), device=device),
-        weight.detach().double().requires_grad_(),
-    )
+    labels = torch.randint(5001, (70,), device=device)
+    wide = weight.detach().double().requires_grad_()
     with torch.enable_grad():
         got = fxprecision.log_probs(x, weight, labels)
         want = (x.detach().double() @ wide.T).log_softmax(-1).gather(1, labels[:, None])[:, 0]

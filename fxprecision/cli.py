@@ -126,10 +126,8 @@ def tune(
     trust_remote_code: Trust = False,
 ) -> None:
     """Write the cheapest policy that keeps within a budget of error."""
-    source, limits = (
-        (model, dtype, trust_remote_code, device),
-        (max_wrong_experts, max_log_prob_error),
-    )
+    source = (model, dtype, trust_remote_code, device)
+    limits = (max_wrong_experts, max_log_prob_error)
     _run(lambda c: c.tune(c.Model(*source), text, tokens, output, force, c.tuner.Budget(*limits)))
 
 

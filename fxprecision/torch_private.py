@@ -198,7 +198,7 @@ def is_function_node(node: Any) -> bool:
     return isinstance(node, torch.autograd.function.BackwardCFunction)
 
 
-def recomputers(stop: Any, passes: int) -> Iterator[tuple[Any, tuple[Any, ...]]]:
+def recomputers(stop: Any = None, passes: int = 1) -> Iterator[tuple[Any, tuple[Any, ...]]]:
     """Yield each running block that a backward pass will come back to, with its arguments.
 
     That is an `autograd.Function`'s node, or an object whose `recompute_fn` runs a checkpointed
@@ -219,12 +219,19 @@ def recomputers(stop: Any, passes: int) -> Iterator[tuple[Any, tuple[Any, ...]]]
         frame = frame.f_back
 
 
-def around_backward(node: Any, wrap: Callable[[Callable[..., Any]], Any]) -> None:
-    """Have `wrap` run the backward pass of one node, without making a cycle of it."""
-    reference = weakref.ref(node)
+def around_repeat(block: Any, wrap: Callable[..., Any]) -> None:
+    """Have `wrap(repeat, *arguments)` run the backward pass of one of `recomputers`' blocks.
+
+    A node is held weakly, so that this makes no cycle of it.
+    """
+    if not is_function_node(block):
+        block.recompute_fn = functools.partial(wrap, block.recompute_fn)
+        return
+    reference = weakref.ref(block)
     for name in ("apply", "apply_boxed"):
-        if method := getattr(type(node), name, None):
-            setattr(node, name, lambda *a, m=method: wrap(functools.partial(m, reference(), *a)))
+        if method := getattr(type(block), name, None):
+            repeat = vars(block).get(name, lambda *a, m=method: m(reference(), *a))
+            setattr(block, name, functools.partial(wrap, repeat))
 
 
 def wrapper_subclass(cls: type, like: Tensor, dtype: torch.dtype) -> Any:

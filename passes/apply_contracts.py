@@ -29,9 +29,8 @@ def apply_contracts(context: Context) -> None:
             converted = nodes.insert(node, "to" if exact else cast, (value, wanted), stand_in)
             call = contracts.replaced(terms[call.name], call, argument, converted)
             change = f"{argument!r} from {dtypes.name(held)} to {dtypes.name(wanted)}"
-            note = f"the contract of {call.name} casts {change}" + ", which loses bits" * (
-                not exact
-            )
+            loss = "" if exact else ", which loses bits"
+            note = f"the contract of {call.name} casts {change}{loss}"
             if note not in context.notes:
                 context.notes.append(note)
                 context.warnings += [] if exact else [note]

@@ -144,9 +144,8 @@ def _is_side_branch(facts: Structure, node: Node, reach: Reach) -> bool:
     """Whether this is an adapter's second matrix, whose result is added to another GEMM's."""
     sums = [n for n in (*reach.path, *reach.ends) if call_of(n).name == "add"]
     others = [n for s in sums for n in s.all_input_nodes if n not in reach.path]
-    return any(nodes.is_float(n) and not facts.is_vector(n) for n in others) and facts.is_adapter(
-        node
-    )
+    joins_logits = any(nodes.is_float(n) and not facts.is_vector(n) for n in others)
+    return joins_logits and facts.is_adapter(node)
 
 
 def _head_evidence(context: Context, facts: Structure, found: Found) -> list[str]:

@@ -29,12 +29,10 @@ class _Builder:
     """Inserts the calls that stand in for `old`, behind it."""
 
     def __init__(self, old: Node) -> None:
-        self.old, self.added, self._readers, self._next = (
-            old,
-            list[Node](),
-            list(old.users),
-            old.next,
-        )
+        self.old = old
+        self.added = list[Node]()
+        self._readers = list(old.users)
+        self._next = old.next
 
     def call(self, target: Any, *args: Any, value: Any) -> Node:
         node = nodes.insert(self._next, target, args, value)

@@ -135,9 +135,8 @@ def measure(
 
 def device_named(name: str | None) -> torch.device:
     try:
-        return torch.empty(
-            0, device=name or ("cuda" if torch.cuda.is_available() else "cpu")
-        ).device
+        default = "cuda" if torch.cuda.is_available() else "cpu"
+        return torch.empty(0, device=name or default).device
     except (RuntimeError, AssertionError) as error:
         raise InputError(f"cannot use the device {name!r}: {first_line(error)}") from None
 

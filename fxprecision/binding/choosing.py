@@ -15,13 +15,14 @@ from fxprecision.semantics.calls import Call
 
 
 def key_of(site: BoundSite) -> Tensor | None:
-    """A backward pass after the block has ended must still recompute with its ids."""
-    if site.key is not None or torch.compiler.is_compiling() or site.tape is None:
+    """Return the key of the router's tape. A recomputation has one if its forward call had."""
+    if torch.compiler.is_compiling() or site.tape is None:
         return site.key
     if torch_private.in_backward():
-        return site.tape.key
-    site.tape = None
-    return None
+        return site.tape.key if site.tape.calls else None
+    if site.key is None:
+        site.tape = None
+    return site.key
 
 
 def begin(site: BoundSite, x: Tensor) -> Tensor | None:

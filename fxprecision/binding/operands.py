@@ -105,12 +105,7 @@ class Operands:
         exact = stays and dtype is not None and dtypes.holds(dtype, source.dtype)
         if origin.kind == "weight" and exact and site is not None and site.widens_weight:
             eager = not torch.compiler.is_compiling() and not torch_private.transforms_active()
-            if (
-                eager
-                and dtype is not None
-                and dtype != source.dtype
-                and not torch_private.is_wrapper(source)
-            ):
+            if eager and dtype and dtype != source.dtype and not torch_private.is_wrapper(source):
                 return self.memory.note(upcast.deferred(source, dtype), origin)
         value = run(calls.with_operands(call, self.real))
         if value is call.args[0] or (origin.kind == "input" and not exact):
@@ -134,9 +129,8 @@ def objection(x: Tensor, weight: Tensor, bias: Any) -> str | None:
     """Return why our GEMM cannot take these operands, if it cannot."""
     shard = torch_private.local_shard(weight) if sharded.is_sharded(weight) else weight
     traced = torch.compiler.is_compiling()
-    wrapped = type(shard) not in (Tensor, nn.Parameter) and (
-        traced or torch_private.is_wrapper(shard)
-    )
+    subclass = type(shard) not in (Tensor, nn.Parameter)
+    wrapped = subclass and (traced or torch_private.is_wrapper(shard))
     if weight.dtype not in dtypes.FLOATS or (wrapped and not torch_private.is_fake(shard)):
         return "its weight has been quantised, and is never forced to a float"
     if x.dtype not in dtypes.FLOATS:

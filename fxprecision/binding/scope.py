@@ -194,14 +194,10 @@ class Scope(TorchFunctionMode, Region):
             if "_fxprecision" in vars(block) or type(block).__name__.startswith("FxPrecision"):
                 continue
             block._fxprecision = True
-            again = functools.partial(_again, self.places, self.terms, self.memory.copy())
-            if torch_private.is_function_node(block):
-                torch_private.around_backward(block, again)
-            else:
-                known = [(self.tag(value), self.operands.origin(value)) for value in given]
-                block.recompute_fn = functools.partial(
-                    _recomputed, again, block.recompute_fn, known
-                )
+            known = [(self.tag(value), self.operands.origin(value)) for value in given]
+            state = (self.places, self.terms, self.memory.copy())
+            backward = torch_private.is_function_node(block)
+            torch_private.around_repeat(block, functools.partial(_again, state, backward, known))
 
     def _checkpoint(self, func: Any, args: Any, kwargs: Any) -> Any:
         """Dynamo traces a checkpointed function with the mode off, and gives it new results."""
@@ -308,22 +304,16 @@ def within(
         torch_private.with_side_effects(switch, scope, outer)
 
 
-def _again(
-    places: list[Place], terms: dict[str, Terms], memory: Memory, function: Any, known: Any = ()
-) -> Any:
+def _again(state: Any, in_backward: bool, known: list[Any], repeat: Any, *inputs: Any) -> Any:
+    """Saved inputs may come back as other objects, so what was known of them goes by position."""
+    places, terms, memory = state
     scope = Scope(places, terms, memory.copy())
-    scope.trains, scope.in_backward = True, not known
-    for value, (tag, origin) in known:
+    scope.trains, scope.in_backward = True, in_backward
+    for value, (tag, origin) in zip(inputs[::-1], known[::-1], strict=False):
         scope.mark(value, tag)
         if origin is not None and origin.kind != "input" and origin.source.dtype == value.dtype:
             scope.memory.note(value, origin._replace(source=value))
-    return within(scope, current(), function, (), {})
-
-
-def _recomputed(again: Any, recompute: Any, known: list[Any], *inputs: Any) -> Any:
-    """Saved inputs may come back as other objects, so what was known of them goes by position."""
-    pairs = [(None, (None, None)), *zip(inputs[::-1], known[::-1], strict=False)]
-    return again(functools.partial(recompute, *inputs), pairs)
+    return within(scope, current(), repeat, inputs, {})
 
 
 # After a graph break these run eagerly. As frames they would be compiled anew for each torch call.

@@ -143,17 +143,15 @@ def _bound_class(base: Any) -> Any:
         return known
     # Dynamo counts compilations by code object, so each class gets its own.
     forward.__code__ = forward.__code__.replace()
+    functools.update_wrapper(forward, base.forward)  # `generate` reads its signature
     members = {
-        "forward": functools.update_wrapper(
-            forward, base.forward
-        ),  # `generate` reads its signature
+        "forward": forward,
         "__reduce_ex__": reduce,
         "_fxprecision_binding": None,
         **{name: getattr(base, name) for name in ("__module__", "__qualname__", "__doc__")},
     }
-    made = _classes[base] = types.new_class(
-        base.__name__, (base,), {}, lambda ns: ns.update(members)
-    )
+    made = types.new_class(base.__name__, (base,), {}, lambda space: space.update(members))
+    _classes[base] = made
     return made
 
 

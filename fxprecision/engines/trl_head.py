@@ -166,18 +166,8 @@ def _by_chunks(head: _Head, recipe: Recipe) -> dict[str, Tensor]:
     for start in range(0, max(1, len(head.hidden)), height):
         rows = slice(start, start + height)
         ids = [None if t is None else t[rows] for t in (head.targets, *head[-2:])]
-        parts.append(
-            checkpoint(
-                _of_logits,
-                head.hidden[rows],
-                head.weight,
-                head.bias,
-                *ids,
-                head[4:9],
-                recipe,
-                use_reentrant=False,
-            )
-        )
+        operands = (head.hidden[rows], head.weight, head.bias, *ids)
+        parts.append(checkpoint(_of_logits, *operands, head[4:9], recipe, use_reentrant=False))
     return {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
 
 

@@ -38,17 +38,12 @@ def rounded_biases(context: Context) -> list[str]:
 
 def named_like_sites(model: nn.Module, policy: Policy) -> Iterator[tuple[str, str, Tensor]]:
     """Yield the role, name and tensor of each matrix that a rule would cover if it were a site."""
-    tables = [
-        module.num_embeddings for module in model.modules() if isinstance(module, nn.Embedding)
-    ]
     for homes in homes_in(model).values():
         name, tensor = homes[0].name, tensor_at(homes[0])
         path = names.module_path(name)
         if tensor.dim() != 2 or not tensor.is_floating_point() or len(tensor) < 2:
             continue
-        head = names.like_a_head(path, len(tensor), max(tables, default=0)) and not names.is_vague(
-            path
-        )
+        head = not names.is_vague(path) and names.like_a_head(path, len(tensor), 0)
         router = names.like_a_router(path) and tensor.shape[0] < tensor.shape[1]
         role = "lm_head" if head else "router" if router else None
         if role and name.endswith(".weight") and rule_for(policy, role, path):

@@ -107,7 +107,5 @@ def bind(
     policy: "PolicySource | None",
     convert_weights: bool,
 ) -> Handle:
-    loaded = resolve(policy)
-    return Prepared(model, recording.example_inputs(model, args, kwargs), loaded).bind(
-        convert_weights
-    )
+    loaded, inputs = resolve(policy), recording.example_inputs(model, args, kwargs)
+    return Prepared(model, inputs, loaded).bind(convert_weights)

@@ -79,9 +79,8 @@ class Observer(torch_private.TorchDispatchMode):
                 start = int(shard.storage_offset()) * shard.itemsize
                 stride = shard.stride(-1) if shard.dim() == 2 else None
                 held = Held(name, start, start + shard.numel() * shard.itemsize, stride)
-                self._held[storage] = [h for h in self._held.get(storage, ()) if h.name != name] + [
-                    held
-                ]
+                others = [h for h in self._held.get(storage, ()) if h.name != name]
+                self._held[storage] = [*others, held]
 
     def source_of(self, tensor: Tensor) -> Held | None:
         if (storage := _storage(tensor)) is None:
@@ -100,17 +99,7 @@ class Observer(torch_private.TorchDispatchMode):
         if namespace == "fxprecision":
             return self._run_ours(func, name, args, kwargs)
         result = func(*args, **kwargs)
-        tensors = [
-            v
-            for arg in args
-            for v in (arg if isinstance(arg, list) else [arg])
-            if isinstance(v, Tensor)
-        ]
-        made = [
-            v
-            for v in (result if isinstance(result, tuple | list) else [result])
-            if isinstance(v, Tensor)
-        ]
+        tensors, made = _tensors_in(args), _tensors_in([result])
         name = name.removesuffix("_")
         if name in _PRODUCTS or name in _LINEARS:
             self._note_product(name, args, made[0])
@@ -176,9 +165,8 @@ class Observer(torch_private.TorchDispatchMode):
         if (hidden := self._hidden.get(held.name)) is None:
             return False
         if held.hidden_stride is None or 1 in factor.shape[-2:]:
-            return depth == hidden and not (
-                len(set(shape)) < len(shape) and torch_private.in_backward()
-            )
+            square = len(set(shape)) < len(shape)
+            return depth == hidden and not (square and torch_private.in_backward())
         along_last = factor.stride(axis) == held.hidden_stride
         return along_last == (shape[-1] == hidden) and depth <= hidden
 
@@ -209,6 +197,11 @@ class Observer(torch_private.TorchDispatchMode):
                     uses.append(use)
         if uses and result.is_floating_point():
             self._results[storage] = list(dict.fromkeys(uses))[-_RECENT:]
+
+
+def _tensors_in(values: Any) -> list[Tensor]:
+    opened = (value if isinstance(value, tuple | list) else [value] for value in values)
+    return [item for items in opened for item in items if isinstance(item, Tensor)]
 
 
 def _is_spread(tensor: Tensor) -> bool:

@@ -50,9 +50,7 @@ def plan(model: nn.Module, runs: list[tuple[Recorder, Context]]) -> Planned:
                 bindings[path].sites.append(site)
                 bindings[path].paths.append((own, _below(path, biases)))  # type: ignore[union-attr]
     scopes = _scopes(spans)
-    for path in {stack[-1] for scope in scopes for stack in scope if stack[:-1] in scope} & set(
-        bindings
-    ):
+    for path in _continuing(scopes) & set(bindings):
         bindings[path].joins = True
     stacks = {stack for node in everything for stack in _prefixes(_stack(node))}
     scopes += [{stack} for stack in stacks if stack[-1] in bindings]
@@ -113,9 +111,8 @@ def _reaching(modules: dict[str, nn.Module], weight: Path, whole: str | None) ->
     for i, path in enumerate(way):
         near, below = i >= len(way) - 2, [modules[p] for p in way[i + 1 :]]
         but_calls = near and way[i + 1 :] == [whole] and weight[-2] == holder
-        if (near and not but_calls) or reachability.may_reach(
-            modules[path], below, holder, but_calls
-        ):
+        certain = near and not but_calls
+        if certain or reachability.may_reach(modules[path], below, holder, but_calls):
             found.add(path)
     return found
 
@@ -141,17 +138,21 @@ def _scopes(spans: list[list[Stack]]) -> list[set[Stack]]:
     return scopes
 
 
+def _continuing(scopes: list[set[Stack]]) -> set[str]:
+    """Return the modules whose forward shares a scope with the one that calls it."""
+    return {stack[-1] for scope in scopes for stack in scope if stack[:-1] in scope}
+
+
 def _paused(scopes: list[set[Stack]], everything: list[Node]) -> set[str]:
     """Return the modules that are called from a scope but are no part of it."""
     covered = set().union(*scopes)
-    continuing = {stack[-1] for scope in scopes for stack in scope if stack[:-1] in scope}
     above_a_scope = set().union(*map(_prefixes, covered))
     sizes = Counter(stack for node in everything for stack in _prefixes(_stack(node)))
     return {
         stack[-1]
         for stack, size in sizes.items()
         if stack[:-1] in covered and (size >= _WORTH_PAUSING or stack in above_a_scope)
-    } - continuing
+    } - _continuing(scopes)
 
 
 def _span(found: Found, contracted: list[Node]) -> list[Stack]:

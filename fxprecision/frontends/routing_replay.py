@@ -1,104 +1,16 @@
 """`record_routing` and `replay_routing`: the experts that a bound model's routers choose."""
 
 import contextlib
-import itertools
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from fxprecision import torch_private
 from fxprecision.binding import wrapper
 from fxprecision.binding.sites import BoundSite, Choice
-from fxprecision.ops import steering
+from fxprecision.binding.tapes import Column, ModelCall, Tape
 from fxprecision.ops.routing import faults_in
-
-_keys = itertools.count()
-
-
-class _Call:
-    """What is known of the model's present call. Dynamo traces `begin`."""
-
-    def __init__(self, root: wrapper.Binding | None) -> None:
-        self.root, self.batch, self.restart = root, 0, False
-
-    def begin(self, binding: wrapper.Binding, args: Any, kwargs: Any) -> None:
-        given = [kwargs.get("input_ids"), kwargs.get("inputs_embeds")]
-        given += [*args, *kwargs.values()] if binding is self.root else []
-        tensors = [value for value in given if isinstance(value, Tensor)]
-        if tensors:
-            batched = tensors[0].dim() > 1 + tensors[0].is_floating_point()
-            self.batch = tensors[0].shape[0] if batched else 1
-            self.restart = kwargs.get("use_cache") is False  # each call then holds all the tokens
-
-
-class _Column:
-    """One run of one router within the model's forward pass."""
-
-    def __init__(self, name: str, given: Tensor | None) -> None:
-        self.name, self.given, self.at = name, given, 0  # given: [batch, tokens, top_k]
-
-    def take(self, batch: int, tokens: int, restart: bool) -> Tensor | None:
-        """Return the ids of the next `tokens` tokens."""
-        if self.given is None:
-            return None
-        rows, total = self.given.shape[:2]
-        self.at = 0 if restart or (self.at == total and tokens > min(1, total - 1)) else self.at
-        if rows != batch or self.at + tokens > total:
-            raise ValueError(
-                f"{self.name} runs on a batch of {batch} with {self.at + tokens} tokens, but the "
-                f"ids have the shape [{rows}, {total}, ...]; pad them with -1 for a token that is "
-                "to choose for itself"
-            )
-        self.at += tokens
-        return self.given[:, self.at - tokens : self.at]
-
-
-class _Tape:
-    """One router's side of a replay and of any number of recordings."""
-
-    def __init__(self, site: BoundSite, top_k: int, call: _Call) -> None:
-        self.key, self.call, self._top_k = torch.tensor([next(_keys)]), call, top_k
-        self.columns = [_Column(site.name, None) for _ in site.runs]
-        self.logs: list[list[list[Tensor]]] = []  # for each recording and column, its pieces
-        self._turn, self._piece = 0, torch.empty(0)
-        self._replayed: list[tuple[Tensor, Tensor]] = []  # the start of each input, and its ids
-        steering.tapes[int(self.key)] = self
-
-    def given(self, x: Tensor, batch: int, restart: bool) -> Tensor:
-        rows = x.shape[:-1].numel()
-        free = x.new_full((rows, self._top_k), -1, dtype=torch.int64)
-        if torch_private.in_backward():
-            return self._recomputed(x, free)
-        turn, self._turn = self._turn, (self._turn + 1) % len(self.columns)
-        column, batch = self.columns[turn], batch or (len(x) if x.dim() > 2 else 1)
-        if rows % batch:
-            raise ValueError(f"{column.name} sees {rows} tokens, which are no batch of {batch}")
-        ids = column.take(batch, rows // batch, restart)
-        self._piece = free.clone().view(batch, rows // batch, self._top_k)
-        for log in self.logs:
-            log[turn][0 if restart else len(log[turn]) :] = [self._piece]
-        if ids is None:
-            return free
-        ids = ids.reshape(rows, self._top_k).to(x.device)
-        self._replayed = [*self._replayed[-8 * len(self.columns) :], (_sample(x), ids)]
-        return ids
-
-    def _recomputed(self, x: Tensor, free: Tensor) -> Tensor:
-        """A recomputation gets the ids of the forward call whose input is most like its own."""
-        self._piece, sample = free.clone(), _sample(x)
-        earlier = [pair for pair in self._replayed if pair[1].shape == free.shape]
-        if len(earlier) < 2:
-            return earlier[0][1] if earlier else free
-        return min(earlier[::-1], key=lambda pair: float((pair[0] - sample).abs().sum()))[1]
-
-    def note(self, ids: Tensor, slot: int) -> None:
-        self._piece.view(-1, self._top_k)[:, slot : slot + ids.shape[1]] = ids
-
-
-def _sample(x: Tensor) -> Tensor:
-    return x[..., 0].float().flatten().nan_to_num()
 
 
 def _routers(model: nn.Module) -> tuple[list[BoundSite], int]:
@@ -136,9 +48,9 @@ def _steered(model: nn.Module, sites: list[BoundSite], top_k: int) -> Iterator[N
         yield
         return
     bindings = [binding for _, binding in wrapper.bindings_in(model)]
-    call = _Call(bindings[0])
+    call = ModelCall(bindings[0])
     for site in sites:
-        site.tape = _Tape(site, top_k, call)
+        site.tape = Tape(site, top_k, call)
         site.key = site.tape.key
     for binding in bindings:
         binding.call = call
@@ -225,7 +137,7 @@ def replay_routing(model: nn.Module, ids: Any) -> Iterator[None]:
         for site in sites:
             site.tape.columns = list(site.tape.columns)
         columns = [
-            _Column(site.name, own) for (site, _), own in zip(runs, ids.unbind(2), strict=True)
+            Column(site.name, own) for (site, _), own in zip(runs, ids.unbind(2), strict=True)
         ]
         for (site, turn), column in zip(runs, columns, strict=True):
             site.tape.columns[turn] = column

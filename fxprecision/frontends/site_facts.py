@@ -33,9 +33,8 @@ def bound_site(recorder: Recorder, context: Context, found: Found) -> BoundSite:
     site.unpacks = any(call_of(node).name == "unbind" for node in found.region)
     drawn = [n for n in found.region if call_of(n).name in calls.RANDOMS & calls.LIKES]
     site.draws_noise = any(tensor_of(n).dtype == tensor_of(found.gemm).dtype for n in drawn)
-    made = nodes.upstream(found.parts.weight) & set(
-        nodes.downstream(found.leaf, lambda n: n < found.gemm)
-    )
+    from_the_leaf = nodes.downstream(found.leaf, lambda n: n < found.gemm)
+    made = nodes.upstream(found.parts.weight).intersection(from_the_leaf)
     site.derivations = frozenset(call_of(node).name for node in made)
     x, weight = (nodes.operand(node, found.gemm) for node in found.parts[:2])
     site.widens_input = tensor_of(found.parts.x).dtype != x.holder()
@@ -136,9 +135,8 @@ def _choice(found: Found) -> Choice | str | None:
     last, experts = picks[-1][0], nodes.width(picks[-1][0].args[0]) or 0
     earlier = [n for n in every if n < last and n not in slots]
     masks = [n for n in found.region if call_of(n).name == "masked_fill" and n < last]
-    read = any(u.users and nodes.is_float(u) for u in last.users) or any(
-        call_of(n).in_place for n in masks
-    )
+    read = any(u.users and nodes.is_float(u) for u in last.users)
+    read = read or any(call_of(n).in_place for n in masks)
     unsorts = experts != found.site.shape[0] and any(n in nodes.upstream(last) for n in earlier)
     return Choice(experts, count, dict(selections), bool(masks and earlier and read), unsorts)
 

@@ -24,12 +24,8 @@ tapes: weakref.WeakValueDictionary[int, Tape] = weakref.WeakValueDictionary()
 
 
 def _given(x: Tensor, key: Tensor, batch: int, k: int, restart: bool) -> Tensor:
-    return (
-        tapes[int(key)]
-        .given(x, batch, restart)
-        .reshape(*x.shape[:-1], k)
-        .clone(memory_format=torch.contiguous_format)
-    )
+    ids = tapes[int(key)].given(x, batch, restart)
+    return ids.reshape(*x.shape[:-1], k).clone(memory_format=torch.contiguous_format)
 
 
 def _steer(own: Tensor, given: Tensor, key: Tensor, slot: int) -> Tensor:

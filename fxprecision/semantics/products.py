@@ -137,11 +137,9 @@ def _ordered(labels: list[str], wanted: list[str]) -> Views:
 
 def respelling(found: Product, side: int, x: Tensor, weight: Tensor) -> Respelling | None:
     """Take operand `side` as the weight. None where it holds a matrix for each of a batch."""
-    ours, theirs, result = (
-        list(found.labels[side]),
-        list(found.labels[1 - side]),
-        list(found.result),
-    )
+    ours = list(found.labels[side])
+    theirs = list(found.labels[1 - side])
+    result = list(found.result)
     if len(set(ours)) != len(ours) or len(set(theirs)) != len(theirs):
         return None
     w_views: Views = []

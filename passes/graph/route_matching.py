@@ -14,7 +14,8 @@ from fxprecision.passes.graph.nodes import call_of, tensor_of, width
 from fxprecision.passes.graph.step_matching import link_of, number, simplified
 from fxprecision.semantics import calls
 
-_MASK_VIEWS = calls.RESHAPES | calls.SPREADS | calls.COPIES | calls.CASTS | {"bool", "getitem"}
+_REGROUPINGS = calls.RESHAPES | calls.COPIES
+_MASK_VIEWS = _REGROUPINGS | calls.SPREADS | calls.CASTS | {"bool", "getitem"}
 
 
 class Inexpressible(Exception):
@@ -105,9 +106,8 @@ def _count(node: Node) -> int | None:
 def _is_item(node: Any, index: int) -> bool:
     call = call_of(node)
     by_index = call.name == "getitem" and call.args[1] == index
-    return (by_index or call.name == ("values", "indices")[index]) and tensor_of(
-        call.args[0]
-    ) is None
+    by_name = call.name == ("values", "indices")[index]
+    return (by_index or by_name) and tensor_of(call.args[0]) is None
 
 
 def _items(node: Node, index: int) -> list[Node]:
@@ -143,11 +143,8 @@ def _group_marks(found: Match, mask: Any) -> Node | None:
     blank = _past(found, scatter.args[0], calls.CASTS | calls.COPIES | {"bool"})
     start = call_of(blank).name.removeprefix("new_").removesuffix("_like")
     found.covered |= {mask, blank}
-    return (
-        mask
-        if (start, number(scatter.args[3])) == (("ones", 0) if shut else ("zeros", 1))
-        else None
-    )
+    expected = ("ones", 0) if shut else ("zeros", 1)
+    return mask if (start, number(scatter.args[3])) == expected else None
 
 
 def _ungrouped(found: Match, ranked: Node) -> tuple[Node, dict[str, Any]]:
@@ -156,24 +153,22 @@ def _ungrouped(found: Match, ranked: Node) -> tuple[Node, dict[str, Any]]:
     The form: scores.masked_fill(~spread(zeros.scatter(topk(group scores).indices, 1)), fill), or
     the same on scores viewed by group, or in place, or with ones and no negation.
     """
-    masked = _past(Match(found.op), ranked, calls.COPIES | calls.RESHAPES)
+    masked = _past(Match(found.op), ranked, _REGROUPINGS)
     call = call_of(masked)
     if call.name != "masked_fill":
         return _past(found, ranked, calls.COPIES), {}
-    _past(found, ranked, calls.COPIES | calls.RESHAPES)
+    _past(found, ranked, _REGROUPINGS)
     unknown = Inexpressible("its scores are masked in a way other than by the best groups")
-    scores, mask, fill = (
-        call.args[0],
-        calls.argument(call, 1, "mask"),
-        calls.argument(call, 2, "value"),
-    )
+    scores = call.args[0]
+    mask = calls.argument(call, 1, "mask")
+    fill = calls.argument(call, 2, "value")
     marks = _group_marks(found, mask)
     if marks is None or not isinstance(fill, int | float):
         raise unknown
     scatter, by_group = call_of(marks), width(scores) != width(ranked)
     chosen = scatter.args[2]
     if by_group:
-        scores = _past(found, scores, calls.RESHAPES | calls.COPIES)
+        scores = _past(found, scores, _REGROUPINGS)
     if tensor_of(scores).shape != tensor_of(ranked).shape:
         raise unknown
     top_groups, experts, groups = _count(chosen.args[0]), width(scores), width(marks)
@@ -191,9 +186,7 @@ def _ungrouped(found: Match, ranked: Node) -> tuple[Node, dict[str, Any]]:
     grouped, group_top = _group_scores(found, chosen.args[0].args[0])
     if not group_top or tuple(tensor_of(grouped).shape[-2:]) != blocks[0]:
         raise unknown
-    if _past(found, grouped, calls.RESHAPES | calls.COPIES) is not _past(
-        found, scores, calls.RESHAPES | calls.COPIES
-    ):
+    if _past(found, grouped, _REGROUPINGS) is not _past(found, scores, _REGROUPINGS):
         raise unknown
     if (
         not calls.along_last(scatter, tensor_of(marks).dim())

@@ -130,11 +130,10 @@ def column_slice(node: Node) -> tuple[slice | None, tuple[Any, ...] | None]:
     """Return the run of columns that `node` keeps, and the index that it puts on the rows."""
     call = call_of(node)
     source = call.args[0] if call.args else None
-    if not nodes.is_float(source) or not width(node) or not width(source):
+    kept, columns = width(node), width(source)
+    if not (nodes.is_float(source) and kept and columns and kept < columns):
         return None, None
-    if (width(node) or 0) >= (width(source) or 0) or tensor_of(source).requires_grad > tensor_of(
-        node
-    ).requires_grad:  # type: ignore[operator]
+    if tensor_of(source).requires_grad and not tensor_of(node).requires_grad:
         return None, None
     rank, rows = tensor_of(source).dim(), None
     if call.name in ("narrow", "slice") and calls.along_last(call, rank):
@@ -153,8 +152,8 @@ def column_slice(node: Node) -> tuple[slice | None, tuple[Any, ...] | None]:
         return None, None
     if not isinstance(start, int) or step != 1:
         return None, None
-    start %= width(source)  # type: ignore[operator]
-    return slice(start, start + width(node)), rows  # type: ignore[operator]
+    start %= columns
+    return slice(start, start + kept), rows
 
 
 def token_step(node: Node, source: Node) -> tuple[Step, Node] | None:

@@ -103,9 +103,9 @@ class Structure:
         for _ in range(2):
             while (call := call_of(node)).name in _POINTWISE | calls.VIEWS - calls.SCORINGS:
                 sources = [n for n in node.all_input_nodes if nodes.is_float(n)]
-                sources = [n for n in sources if n not in self.weights][
-                    : 1 if nodes.is_cast(node) else 2
-                ]
+                sources = [n for n in sources if n not in self.weights]
+                if nodes.is_cast(node):  # any other operand gives only a dtype
+                    del sources[1:]
                 if len(sources) != 1 or call.name in calls.SCORINGS - {"dropout"}:
                     return False
                 node = sources[0]

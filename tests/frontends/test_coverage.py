@@ -90,9 +90,8 @@ def test_targets_in_one_whole_graph(op_calls):
     function = compiled(model, policy=policy(targets=[r"re:layers\.[12]\.gate"], ignore=["*.2.*"]))
     function(ids)
     assert weights_of(op_calls, model) == ["layers.1.gate.weight"]
-    assert [site.status for site in fxprecision.verify(function, (ids,)).sites].count(
-        "applied"
-    ) == 1
+    sites = fxprecision.verify(function, (ids,)).sites
+    assert [site.status for site in sites].count("applied") == 1
 
 
 def test_a_graph_break_between_gate_and_top_k(op_calls):
@@ -136,11 +135,9 @@ def test_the_backend_follows_the_bound_policy_and_refuses_another(op_calls):
 def test_the_handle_undoes_it_and_copies_are_independent():
     model, ids = TinyMoE(tied=True), tokens()
     function = compiled(model, policy={"rules": []})
-    keys, before, signature = (
-        list(model.state_dict()),
-        model(ids),
-        inspect.signature(model.lm_head.forward),
-    )
+    keys = list(model.state_dict())
+    before = model(ids)
+    signature = inspect.signature(model.lm_head.forward)
     attributes = [set(vars(module)) for module in model.modules()]
     handle = fxprecision.apply(model, (ids,))
     assert list(model.state_dict()) == keys

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 import fxprecision
 from fxprecision import record_routing, replay_routing
@@ -158,3 +159,54 @@ def test_recomputation_replays_too_even_after_the_block(mixtral, reentrant):
     want = gradients()
     model.gradient_checkpointing_enable({"use_reentrant": reentrant})
     assert all(map(torch.equal, gradients(), want))
+
+
+@pytest.mark.parametrize("compiles", [False, True])
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_one_backward_pass_gives_each_forward_pass_its_own_ids(reentrant, compiles):
+    """The same tokens run free and under two replays, as micro-batches of a pipeline may."""
+    model, ids = bound(layers=1)
+    own, x = recorded(model, ids)[1], model.embed(ids).detach().requires_grad_()
+    block = model.layers[0]
+    run = torch.compile(block, backend="aot_eager") if compiles else block
+
+    def gradients(call):
+        model.zero_grad()
+        losses = [call(x).float().square().sum()]
+        for shift in (1, 2):
+            with replay_routing(model, (own + shift) % 8):
+                losses.append(call(x).float().square().sum() * 2**shift)
+        with torch.no_grad():
+            model(ids)
+        sum(losses).backward()
+        return block.gate.weight.grad, block.experts.grad
+
+    want = gradients(run)
+    got = gradients(lambda x: checkpoint(run, x, use_reentrant=reentrant))
+    assert max(error(a, b) for a, b in zip(got, want, strict=True)) < 0.01
+
+
+@pytest.mark.parametrize("kind", ["nested", "by hooks", "compiled"])
+def test_other_kinds_of_checkpointing_replay_after_the_block(kind):
+    model, ids = bound(layers=1)
+    given, x = (recorded(model, ids)[1] + 1) % 8, model.embed(ids).detach().requires_grad_()
+    block = model.layers[0]
+
+    def gradient(call):
+        model.zero_grad()
+        with replay_routing(model, given):
+            loss = call(x).float().square().sum()
+        loss.backward()
+        return block.gate.weight.grad
+
+    def once(x):
+        return checkpoint(block, x, use_reentrant=False)
+
+    want = gradient(block)
+    if kind == "nested":
+        got = gradient(lambda x: checkpoint(once, x, use_reentrant=True))
+    elif kind == "by hooks":
+        got = gradient(pytest.importorskip("torch.distributed._composable").checkpoint(block))
+    else:
+        got = gradient(torch.compile(once, backend="aot_eager", fullgraph=True))
+    assert error(got, want) < 0.01

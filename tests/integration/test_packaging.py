@@ -65,9 +65,8 @@ def test_an_installed_copy_runs(repository, tmp_path, source):
         cwd=tmp_path,
     )
     site = next((tmp_path / "env").glob("lib/*/site-packages"))
-    (site / "borrowed.pth").write_text(
-        sysconfig.get_path("purelib")
-    )  # torch, but not its .pth files
+    # This lends torch, but none of the .pth files beside it.
+    (site / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
     done = subprocess.run(
         [interpreter, "-W", "error::RuntimeWarning", "-c", _USE],
         cwd=tmp_path,

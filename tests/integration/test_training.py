@@ -87,10 +87,8 @@ def test_fp32_masters_under_autocast_with_an_auxiliary_loss(grad_dtype, low, hig
         weights = logits.softmax(-1).topk(2).values.to(torch.promote_types(logits.dtype, FP32))
         return weights[:, 0].sum() + logits.logsumexp(-1).square().mean()
 
-    model, x = (
-        router(randn(8, 32, dtype=FP32, scale=0.2), lambda m, x: loss(m.gate(x).float())),
-        randn(9, 32),
-    )
+    model = router(randn(8, 32, dtype=FP32, scale=0.2), lambda m, x: loss(m.gate(x).float()))
+    x = randn(9, 32)
     with torch.autocast("cpu", BF16):
         out = compiled(model, policy=policy(grad_dtype=grad_dtype))(x)
     weight = model.gate.weight.detach().double().requires_grad_()

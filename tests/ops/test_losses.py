@@ -124,11 +124,9 @@ def test_a_vocabulary_slice_or_a_temperature_for_each_token_is_fused(form, dynam
 
 def test_a_bias_after_a_scale_keeps_the_logits_and_its_gradient():
     model = head(randn(50, 32), lambda m, x, y: F.cross_entropy(m.lm_head(x).float() * 3 + m.b, y))
-    model.b, x, labels = (
-        torch.nn.Parameter(torch.zeros(50)),
-        randn(6, 32, scale=0.1),
-        torch.arange(6),
-    )
+    model.b = torch.nn.Parameter(torch.zeros(50))
+    x = randn(6, 32, scale=0.1)
+    labels = torch.arange(6)
     out, _, report = rewritten(model, x, labels)
     out.backward()
     want = (exact(x, model.lm_head.weight) * 3).softmax(-1) - F.one_hot(labels, 50)

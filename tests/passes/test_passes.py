@@ -151,10 +151,8 @@ def test_a_whole_router_is_one_op_that_writes_logits_only_if_read(op_calls, retu
     ],
 )
 def test_a_region_that_cannot_be_generated_keeps_its_gemm_and_says_why(step, reason):
-    model, x = (
-        router(randn(16, 32, scale=0.2), lambda m, x: step(m.gate(x)).topk(3).indices),
-        randn(9, 32),
-    )
+    model = router(randn(16, 32, scale=0.2), lambda m, x: step(m.gate(x)).topk(3).indices)
+    x = randn(9, 32)
     ids, calls, report = rewritten(model, x)
     assert {LINEAR, "topk"} <= set(calls)
     assert reason in report.sites[0].notes[0]

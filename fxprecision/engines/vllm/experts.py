@@ -36,14 +36,12 @@ def contracted_dtype(policy: Policy) -> tuple[torch.dtype, bool] | None:
             )
         elif wanted.keys() != {_LOGITS} or wanted[_LOGITS] not in dtypes.BY_NAME:
             reason = f"only a dtype for {_LOGITS!r} can be held there"
-        elif found not in (
-            None,
-            terms := (dtypes.BY_NAME[wanted[_LOGITS]], contract.on_mismatch == "cast"),
-        ):
-            reason = "another contract says otherwise of the same logits"
         else:
-            found = terms
-            continue
+            terms = dtypes.BY_NAME[wanted[_LOGITS]], contract.on_mismatch == "cast"
+            if found in (None, terms):
+                found = terms
+                continue
+            reason = "another contract says otherwise of the same logits"
         raise PolicyError(f"{contract.where}: the contract on {contract.op} cannot hold: {reason}")
     return found
 
@@ -56,11 +54,9 @@ def follow_the_gates(
     A layer builds its gate just before its experts. The gate's own `out_dtype` decides nothing.
     """
     gate, config, experts = (seams.find(*s) for s in (seams.GATE, seams.MOE_CONFIG, seams.EXPERTS))
-    build_gate, finish_config, supports = (
-        gate.__init__,
-        config.__post_init__,
-        experts.is_supported_config,
-    )
+    build_gate = gate.__init__
+    finish_config = config.__post_init__
+    supports = experts.is_supported_config
     last: list[Any] = []
 
     @functools.wraps(build_gate)
@@ -100,11 +96,8 @@ def selection_bias_of(runner: nn.Module) -> Any:
 
 def store_bias(model: nn.Module, bias: torch.Tensor, dtype: torch.dtype | None, site: str) -> str:
     """Before loading, give a selection bias its rule's dtype. Return its name."""
-    owners = (
-        [(n, p) for n, p in model.state_dict(keep_vars=True).items() if p.is_set_to(bias)]
-        if not bias.is_meta
-        else []
-    )
+    state = {} if bias.is_meta else model.state_dict(keep_vars=True)
+    owners = [(name, tensor) for name, tensor in state.items() if tensor.is_set_to(bias)]
     if dtype is not None and bias.dtype != dtype:
         if not owners or dtype == torch.float64:
             raise PolicyError(f"cannot load the selection bias of {site} as {dtypes.name(dtype)}")

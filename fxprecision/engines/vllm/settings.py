@@ -34,10 +34,8 @@ def resolve_into(config: Any) -> Settings:
         raise PolicyError(f'additional_config["{KEY}"] must be a mapping such as {{"policy": ...}}')
     for key in given.keys() - {*_OPTIONS, "resolved"}:
         raise PolicyError(f"unknown fxprecision option {key!r}; {suggest(key, _OPTIONS)}")
-    kernel, dump = (
-        given.get("kernel", "auto"),
-        given.get("dump") or os.environ.get("FXPRECISION_DUMP"),
-    )
+    kernel = given.get("kernel", "auto")
+    dump = given.get("dump") or os.environ.get("FXPRECISION_DUMP")
     if kernel not in KERNELS:
         raise PolicyError(f"unknown kernel {kernel!r}; {suggest(kernel, KERNELS)}")
     policy = resolve(given.get("policy"))

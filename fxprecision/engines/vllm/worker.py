@@ -31,10 +31,8 @@ class Governor:
     def __init__(self, config: Any) -> None:
         self.policy, self._kernel, self._dump = settings.resolve_into(config)
         seams.check()
-        self._dtype, self._contract = (
-            config.model_config.dtype,
-            experts.contracted_dtype(self.policy),
-        )
+        self._dtype = config.model_config.dtype
+        self._contract = experts.contracted_dtype(self.policy)
         self.sites: dict[nn.Module, tuple[Site, Governed | None]] = {}
         self.notes: list[str] = []
         self._findings: list[str] = []
@@ -75,10 +73,8 @@ class Governor:
     def _fit_for_experts(self, governed: Governed) -> None:
         site, held = governed.site, governed.chain[-1]
         if self._contract is not None and self._contract[0] != held:
-            wanted, change = (
-                self._contract[0],
-                f"{dtypes.name(held)} to {dtypes.name(self._contract[0])}",
-            )
+            wanted = self._contract[0]
+            change = f"{dtypes.name(held)} to {dtypes.name(self._contract[0])}"
             if not self._contract[1]:
                 raise PolicyError(
                     f"a contract forbids casting the logits of {site.module} from {change}"
@@ -156,17 +152,13 @@ class Governor:
 
     def _gate_of(self, model: nn.Module, runner: nn.Module, path: str) -> tuple[Any, str]:
         """Return the gate of the nearest block with one and no other experts, and that block."""
+        gate_class, runner_class = seams.find(*seams.GATE), seams.find(*seams.RUNNER)
         block = own = path.rpartition(".")[0]
         while block:
             inside = list(model.get_submodule(block).modules())
-            if (
-                sum(isinstance(module, seams.find(*seams.RUNNER)) for module in inside) > 1
-                and block != own
-            ):
+            if block != own and sum(isinstance(m, runner_class) for m in inside) > 1:
                 break
-            gates = [
-                m for m in inside if m in self.sites and isinstance(m, seams.find(*seams.GATE))
-            ]
+            gates = [m for m in inside if m in self.sites and isinstance(m, gate_class)]
             if gates:
                 held = getattr(runner, "gate", None)
                 return held if held in gates else gates[0], block
@@ -193,10 +185,9 @@ class Governor:
                 layers.finish_after(wrappers.get(module, module), governed)
         for governed, bias in self._biases:
             name = governed.site.selection_bias or ""
-            if bias.dtype in dtypes.HALVES and (
-                text := selection_bias.complaint(name, bias, governed.rule)
-            ):
-                self.say(text)
+            complaint = selection_bias.complaint(name, bias, governed.rule)
+            if complaint and bias.dtype in dtypes.HALVES:
+                self.say(complaint)
 
     def unseen(self, model: nn.Module) -> list[Site]:
         """Return the model's sites that have not yet run under the policy."""

@@ -43,9 +43,8 @@ class Probe:
             def checked(hidden_states, router_logits, *rest, **named):
                 seen["logits dtypes"][path] = str(router_logits.dtype)
                 weights, ids = select(hidden_states, router_logits, *rest, **named)
-                if (
-                    want := last.pop("logits", None)
-                ) is not None and want.shape == router_logits.shape:
+                want = last.pop("logits", None)
+                if want is not None and want.shape == router_logits.shape:
                     true = select(hidden_states, want.float(), *rest, **named)[1]
                     seen["wrong"] += int((ids.sort().values != true.sort().values).any(-1).sum())
                     seen["choices"] += len(ids)

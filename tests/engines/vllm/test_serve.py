@@ -73,9 +73,7 @@ def test_granite_answers_with_float64s_experts_and_log_probs(layers, ranks, tmp_
     for seen in results:
         assert len(seen["errors"]) == layers + 1
         assert seen["wrong"] == 0 < seen["choices"]
-    got, want = (
-        choice["logprobs"]["token_logprobs"],
-        [value for _, value in results[0]["log-probs"]],
-    )
+    got = choice["logprobs"]["token_logprobs"]
+    want = [value for _, value in results[0]["log-probs"]]
     print("largest log-prob error:", max(abs(a - b) for a, b in zip(got, want, strict=True)))
     assert got == pytest.approx(want, abs=5e-5)
