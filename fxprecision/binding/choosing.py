@@ -9,6 +9,7 @@ from torch import Tensor
 from fxprecision import torch_private
 from fxprecision.binding.memory import Memory
 from fxprecision.binding.sites import BoundSite, Choice
+from fxprecision.ops.rules import entry
 from fxprecision.ops.steering import given_ids, steer
 from fxprecision.semantics import calls
 from fxprecision.semantics.calls import Call
@@ -30,7 +31,7 @@ def begin(site: BoundSite, x: Tensor) -> Tensor | None:
     if key is None or not isinstance(site.choice, Choice):
         return None
     call = site.tape.call
-    return given_ids(x.detach(), key, call.batch, site.choice.top_k, call.restart)
+    return entry(given_ids)(x.detach(), key, call.batch, site.choice.top_k, call.restart)
 
 
 def unmasked(memory: Memory, call: Call) -> Call:
@@ -69,7 +70,7 @@ def selected(memory: Memory, call: Call, line: str, run: Callable[[Call], Any]) 
     (slot, count), flat = slots, own.dim() < source.dim()
     own = own.unsqueeze(-1) if flat else own
     whole = own.shape[-1] == count
-    ids = steer(own if whole else own[..., :count], memory.given, key_of(site), slot)
+    ids = entry(steer)(own if whole else own[..., :count], memory.given, key_of(site), slot)
     ids = ids if whole else torch.cat([ids, own[..., count:]], -1)  # a sort, to be cut later
     if not paired:
         return ids.squeeze(-1) if flat else ids

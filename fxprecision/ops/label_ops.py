@@ -57,6 +57,8 @@ def label_loss(
     if reduction != "none" and any(wanted) and not sharded.is_sharded(weight):
         flat, *more = _prepared(weight, labels, ignore_index, per_token)
         loss = -entry(total_log_prob)(gemm.as_rows(x), weight, bias, flat, wanted, spec, *more)[0]
+        # With no label to count, the division that follows sends back an infinite gradient.
+        loss = loss.where((flat != ignore_index).any(), 0.0)
     else:
         loss = -token_log_probs(*operands, labels, ignore_index, spec, per_token)[0]
         loss = loss if reduction == "none" else loss.sum()

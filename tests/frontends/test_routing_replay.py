@@ -83,6 +83,20 @@ def test_a_compiled_replay_is_one_kernel_with_the_bits_of_a_free_run(forward):
     assert error(grads[0], grads[1].double()) < 1e-3
 
 
+def test_torch_func_grad_replays_and_records():
+    model, ids = bound()
+    given = (recorded(model, ids)[1] + 1) % 8
+
+    def loss(parameters):
+        return torch.func.functional_call(model, parameters, (ids, ids))
+
+    with replay_routing(model, given):
+        model(ids, ids).backward()
+        got, used = recorded(model, dict(model.named_parameters()), call=torch.func.grad(loss))
+    assert torch.equal(used, given)
+    assert max(error(got[name], p.grad) for name, p in model.named_parameters()) < 0.01
+
+
 def test_a_token_with_no_ids_chooses_for_itself():
     model, ids = bound(layers=1)
     own = recorded(model, ids)[1]

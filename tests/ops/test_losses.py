@@ -39,6 +39,18 @@ def test_the_scalar_loss_and_per_token_temperatures(kernel_on, ignored):
     check_gradients(ours, theirs, leaves(270, 75, 24, device, (FP32, FP32)))
 
 
+@pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
+def test_a_batch_with_no_label_has_the_zero_gradient_that_torch_gives(kernel_on, reduction):
+    """Dividing by the count of labels makes the loss NaN, and its gradient infinite."""
+    kernel, device = kernel_on
+    operands, labels = leaves(6, 20, 24, device), labels_of(6, 20, 1.0, device)
+    spec = Spec(steps=(BIAS,), kernel=kernel).encode()
+    ours = label_ops.label_loss(*operands, labels, -100, reduction, False, None, spec)
+    theirs = F.cross_entropy(exact(*operands), labels, reduction=reduction)
+    got, want = (torch.autograd.grad(loss.sum() / 0, operands) for loss in (ours, theirs))
+    assert all(map(torch.equal, got, want))
+
+
 def test_a_scalar_loss_multiplies_each_active_token_three_times_and_no_more(op_calls):
     model = head(randn(90, 32), lambda m, x, y: F.cross_entropy(m.lm_head(x).float(), y))
     x, labels = randn(300, 32).requires_grad_(), labels_of(300, 90, 0.5)
