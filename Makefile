@@ -10,6 +10,8 @@ CORE = tests/ops tests/passes tests/semantics tests/frontends/test_coverage.py t
 
 .PHONY: demo test test-oldest test-trainers test-vllm bench-vllm test-all zoo lint
 
+test test-oldest test-vllm: export CXX = $(CURDIR)/tests/support/quick-g++
+
 demo: $(VENV)/installed
 	$(BIN)/python -m benchmarks.demo
 

@@ -8,6 +8,8 @@ from hypothesis import settings
 HAS_TRITON = importlib.util.find_spec("triton") is not None
 if HAS_TRITON and not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported
+# Inductor otherwise builds and loads a probe for each instruction set, in every new process.
+os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "1"
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"

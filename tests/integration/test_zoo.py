@@ -10,7 +10,8 @@ from fxprecision.frontends import explanation
 from fxprecision.ir import steps
 from fxprecision.policy import model as policy
 from fxprecision.report.sites import NO_GRAPH
-from tests.support.helpers import BOUND, FP32, ROOT, compiled, error, exact
+from tests.support.fuzz import passes_only
+from tests.support.helpers import BOUND, FP32, ROOT, error, exact
 
 pytest.importorskip("transformers", minversion="5.27")
 from tests.support import zoo
@@ -129,8 +130,15 @@ def check_router(module, args, kwargs, output):
             )
 
 
-@pytest.mark.parametrize("route", ["compiled", "applied"])
-@pytest.mark.parametrize("name", some((*FAMILIES, "gemma2")))
+def routes():
+    """By default, Inductor builds one MoE; the other families stop after the passes."""
+    by_default = (*FAMILIES, "gemma2")
+    for route, chosen in (("compiled", ("mixtral",)), ("applied", by_default)):
+        yield from (pytest.param(*each.values, route, marks=each.marks) for each in some(chosen))
+    yield from ((name, "rewritten") for name in by_default if name != "mixtral")
+
+
+@pytest.mark.parametrize(("name", "route"), list(routes()))
 @torch.no_grad()
 def test_values_and_dtypes(name, route, op_calls):
     model, inputs = zoo.build(name)
@@ -142,7 +150,8 @@ def test_values_and_dtypes(name, route, op_calls):
         model(**inputs)  # so that the run below takes remembered decisions
     for record in (routed, dtypes, op_calls):
         record.clear()
-    logits = (model if handle else compiled(model))(**inputs).logits
+    backend = {"compiled": "fxprecision", "rewritten": passes_only}.get(route)
+    logits = (torch.compile(model, backend=backend) if backend else model)(**inputs).logits
     assert dtypes == dtypes_before != []
 
     truth = zoo.truth(model)

@@ -1,4 +1,4 @@
-"""One of two gloo ranks on loopback: `python -m tests.support.two_ranks CASE RANK STORE_FILE`."""
+"""One of two gloo ranks on loopback: `python -m tests.support.two_ranks RANK STORE CASE...`."""
 
 import copy
 import datetime
@@ -119,13 +119,17 @@ def sharded_log_probs(mesh):
 
 
 if __name__ == "__main__":
-    case, rank, store = sys.argv[1:]
+    rank, store, *cases = sys.argv[1:]
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
     torch.set_num_threads(1)
-    torch.manual_seed(0)
     timeout = datetime.timedelta(seconds=240)
     dist.init_process_group("gloo", f"file://{store}", timeout, world_size=2, rank=int(rank))
-    globals()[case](init_device_mesh("cpu", (2,)))
+    mesh = init_device_mesh("cpu", (2,))
+    for case in cases:
+        torch.compiler.reset()
+        torch.manual_seed(0)
+        globals()[case](mesh)
+        print(case)
     dist.barrier()
     dist.destroy_process_group()
     print("passed", flush=True)

@@ -4,6 +4,8 @@ As shipped, it returns garbage for a bf16 `dot`, and truncates where a GPU round
 """
 
 import contextlib
+import dataclasses
+import functools
 from collections.abc import Iterator
 from typing import Any
 from unittest import mock
@@ -25,6 +27,8 @@ def _floats(handle: Any) -> Any:
 def corrected() -> Iterator[None]:
     builder = interpreter.InterpreterBuilder
     cast, patch_tensor = builder.cast_impl, interpreter._patch_lang_tensor
+    options = interpreter.interpreter_builder.options
+    unchecked = dataclasses.replace(options, sanitize_overflow=options.debug)
 
     def dot(self: Any, a: Any, b: Any, acc: Any, *_: Any) -> Any:
         # In float64, so that the result cannot depend on how BLAS treats a tile's shape.
@@ -46,6 +50,10 @@ def corrected() -> Iterator[None]:
     with (
         mock.patch.multiple(builder, create_dot=dot, cast_impl=nearest_even),
         mock.patch.object(interpreter, "_patch_lang_tensor", patch_with_index),
+        # For speed alone: as shipped, it patches the language anew at each call of a helper,
+        # and works out overflow checks that only debug mode reads.
+        mock.patch.object(interpreter, "_patch_lang", functools.cache(interpreter._patch_lang)),
+        mock.patch.object(interpreter.interpreter_builder, "options", unchecked),
         np.errstate(all="ignore"),  # a GPU is silent about overflow too
     ):
         yield

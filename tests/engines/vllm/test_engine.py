@@ -20,6 +20,18 @@ def holds(seen, weights):
     assert seen["report"]["fingerprint"] in seen["log"]
 
 
+def test_a_warm_cache_does_not_cancel_a_policy(qwen, tmp_path):
+    """The longest test stands first, so that the others run beside it."""
+    options = {"env": {"VLLM_CACHE_ROOT": str(tmp_path)}, "piecewise": True}
+    assert engine(qwen, **options)["errors"] == {}
+    one = engine(qwen, policy(targets=["model.layers.1.*"]), **options)
+    holds(one, GATES[1:])
+    assert list(one["logits dtypes"].values()) == ["torch.bfloat16", "torch.float32"]
+    assert one["head is bf16"]
+    for _ in ("compiled", "from the cache"):
+        holds(engine(qwen, "accurate", **options), [*GATES, "lm_head.weight"])
+
+
 @pytest.mark.parametrize("piecewise", [False, True])
 @pytest.mark.parametrize(
     ("name", "preset"), [("glm4_moe", "glm-4.5"), ("deepseek_v3", "nemotron-h")]
@@ -37,17 +49,6 @@ def test_reloaded_weights_are_used_at_once(qwen):
     assert seen["head"][0] == "torch.float32"
     # On this CPU build a reload shifts the experts' values, with no policy too.
     assert seen["negated"][0][0] != seen["tokens"][0][0] == seen["reloaded"][0][0]
-
-
-def test_a_warm_cache_does_not_cancel_a_policy(qwen, tmp_path):
-    options = {"env": {"VLLM_CACHE_ROOT": str(tmp_path)}, "piecewise": True}
-    assert engine(qwen, **options)["errors"] == {}
-    one = engine(qwen, policy(targets=["model.layers.1.*"]), **options)
-    holds(one, GATES[1:])
-    assert list(one["logits dtypes"].values()) == ["torch.bfloat16", "torch.float32"]
-    assert one["head is bf16"]
-    for _ in ("compiled", "from the cache"):
-        holds(engine(qwen, "accurate", **options), [*GATES, "lm_head.weight"])
 
 
 def test_with_no_policy_the_bits_are_stock_vllms(qwen):
