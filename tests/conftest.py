@@ -48,6 +48,14 @@ def kernel_on(request):
 
 
 @pytest.fixture
+def aten_graphs(monkeypatch):
+    """Stop short of Inductor's code generation, and keep the forward graphs that it would get."""
+    from tests.support.helpers import skip_inductor
+
+    return skip_inductor(monkeypatch)
+
+
+@pytest.fixture
 def op_calls(monkeypatch):
     """Every forward call of a site's op, as it happens."""
     from fxprecision.ir.spec import decode

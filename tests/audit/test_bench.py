@@ -39,6 +39,7 @@ def test_bad_use(words):
     assert (done.exit_code, words[1] in done.output) == (2, True)
 
 
+@pytest.mark.slow
 @torch.no_grad()
 def test_every_route_uses_the_tuned_tiles(slowest_first, triton_device):  # noqa: F811
     words = ("--tune", "--json", "--tokens", 2, "--kernel", "triton", "--device", triton_device)

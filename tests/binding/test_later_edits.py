@@ -59,7 +59,7 @@ def test_watch_names_a_product_outside_the_model_and_changes_nothing():
         model.hidden(ids).double() @ model.lm_head.weight.double().T
 
 
-def test_the_backend_alone_warns_of_an_eager_prefill():
+def test_the_backend_alone_warns_of_an_eager_prefill(aten_graphs):
     transformers = pytest.importorskip("transformers", minversion="5.27")
     from tests.support import zoo
 

@@ -58,7 +58,7 @@ def test_apply_composes_with_any_backend(backend, op_calls):
         fxprecision.verify(function, (ids,))
 
 
-def test_past_the_recompile_limit():
+def test_past_the_recompile_limit(aten_graphs):
     model = head(randn(40, 32))
     function, inputs = compiled(model, dynamic=False), [randn(n, 32) for n in range(2, 13)]
     assert [function(x).dtype for x in inputs] == [FP32] * 8 + [BF16] * 3
@@ -71,7 +71,7 @@ def test_past_the_recompile_limit():
 
 
 @pytest.mark.parametrize("how", ["break", "per layer"])
-def test_a_rule_for_one_of_three_layers_that_share_a_graph(op_calls, how):
+def test_a_rule_for_one_of_three_layers_that_share_a_graph(aten_graphs, op_calls, how):
     model, ids = TinyMoE(layers=3, breaks=how == "break"), tokens()
     first_only = policy(targets=["layers.0.gate"])
     for module in [model] if how == "break" else model.layers:
@@ -124,7 +124,7 @@ def test_verify_names_idle_targets_eager_models_and_other_policies():
         fxprecision.verify(model, (ids,), policy="fp32-lm-head")
 
 
-def test_the_backend_follows_the_bound_policy_and_refuses_another(op_calls):
+def test_the_backend_follows_the_bound_policy_and_refuses_another(aten_graphs):
     model, ids = TinyMoE(layers=1), tokens()
     fxprecision.apply(model, (ids,), policy="glm-4.5")
     assert compiled(model)(ids).dtype == BF16

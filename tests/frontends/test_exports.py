@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import fxprecision
-from tests.support.helpers import BOUND, FP32, error, exact, head, python, randn
+from tests.support.helpers import BOUND, FP32, error, exact, head, python, randn, slow
 
 
 def scaled_head():
@@ -20,7 +20,7 @@ def test_a_bound_model_trains_under_the_real_inductor():
     assert error(model.lm_head.weight.grad, (seed.double().T @ x.double() / 8).bfloat16()) < 1e-3
 
 
-@pytest.mark.parametrize("kind", ["export", "aoti"])
+@pytest.mark.parametrize("kind", ["export", slow("aoti")])
 @torch.no_grad()
 def test_a_saved_program_runs_in_a_new_process(kind, tmp_path):
     (model, x), path = scaled_head(), str(tmp_path / "model.pt2")

@@ -1,13 +1,16 @@
 from concurrent.futures import ThreadPoolExecutor
 
-from tests.support.helpers import python
+import pytest
+
+from tests.support.helpers import python, slow
 
 
-def test_twenty_steps_on_two_ranks_follow_hand_written_fp32_sites(tmp_path):
+@pytest.mark.parametrize("compiler", ["aot", slow("inductor")])
+def test_twenty_steps_on_two_ranks_follow_hand_written_fp32_sites(compiler, tmp_path):
     cases = ["ddp", "fsdp", "tensor_parallel"]
 
     def rank(number):
-        arguments = ("-m", "tests.support.two_ranks", number, tmp_path / "store", *cases)
+        arguments = ("-m", "tests.support.two_ranks", number, tmp_path / "store", compiler, *cases)
         return python(*arguments, env={"CUDA_VISIBLE_DEVICES": ""}, check=False)
 
     with ThreadPoolExecutor(2) as pool:

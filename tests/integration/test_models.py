@@ -6,30 +6,12 @@ import pytest
 import torch
 
 import fxprecision
-from fxprecision import torch_private
 from tests.support.helpers import BF16, BOUND, FP16, FP32, compiled, error, exact, head, padded
 
 transformers = pytest.importorskip("transformers", minversion="5.27")
 from tests.support import zoo  # noqa: E402
 
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-
-
-@pytest.fixture
-def aten_graphs(monkeypatch):
-    """Stop short of Inductor's code generation, and keep the forward graphs that it would get."""
-    from functorch.compile import aot_module_simplified, make_boxed_func
-
-    graphs = []
-
-    def keep(graph, _):
-        graphs.append(graph.graph)
-        return make_boxed_func(graph)
-
-    monkeypatch.setattr(
-        torch_private, "compile_with_inductor", lambda m, i, _: aot_module_simplified(m, i, keep)
-    )
-    return graphs
 
 
 @pytest.mark.parametrize(
@@ -157,6 +139,7 @@ def test_a_real_dense_model_generates_sensible_text(op_calls):
     assert error(op_calls[-1].result, exact(op_calls[-1].x, model.lm_head.weight)) < BOUND
 
 
+@pytest.mark.slow
 @torch.no_grad()
 def test_the_first_layer_of_granite_compiled():
     from benchmarks import real_model

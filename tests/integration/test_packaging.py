@@ -8,7 +8,7 @@ import zipfile
 
 import pytest
 
-from tests.support.helpers import ROOT, python
+from tests.support.helpers import ROOT, python, slow
 
 _USE = """
 import sys, torch
@@ -39,7 +39,7 @@ def repository(tmp_path_factory):
     return copy
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.parametrize("source", ["wheel", slow("git")])
 def test_an_installed_copy_runs(repository, tmp_path, source):
     requirement = f"git+file://{repository}"
     if source == "wheel":

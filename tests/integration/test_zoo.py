@@ -11,7 +11,7 @@ from fxprecision.ir import steps
 from fxprecision.policy import model as policy
 from fxprecision.report.sites import NO_GRAPH
 from tests.support.fuzz import passes_only
-from tests.support.helpers import BOUND, FP32, ROOT, error, exact
+from tests.support.helpers import BOUND, FP32, ROOT, error, exact, slow
 
 pytest.importorskip("transformers", minversion="5.27")
 from tests.support import zoo
@@ -79,7 +79,7 @@ def test_architectures_outside_the_zoo(name):
     assert model(**inputs).logits.dtype == FP32
 
 
-@pytest.mark.parametrize("backend", [None, "eager"])
+@pytest.mark.parametrize("backend", [None, slow("eager")])
 @torch.no_grad()
 def test_a_hook_on_experts_that_are_called_from_a_region_sees_their_own_dtype(backend):
     original, inputs = zoo.build("dbrx")

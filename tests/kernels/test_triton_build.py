@@ -4,25 +4,34 @@ import json
 
 import pytest
 
-from tests.support.helpers import python
+from tests.support.helpers import python, slow
 
 pytest.importorskip("triton")
 
-_ROWS = (
+_OTHER_TARGETS = ("sm_80", "sm_100", "gfx942")
+_NARROW = r"(deepseek-v3/router/fp32|gemma.*/loss)/M=(1|4096)$"
+_WIDE = (
     r"(deepseek-v3/router(-invariant)?/fp32|granite.*/router/bf16"
     r"|gpt-oss.*/(router/bf16|router-backward/fp32/x)"
     r"|gemma.*/(head|log-probs.*|loss|loss-backward/fp32/.*|head-backward/x))/M=(1|4096)$"
 )
 
 
-@pytest.mark.parametrize("target", ["sm_80", "sm_90", "sm_100", "gfx942"])
-def test_kernels_build_within_each_cards_limits(target):
-    rows = json.loads(
-        python(
-            "-m", "benchmarks.kernel_report", "--target", target, "--json", "--only", _ROWS
-        ).stdout
+@pytest.mark.parametrize(
+    ("target", "sample"),
+    [
+        ("sm_90", "wide"),
+        *((target, "narrow") for target in _OTHER_TARGETS),
+        *(slow(target, "wide") for target in _OTHER_TARGETS),
+    ],
+)
+def test_kernels_build_within_each_cards_limits(target, sample):
+    wanted, least = {"wide": (_WIDE, 11), "narrow": (_NARROW, 4)}[sample]
+    report = python(
+        "-m", "benchmarks.kernel_report", "--target", target, "--json", "--only", wanted
     )
-    assert len(rows) >= 11
+    rows = json.loads(report.stdout)
+    assert len(rows) >= least
     for row in rows:
         assert (row["spill_bytes"], row["uses_tf32"]) == (0, False), row
         assert row["shared_bytes"] <= row["shared_limit"]

@@ -8,7 +8,7 @@ import fxprecision
 from fxprecision.ir.spec import Routing, Spec
 from fxprecision.ir.steps import BIAS, Step, softcap_steps
 from tests.kernels.test_kernels import FORMS, routed_in_float64
-from tests.support.helpers import BF16, BOUND, FP16, FP32, error, exact, randn
+from tests.support.helpers import BF16, BOUND, FP16, FP32, error, exact, randn, slow
 
 
 def leaves(m, n, k, device, dtypes=(BF16, BF16)):
@@ -64,9 +64,10 @@ def log_probs_in_float64(logits, labels):
     return picked * (labels >= 0), -(log_p.exp() * log_p).sum(-1) * (labels >= 0)
 
 
-@pytest.mark.parametrize("dtypes", [(BF16, BF16), (FP32, FP32)], ids=str)
-@pytest.mark.parametrize("softcap", [None, 4.0])
-def test_log_probs(kernel_on, softcap, dtypes):
+@pytest.mark.parametrize(
+    ("softcap", "dtype"), [(None, BF16), (4.0, FP32), slow(4.0, BF16), slow(None, FP32)], ids=str
+)
+def test_log_probs(kernel_on, softcap, dtype):
     kernel, device = kernel_on
     m, n = (19, 1200) if kernel == "triton" and device == "cpu" else (1030, 2100)
     labels = torch.randint(n, (m,), device=device)
@@ -78,7 +79,7 @@ def test_log_probs(kernel_on, softcap, dtypes):
         logits = logits if softcap is None else softcap * torch.tanh(logits / softcap)
         return log_probs_in_float64(logits / 0.7, labels)
 
-    inputs = leaves(m, n, 24, device, dtypes)
+    inputs = leaves(m, n, 24, device, (dtype, dtype))
     check_gradients(
         lambda x, w, b: fxprecision.log_probs(x, w, labels, bias=b, **options), reference, inputs
     )

@@ -11,7 +11,7 @@ import fxprecision
 from fxprecision.ir.spec import Spec, decode
 from fxprecision.policy import model as policies
 from tests.released.model import HERE, Ops
-from tests.support.helpers import BOUND, FP32, error, python
+from tests.support.helpers import BOUND, FP32, error, python, slow
 
 TOKENS = torch.arange(12)
 
@@ -23,7 +23,7 @@ def check(got, compiled=False):
         assert error(ours, stored) <= (0.02 if compiled else BOUND) * ours.is_floating_point()
 
 
-@pytest.mark.parametrize("backend", [None, "aot_eager", "inductor", "fxprecision"])
+@pytest.mark.parametrize("backend", [None, "aot_eager", slow("inductor"), "fxprecision"])
 @pytest.mark.parametrize("file", ["bound.pt", "exported.pt2"])
 def test_stored_models_give_their_values(file, backend):
     if file == "bound.pt":

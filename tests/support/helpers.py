@@ -6,10 +6,12 @@ import sys
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 
+from fxprecision import torch_private
 from fxprecision.frontends import dynamo
 from fxprecision.passes.graph import nodes
 
@@ -72,6 +74,27 @@ def rewritten(model, *args, policy=None, dynamic=None):
     torch.compiler.reset()
     output = torch.compile(model, backend=passes_only, fullgraph=True, dynamic=dynamic)(*args)
     return output, found["calls"], found["report"]
+
+
+def skip_inductor(monkeypatch):
+    """Make the backend run AOTAutograd's graphs as they are. The list gains each of them."""
+    from functorch.compile import aot_module_simplified, make_boxed_func
+
+    graphs = []
+
+    def keep(graph, _):
+        graphs.append(graph.graph)
+        return make_boxed_func(graph)
+
+    monkeypatch.setattr(
+        torch_private, "compile_with_inductor", lambda m, i, _: aot_module_simplified(m, i, keep)
+    )
+    return graphs
+
+
+def slow(*values):
+    """A case that is left out by default."""
+    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 def python(*arguments, env=None, check=True, cwd=ROOT):

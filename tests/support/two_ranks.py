@@ -1,4 +1,4 @@
-"""One of two gloo ranks on loopback: `python -m tests.support.two_ranks RANK STORE CASE...`."""
+"""One of two gloo ranks on loopback. Arguments: RANK STORE aot|inductor CASE..."""
 
 import copy
 import datetime
@@ -27,6 +27,7 @@ from tests.support.helpers import (
     head,
     randn,
     rewritten,
+    skip_inductor,
     tokens,
 )
 from tests.support.training import by_hand, losses_of
@@ -119,7 +120,9 @@ def sharded_log_probs(mesh):
 
 
 if __name__ == "__main__":
-    rank, store, *cases = sys.argv[1:]
+    rank, store, compiler, *cases = sys.argv[1:]
+    if compiler == "aot":
+        skip_inductor(pytest.MonkeyPatch())
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
     torch.set_num_threads(1)
     timeout = datetime.timedelta(seconds=240)

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.engines.vllm.models import BIAS, checkpoint, engine
-from tests.support.helpers import BOUND, policy
+from tests.support.helpers import BOUND, policy, slow
 
 GATES = [f"model.layers.{i}.mlp.gate.weight" for i in range(2)]
 
@@ -32,9 +32,14 @@ def test_a_warm_cache_does_not_cancel_a_policy(qwen, tmp_path):
         holds(engine(qwen, "accurate", **options), [*GATES, "lm_head.weight"])
 
 
-@pytest.mark.parametrize("piecewise", [False, True])
 @pytest.mark.parametrize(
-    ("name", "preset"), [("glm4_moe", "glm-4.5"), ("deepseek_v3", "nemotron-h")]
+    ("name", "preset", "piecewise"),
+    [
+        ("glm4_moe", "glm-4.5", True),
+        ("deepseek_v3", "nemotron-h", False),
+        slow("glm4_moe", "glm-4.5", False),
+        slow("deepseek_v3", "nemotron-h", True),
+    ],
 )
 def test_a_preset_holds_and_the_bias_is_never_rounded(name, preset, piecewise, tmp_path):
     env = {"FXPRECISION_POLICY": preset, "VLLM_CACHE_ROOT": str(tmp_path)}
