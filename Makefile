@@ -2,6 +2,9 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 PYTEST = -m pytest -q -n 2 --dist worksteal
+# Byte-compiling all of torch takes minutes, so Python compiles and keeps what it imports.
+INSTALL = install -q --no-compile
+unexport PYTHONDONTWRITEBYTECODE
 OLDEST = .venv-oldest
 VLLM = .venv-vllm
 CORE = tests/ops tests/passes tests/semantics tests/frontends/test_coverage.py tests/released \
@@ -45,25 +48,25 @@ lint: $(VENV)/installed-dev
 
 $(VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install -q -e .
+	$(BIN)/pip $(INSTALL) -e .
 	touch $@
 
 $(VENV)/installed-dev: $(VENV)/installed
-	$(BIN)/pip install -q -e ".[dev]"
+	$(BIN)/pip $(INSTALL) -e ".[dev]"
 	touch $@
 
 # Megatron-Core's router needs none of its other dependencies.
 $(VENV)/installed-trainers: $(VENV)/installed-dev
-	$(BIN)/pip install -q -e ".[test-trainers]"
-	$(BIN)/pip install -q --no-deps "megatron-core==0.16.*"
+	$(BIN)/pip $(INSTALL) -e ".[test-trainers]"
+	$(BIN)/pip $(INSTALL) --no-deps "megatron-core==0.16.*"
 	touch $@
 
 $(OLDEST)/installed: pyproject.toml
 	$(PYTHON) -m venv $(OLDEST)
-	$(OLDEST)/bin/pip install -q -e ".[test]" "torch==2.11.*"
+	$(OLDEST)/bin/pip $(INSTALL) -e ".[test]" "torch==2.11.*"
 	touch $@
 
 $(VLLM)/installed: pyproject.toml
 	$(PYTHON) tests/engines/vllm/install.py $(VLLM)
-	$(VLLM)/bin/pip install -q -e ".[test]"
+	$(VLLM)/bin/pip $(INSTALL) -e ".[test]"
 	touch $@

@@ -24,6 +24,7 @@ from tests.support.helpers import (
     policy,
     randn,
     router,
+    slow,
     tokens,
 )  # fmt: skip
 
@@ -43,7 +44,7 @@ def weights_of(op_calls, model):
     return [names[call.weight.data_ptr()] for call in op_calls if call.spec.role != "grad"]
 
 
-@pytest.mark.parametrize("backend", ["eager", "aot_eager", "inductor", "fxprecision"])
+@pytest.mark.parametrize("backend", ["eager", "aot_eager", slow("inductor"), "fxprecision"])
 def test_apply_composes_with_any_backend(backend, op_calls):
     model, ids = TinyMoE(layers=1), tokens()
     fxprecision.apply(model, (ids,))
