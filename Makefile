@@ -10,6 +10,8 @@ VLLM = .venv-vllm
 CORE = tests/ops tests/passes tests/semantics tests/frontends/test_coverage.py tests/released \
 	tests/kernels/test_triton_build.py tests/kernels/test_dispatch.py tests/test_torch_private.py \
 	tests/integration/test_faults.py tests/integration/test_generated_programs.py
+# Costly cases that run on the newest torch alone.
+ONCE = narrower_vectors or no_compiler or other_projects_spellings or sm_80 or sm_100 or gfx942
 
 .PHONY: demo test test-oldest test-trainers test-vllm bench-vllm test-all zoo lint
 
@@ -22,7 +24,7 @@ test: $(VENV)/installed-dev
 	$(BIN)/python $(PYTEST)
 
 test-oldest: $(OLDEST)/installed
-	$(OLDEST)/bin/python $(PYTEST) $(CORE)
+	$(OLDEST)/bin/python $(PYTEST) $(CORE) -k "not ($(ONCE))"
 
 test-trainers: $(VENV)/installed-trainers
 	$(BIN)/python $(PYTEST) -m trainers tests/engines/trainers

@@ -35,9 +35,9 @@ def test_a_warm_cache_does_not_cancel_a_policy(qwen, tmp_path):
 @pytest.mark.parametrize(
     ("name", "preset", "piecewise"),
     [
-        ("glm4_moe", "glm-4.5", True),
+        ("glm4_moe", "glm-4.5", False),
         ("deepseek_v3", "nemotron-h", False),
-        slow("glm4_moe", "glm-4.5", False),
+        slow("glm4_moe", "glm-4.5", True),
         slow("deepseek_v3", "nemotron-h", True),
     ],
 )
