@@ -28,15 +28,8 @@ from tests.support.helpers import (
     tokens,
 )  # fmt: skip
 
-
-@pytest.fixture(autouse=True)
-def _no_code_generation(monkeypatch):
-    """These tests are about Dynamo, so the backend stops short of Inductor."""
-    from torch._dynamo.backends.debugging import aot_eager
-
-    monkeypatch.setattr(
-        torch_private, "compile_with_inductor", lambda m, inputs, _: aot_eager(m, inputs)
-    )
+# These tests are about Dynamo, so the backend stops short of Inductor.
+pytestmark = pytest.mark.usefixtures("aten_graphs")
 
 
 def weights_of(op_calls, model):
@@ -59,7 +52,7 @@ def test_apply_composes_with_any_backend(backend, op_calls):
         fxprecision.verify(function, (ids,))
 
 
-def test_past_the_recompile_limit(aten_graphs):
+def test_past_the_recompile_limit():
     model = head(randn(40, 32))
     function, inputs = compiled(model, dynamic=False), [randn(n, 32) for n in range(2, 13)]
     assert [function(x).dtype for x in inputs] == [FP32] * 8 + [BF16] * 3
@@ -72,7 +65,7 @@ def test_past_the_recompile_limit(aten_graphs):
 
 
 @pytest.mark.parametrize("how", ["break", "per layer"])
-def test_a_rule_for_one_of_three_layers_that_share_a_graph(aten_graphs, op_calls, how):
+def test_a_rule_for_one_of_three_layers_that_share_a_graph(op_calls, how):
     model, ids = TinyMoE(layers=3, breaks=how == "break"), tokens()
     first_only = policy(targets=["layers.0.gate"])
     for module in [model] if how == "break" else model.layers:
@@ -125,7 +118,7 @@ def test_verify_names_idle_targets_eager_models_and_other_policies():
         fxprecision.verify(model, (ids,), policy="fp32-lm-head")
 
 
-def test_the_backend_follows_the_bound_policy_and_refuses_another(aten_graphs):
+def test_the_backend_follows_the_bound_policy_and_refuses_another():
     model, ids = TinyMoE(layers=1), tokens()
     fxprecision.apply(model, (ids,), policy="glm-4.5")
     assert compiled(model)(ids).dtype == BF16

@@ -215,29 +215,21 @@ def test_a_quantised_head_is_skipped_and_untouched(op):
     assert LINEAR not in calls
 
 
-def test_fake_cuda_tensors_lower_to_triton_with_no_weight_upcast(tmp_path, monkeypatch):
+def test_fake_cuda_tensors_lower_to_triton_with_no_weight_upcast(tmp_path, aten_graphs):
     if not torch.backends.cuda.is_built():
         pytest.skip("this torch cannot make fake CUDA tensors")
-    from functorch.compile import aot_module_simplified
-
-    from fxprecision import backend, torch_private
+    from fxprecision import backend
 
     def forward(module, x):
         plain = torch.mm(x, module.lm_head.weight.t(), out_dtype=FP32)
         return plain, F.linear(x.float(), module.lm_head.weight.float()) / 6
 
-    graphs = []
-
-    def stop_at_aten(module, inputs, _):
-        return aot_module_simplified(module, inputs, lambda graph, _: graphs.append(graph) or graph)
-
-    monkeypatch.setattr(torch_private, "compile_with_inductor", stop_at_aten)
     with FakeTensorMode(allow_non_fake_inputs=True), torch.no_grad():
         weight, x = (torch.empty(n, 1024, dtype=BF16, device="cuda") for n in (49152, 4))
         model = head(weight, forward)
         out = torch.compile(model, backend=backend.backend, options={"dump": tmp_path})(x)
     assert {(t.device.type, t.dtype) for t in out} == {("cuda", FP32)}
-    targets = [str(node.target) for node in graphs[0].graph.nodes if node.op == "call_function"]
+    targets = [str(node.target) for node in aten_graphs[0].nodes if node.op == "call_function"]
     assert [t for t in targets if t != "aten.t.default"] == ["fxprecision.linear.inference"] * 2
     report = next(tmp_path.glob("*/report.txt")).read_text()
     assert "Triton" in report
