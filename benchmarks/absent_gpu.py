@@ -21,7 +21,7 @@ _TARGETS = {
 }
 
 # The latest calls of the launcher: the binary's hash, the grid and the kernel's arguments.
-launches: deque[tuple[str, tuple[int, ...], tuple[Any, ...]]] = deque(maxlen=2)
+launches: deque[tuple[str, tuple[int, ...], tuple[Any, ...]]] = deque(maxlen=3)
 
 
 class _Driver:

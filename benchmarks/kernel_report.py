@@ -76,6 +76,7 @@ def _loss_cases(spec: Spec, x: torch.Tensor, weight: torch.Tensor) -> Iterator[C
     with_entropy = spec.replace(entropy=True)
     yield Case("log-probs", "stats", with_entropy, x, weight, named)
     yield Case("log-probs-backward", "stats_grad", with_entropy, x, weight, named | factors)
+    yield Case("log-probs-invariant", "stats", spec.replace(batch_invariant=True), x, weight, named)
     yield Case("loss", "stats", spec, x, weight, named | {"keep": sums})
     for label, dtype in (("bf16", "bfloat16"), ("fp32", "float32")):
         own, name = spec.replace(grad_dtype=dtype), f"loss-backward/{label}"
@@ -91,8 +92,7 @@ def _loss_cases(spec: Spec, x: torch.Tensor, weight: torch.Tensor) -> Iterator[C
 
 
 def _head_cases(model: Model, m: int, trained: bool) -> Iterator[Case]:
-    # "triton" shows our own kernel also where "auto" would call the vendor GEMM.
-    spec = Spec(steps=model.head_steps(), role="lm_head", kernel="triton")
+    spec = Spec(steps=model.head_steps(), role="lm_head")
     x, weight = _empty(m, model.hidden), _empty(model.vocabulary, model.hidden)
     yield Case("head", "store", spec, x, weight, {})
     yield Case("head-invariant", "store", spec.replace(batch_invariant=True), x, weight, {})
@@ -110,13 +110,24 @@ def cases_of(model: Model, m: int, trained: bool) -> Iterator[Case]:
 def cases() -> Iterator[Case]:
     for model in MODELS:
         for m in TOKENS:
-            yield from cases_of(model, m, trained=m in (64, 4096))
+            for case in cases_of(model, m, trained=m in (64, 4096)):
+                yield case
+                if m == 4096 and re.search("/(router/bf16|head|log-probs)/M", case.name):
+                    yield after_cublas(case)
+
+
+def after_cublas(case: Case) -> Case:
+    """The same tail, on sums that cuBLAS has computed."""
+    named = {name: tensor for name, tensor in case.named.items() if name != "keep"}
+    named["sums"] = _empty(len(case.x), len(case.weight), dtype=_FP32)
+    return case._replace(name=case.name.replace("/M=", "/after-cublas/M="), named=named)
 
 
 def unchecked(case: Case, card: cards.Card) -> launch.TritonKernel:
-    """The kernel that dispatch picks, without the check on first use, which needs results."""
+    """The best generated kernel for `case`, without the check on first use, which needs a GPU."""
     problem = Problem.of(*case[1:])
-    return launch.TritonKernel(problem, tiles.candidates(problem, card)[0], card)
+    tile = next(tile for tile in tiles.candidates(problem, card) if tile != tiles.VENDOR)
+    return launch.TritonKernel(problem, tile, card)
 
 
 def compiled(case: Case, target: str) -> Iterator[tuple[launch.Launch, tiles.Tile, Any]]:
@@ -136,7 +147,7 @@ def rows(case: Case, target: str) -> list[dict[str, Any]]:
     card, built = cards.CARDS[target], list(compiled(case, target))
     return [
         {
-            "name": case.name + ("/finish" if i else ""),
+            "name": case.name + (f"/{each.kernel.__name__}" if i else ""),
             "tile": "one row" if i else str(tile),
             **binaries.resources(binary),
             "launches": len(built),

@@ -24,7 +24,7 @@ TARGET = "sm_90"
 def through_the_jit(kernel: launch.TritonKernel, *operands: Any) -> None:
     """Launch as `kernel[grid](...)` does."""
     for each in kernel.prepare(*operands)[0]:
-        each.kernel[each.grid](*each.arguments, **each.options)
+        each.through_the_jit()
 
 
 @torch.no_grad()

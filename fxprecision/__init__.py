@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from fxprecision.frontends.inductor_pass import InductorPass
     from fxprecision.frontends.routing_replay import record_routing, replay_routing
     from fxprecision.frontends.verification import verify, watch
+    from fxprecision.kernels.dispatch import warm_up
     from fxprecision.ops.functional import linear, log_probs, route
     from fxprecision.policy.model import Policy
     from fxprecision.semantics.annotation import annotate
@@ -41,6 +42,7 @@ __all__ = [
     "replay_routing",
     "route",
     "verify",
+    "warm_up",
     "watch",
 ]
 
@@ -57,6 +59,7 @@ _HOMES = {
     "log_probs": "ops.functional",
     "record_routing": "frontends.routing_replay",
     "replay_routing": "frontends.routing_replay",
+    "warm_up": "kernels.dispatch",
     "watch": "frontends.verification",
     "route": "ops.functional",
     "verify": "frontends.verification",

@@ -16,7 +16,7 @@ from fxprecision.ops import label_ops
 from fxprecision.passes.context import Context, Found
 from fxprecision.passes.graph import nodes
 from fxprecision.passes.graph.nodes import call_of, tensor_of
-from fxprecision.report.sites import TOKENS
+from fxprecision.report.sites import TOKENS, Site
 
 
 def lower(context: Context) -> None:
@@ -59,16 +59,8 @@ def _describe(found: Found, spec: Spec, device: torch.device) -> None:
         site.kernel = dispatch.family(spec, device, x, weight)
         if site.kernel == dispatch.TRITON and (reason := cards.card_of(device).objection()):
             site.kernel = dispatch.TorchKernel(tail, spec, reason).name
-    if (
-        device.type in ("cuda", "meta")
-        and tail == "store"
-        and tiles.vendor_allowed(spec, x, weight)
-    ):
-        if spec.autotune or (not spec.steps and spec.out_dtype == "float32"):
-            when = (
-                "where it is faster" if spec.autotune else f"above {tiles.VENDOR_FROM // 2} tokens"
-            )
-            site.notes.append(f"on CUDA the vendor GEMM runs {when}; its error may reach 2e-5")
+    if device.type in ("cuda", "meta") and site.role == "lm_head":
+        _note_cublas(site, spec, tail, tiles.cublas_allowed(spec, x, weight))
     if spec.batch_invariant and site.role == "router" and not spec.routing:
         site.notes.append("batch invariance covers its logits, but not the routing after them")
     n, k = site.shape
@@ -78,3 +70,11 @@ def _describe(found: Found, spec: Spec, device: torch.device) -> None:
         written = written * spec.routing.keep_logits + spec.routing.top_k * each
     site.flops = 2 * n * k * TOKENS
     site.bytes = n * k * weight.itemsize + (k * x.itemsize + written) * TOKENS
+
+
+def _note_cublas(site: Site, spec: Spec, tail: str, allowed: bool) -> None:
+    """Only a head's error bound is wider on cuBLAS, so only a head gets a note."""
+    bare = tail == "store" and not spec.steps and spec.out_dtype == "float32"
+    if allowed and (spec.autotune or bare):
+        when = "where it is faster" if spec.autotune else f"above {tiles.CUBLAS_FROM // 2} tokens"
+        site.notes.append(f"on CUDA the vendor GEMM (cuBLAS) runs {when}; its error may reach 2e-5")

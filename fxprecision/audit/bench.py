@@ -14,7 +14,7 @@ from fxprecision.ir import dtypes, steps
 from fxprecision.ir.spec import Spec
 from fxprecision.kernels import dispatch, reference, timing
 from fxprecision.kernels.gpu import tuning
-from fxprecision.kernels.problem import Problem, bucket
+from fxprecision.kernels.problem import Problem, bucket, buckets
 from fxprecision.passes.context import Context
 from fxprecision.passes.graph import nodes
 from fxprecision.report.tables import shared_name
@@ -84,11 +84,6 @@ def _error(shape: Shape, x: Tensor, weight: Tensor, named: dict[str, Tensor], go
     return float((got[:_CHECKED].double() - want).norm() / want.norm())
 
 
-def _buckets(tokens: Sequence[int]) -> list[int]:
-    """Every bucket up to the largest count, since real batches fall between those shown."""
-    return [1 << i for i in range(bucket(max(tokens)).bit_length())]
-
-
 def tunes(shape: Shape, device: torch.device) -> bool:
     return dispatch.family(shape.spec, device, shape.x_dtype, shape.w_dtype) == dispatch.TRITON
 
@@ -106,7 +101,8 @@ def measure(
     weight, tail = normal(shape.w_dtype, k**-0.5, n, k), "route" if shape.spec.routing else "store"
     named = {name: normal(dtype, 0.01, n) for name, dtype in shape.vectors}
     tune = tune and tunes(shape, device)
-    for m in sorted({*tokens, *(_buckets(tokens) if tune else ())}):
+    # Every bucket up to the largest count is tuned, since real batches fall between those shown.
+    for m in sorted({*tokens, *(buckets(max(tokens)) if tune else ())}):
         x = normal(shape.x_dtype, 1.0, m, k)
         ours = functools.partial(dispatch.run, tail, shape.spec.encode(), x, weight, **named)
         if tune and m == bucket(m):

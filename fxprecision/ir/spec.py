@@ -77,6 +77,7 @@ class Spec:
     routing: Routing | None = None
     entropy: bool = False  # for log-probs
     grad_dtype: str = "float32"
+    rounded_later: bool = False  # the result is a part of a sum that will be stored in 16 bits
     batch_invariant: bool = False
     kernel: str = "auto"
     autotune: bool = False
@@ -111,6 +112,27 @@ class Spec:
             autotune=self.autotune,
             role="grad",
         )
+
+    def is_backward(self) -> bool:
+        return self.role == "grad"
+
+    def has_coarse_gradient(self) -> bool:
+        """Whether this is a backward GEMM that starts from 16-bit values, or ends in them."""
+        names = (*self.x_casts, self.out_dtype)
+        narrow = any(dtypes.BY_NAME[name] in dtypes.HALVES for name in names)
+        return self.is_backward() and (narrow or self.rounded_later)
+
+    def cublas_bound(self) -> float | None:
+        """Return the relative error that cuBLAS may have here, or None if it may not run.
+
+        Its tensor cores truncate as they add, so it is less exact than our kernels. A router's
+        choice can turn on that, and gets no allowance. A 16-bit gradient hides it.
+        """
+        if self.kernel != "auto" or self.batch_invariant or self.needs_float64():
+            return None
+        if self.has_coarse_gradient():
+            return 2e-4
+        return 2e-5 if self.role in ("lm_head", "grad") else 2e-6
 
     def x_roundings(self, stored: torch.dtype) -> list[torch.dtype]:
         return dtypes.roundings(stored, [dtypes.BY_NAME[name] for name in self.x_casts])

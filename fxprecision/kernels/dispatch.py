@@ -17,8 +17,8 @@ from fxprecision.errors import KernelWarning, first_line
 from fxprecision.ir import dtypes
 from fxprecision.ir.spec import Spec, decode
 from fxprecision.kernels.cpu import launch as cpu
-from fxprecision.kernels.gpu import cards, choice
-from fxprecision.kernels.problem import Named, Problem, layouts, sizes
+from fxprecision.kernels.gpu import cards, choice, cublas
+from fxprecision.kernels.problem import LAST_BUCKET, Named, Problem, buckets, geometry
 from fxprecision.kernels.tails.table import tail_named
 
 TORCH, CPU, TRITON = "torch ops", "C++", "Triton"
@@ -34,8 +34,20 @@ class Served(NamedTuple):
     thread: int
 
 
+class Warmed(NamedTuple):
+    """A GPU kernel that is ready, and the calls that it serves."""
+
+    tail: str  # what follows the GEMM, such as "store" or "route"
+    role: str  # "router", "lm_head", "grad" for a backward GEMM, or "" for a direct call
+    tokens: int  # more than half this many, and up to it; 16384 stands for all above too
+    n: int  # the GEMM's columns
+    kernel: str
+
+
 class TorchKernel:
     """A tail's reference, as a kernel."""
+
+    problem: Problem | None = None  # of the Triton kernel that it stands in for
 
     def __init__(self, tail: str, spec: Spec, fallback: str | None = None) -> None:
         self.name = f"{TORCH} ({fallback})" if fallback else TORCH
@@ -133,7 +145,7 @@ def run(tail: str, text: str, x: Tensor, weight: Tensor, **operands: Tensor | No
     check(tail, spec, x, weight, named)
     check_storage(x, weight, *named.values())
     if not x.is_cpu or spec.kernel == "triton":
-        key += (x.device, sizes(x, weight), layouts(x, weight), choice.vendor_is_exact(x))
+        key += (x.device, cublas.sums_in_fp32(weight), geometry(spec, x, weight))
     mode, empty = _mode.get(), not x.numel() or not weight.numel()
     if mode or empty or (kernel := _kernels.get(key)) is None:
         tail_named(tail).check_spec(spec, weight.shape[0], named)
@@ -141,13 +153,53 @@ def run(tail: str, text: str, x: Tensor, weight: Tensor, **operands: Tensor | No
             return TorchKernel(tail, spec)(x, weight, named)
         kernel, settled = _choose(tail, spec, x, weight, named)
         if settled:
-            if len(_kernels) >= _LIMIT:
-                _kernels.pop(next(iter(_kernels)), None)
-            _kernels[key] = kernel
+            _remember(key, kernel)
     for served in _observers:
         fallback = getattr(kernel, "fallback", None)
         served.append(Served(tail, kernel.name, fallback, threading.get_ident()))
     return kernel(x, weight, named)
+
+
+def warm_up(max_tokens: int = LAST_BUCKET) -> list[Warmed]:
+    """Build and check the GPU kernels for every token count, at each site that has run so far.
+
+    A site's first call in a new range of token counts may build a kernel and wait for its check.
+    After this, no call of those sites does. A CPU needs no warm-up: one kernel serves all counts.
+
+    Args:
+        max_tokens: The most tokens that one call will have. The default covers any number.
+
+    Returns:
+        One entry for each GEMM and power of two of tokens, with the kernel that serves it.
+
+    Raises:
+        ValueError: If `max_tokens` is not a positive integer.
+
+    Example:
+        >>> model(input_ids, labels=labels).loss.backward()  # any length will do
+        >>> kernels = fxprecision.warm_up()
+    """
+    if not isinstance(max_tokens, int) or max_tokens < 1:
+        raise ValueError(f"max_tokens must be a positive integer, got {max_tokens!r}")
+    problems = [(key[:-1], getattr(k, "problem", None)) for key, k in list(_kernels.items())]
+    sites = dict.fromkeys((kind, problem.with_tokens(1)) for kind, problem in problems if problem)
+    ready = []
+    for (*kind, device, with_cublas), seen in sites:
+        for tokens in buckets(min(max_tokens, tail_named(seen.tail).most_tokens(seen))):
+            problem = seen.with_tokens(tokens)
+            key = (*kind, device, with_cublas, problem.geometry())
+            if (kernel := _kernels.get(key)) is None:
+                kernel, settled = _choose_on_gpu(problem, device, with_cublas, None)
+                if settled:
+                    _remember(key, kernel)
+            ready.append(Warmed(seen.tail, seen.spec.role, tokens, seen.n, kernel.name))
+    return ready
+
+
+def _remember(key: tuple[Any, ...], kernel: Any) -> None:
+    if len(_kernels) >= _LIMIT:
+        _kernels.pop(next(iter(_kernels)), None)
+    _kernels[key] = kernel
 
 
 def _choose(tail: str, spec: Spec, x: Tensor, weight: Tensor, named: Named) -> tuple[Any, bool]:
@@ -155,33 +207,47 @@ def _choose(tail: str, spec: Spec, x: Tensor, weight: Tensor, named: Named) -> t
     chosen = family(spec, x.device, x.dtype, weight.dtype, *(t.dtype for t in named.values()))
     if chosen == TORCH:
         return TorchKernel(tail, spec), True
-    if chosen == TRITON and not x.is_cuda and os.environ.get("TRITON_INTERPRET") != "1":
+    if chosen == CPU:
+        try:
+            return cpu.kernel_for(tail, spec, x, weight, named), True
+        except Exception as error:  # a compiler can fail in any way, and the policy must still hold
+            return _fall_back(tail, spec, f"{CPU} kernels", first_line(error)), True
+    if not x.is_cuda and os.environ.get("TRITON_INTERPRET") != "1":
         raise ValueError(
             f'"kernel": "triton" needs CUDA tensors or TRITON_INTERPRET=1, but these are on '
             f'{x.device}; use "auto"'
         )
-    reason = cards.card_of(x.device).objection() if chosen == TRITON else None
-    subject = "kernels"
-    capturing = x.is_cuda and not reason and torch.cuda.is_current_stream_capturing()
-    if capturing:
-        reason = "its first use fell inside a CUDA graph capture; run these shapes once before"
+    problem = Problem.of(tail, spec, x, weight, named)
+    return _choose_on_gpu(problem, x.device, cublas.sums_in_fp32(weight), (x, weight, named))
+
+
+def _choose_on_gpu(
+    problem: Problem, device: torch.device, with_cublas: bool, operands: choice.Operands | None
+) -> tuple[Any, bool]:
+    tail, spec = problem.tail, problem.spec
+    if reason := cards.card_of(device).objection():
+        return _fall_back(tail, spec, f"{TRITON} kernels", reason), True
+    checked = [kernel for key, kernel in list(_kernels.items()) if device in key]
+    chooser = choice.Chooser(problem, device, with_cublas, checked)
     try:
-        if chosen == CPU:
-            return cpu.kernel_for(tail, spec, x, weight, named), True
-        if not reason:
-            subject = f"{tail} kernel for a {weight.shape[0]}x{weight.shape[1]} weight"
-            problem = Problem.of(tail, spec, x, weight, named)
-            return choice.kernel_for(problem, x, weight, named, _mode.get() == "tune"), True
+        return chooser.kernel(operands, retune=_mode.get() == "tune"), True
     except torch.OutOfMemoryError:
         raise
-    except Exception as error:  # a compiler can fail in any way, and the policy must still hold
-        _log.debug("no %s %s", chosen, subject, exc_info=True)
-        reason = first_line(error)
+    except Exception as error:  # as for the CPU
+        final = not isinstance(error, choice.Capturing)
+        subject = f"{tail} kernel for a {problem.n}x{problem.k} weight" if final else "kernels"
+        kernel = _fall_back(tail, spec, f"{TRITON} {subject}", first_line(error))
+        kernel.problem = problem
+        return kernel, final
+
+
+def _fall_back(tail: str, spec: Spec, subject: str, reason: str) -> TorchKernel:
+    _log.debug("no %s", subject, exc_info=True)
     message = (
-        f"fxprecision's {chosen} {subject} cannot be used ({reason}); "
+        f"fxprecision's {subject} cannot be used ({reason}); "
         "slower torch ops compute the same values"
     )
     if message not in _warned:
         warnings.warn(message, KernelWarning, stacklevel=2)
         _warned.add(message)
-    return TorchKernel(tail, spec, reason), not capturing
+    return TorchKernel(tail, spec, reason)

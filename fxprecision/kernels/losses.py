@@ -2,6 +2,7 @@
 
 Ignored tokens are moved behind the others first. A CPU then drops them. A GPU, whose host may not
 wait to learn their number, hands that number to the kernels, which skip the tiles beyond it.
+cuBLAS cannot skip them, and multiplies zeros there.
 """
 
 from typing import Any, NamedTuple
@@ -12,11 +13,13 @@ from torch import Tensor
 from fxprecision.ir import dtypes, steps
 from fxprecision.ir.spec import Spec
 from fxprecision.kernels import dispatch, softmax_stats
-from fxprecision.kernels.problem import round_up
+from fxprecision.kernels.problem import ALIGNMENT, round_up, with_plain_rows
 from fxprecision.kernels.tails import stats as tiles
-from fxprecision.kernels.tails.base import LIVE_UNIT
+from fxprecision.kernels.tails.base import CHUNK, LIVE_UNIT
 
-_GPU_TILE = 1 << 26  # gradients of logits that a GPU holds at one time
+# Columns whose gradients a GPU holds at one time. A width that followed the token count would
+# need new kernels for each count.
+_GPU_SPAN = 16384
 
 
 class Head(NamedTuple):
@@ -55,11 +58,11 @@ class _Tokens:
         self.active = active
         if active is not None and x.is_cpu and not self.on_gpu:
             self._order, self.active = None if active.all() else active.nonzero()[:, 0], None
-        elif active is not None and len(x) > LIVE_UNIT:
+        elif active is not None:
             self._order = (~active).to(torch.uint8).argsort(stable=True)
             self._count = ((active.sum() + LIVE_UNIT - 1) // LIVE_UNIT * LIVE_UNIT).int()
             self.active = active[self._order]
-        self.x, self.labels = self.packed(x), self.packed(head.labels)
+        self.x, self.labels = with_plain_rows(self.packed(x)), self.packed(head.labels)
         self.per_token = None if head.per_token is None else self.packed(head.per_token, 1)
 
     def packed(self, values: Tensor, ignored: int = 0) -> Tensor:
@@ -97,13 +100,19 @@ class _Tokens:
         )
 
 
+def _part_of(spec: Spec, casts: tuple[str, ...], stored: torch.dtype) -> str:
+    """The spec of a GEMM that adds to the gradient of a tensor of dtype `stored`."""
+    backward = spec.backward(casts, spec.accumulate)
+    return dispatch.encode(backward.replace(rounded_later=stored in dtypes.HALVES))
+
+
 class _Gradients:
     """Wide sums for the gradients of x and bias, which tiles add to. An unwanted one is empty."""
 
     def __init__(self, tokens: _Tokens, wanted: list[bool]) -> None:
         self._tokens, self._wanted, spec = tokens, wanted, tokens.spec
-        self._for_x = spec.backward(spec.w_casts, spec.accumulate)
-        self._for_weight = spec.backward(spec.x_casts, spec.accumulate)
+        self._for_x = _part_of(spec, spec.w_casts, tokens.x.dtype)
+        self._for_weight = _part_of(spec, spec.x_casts, tokens.head.weight.dtype)
         self.dtype = dtypes.BY_NAME[spec.accumulate]
         self.x = tokens.x.new_zeros(tokens.x.shape if wanted[0] else 0, dtype=self.dtype)
         self.bias = tokens.x.new_zeros(len(tokens.head.weight) * wanted[2], dtype=self.dtype)
@@ -113,16 +122,16 @@ class _Gradients:
         tokens, live = self._tokens, self._tokens.live(rows)
         high, low = planes[0], planes[1] if len(planes) > 1 else None
         if self._wanted[0]:
-            text, block = dispatch.encode(self._for_x), tokens.head.weight[span].T
+            text, block = self._for_x, tokens.head.weight[span].T
             dispatch.run(
                 "accumulate", text, high, block, x_low=low, into=self.x[rows], live_rows=live
             )
         if self._wanted[1]:
-            text, low = dispatch.encode(self._for_weight), None if low is None else low.T
+            text, low = self._for_weight, None if low is None else low.T
             x = tokens.x[rows].T
             dispatch.run("accumulate", text, high.T, x, x_low=low, into=g_weight, live_depth=live)
         for plane in planes if self._wanted[2] else ():
-            self.bias[span] += tokens.masked(plane, rows).sum(0, dtype=self.dtype)
+            self.bias[span] += plane.sum(0, dtype=self.dtype)
 
 
 def _slices(size: int, step: int) -> list[slice]:
@@ -147,7 +156,7 @@ def gradients(
     factors, count = tokens.packed(softmax_stats.factors(stats, grad)), len(tokens.x)
     height, width = tiles.ROWS, tiles.COLUMNS
     if tokens.on_gpu:
-        height, width = count, max(256, _GPU_TILE // max(1, count) // 256 * 256)
+        height, width = CHUNK, _GPU_SPAN
     sums = _Gradients(tokens, wanted)
     g_weight = weight.new_empty(weight.shape if wanted[1] else 0)
     for span in _slices(len(weight), width):
@@ -163,26 +172,38 @@ def gradients(
     )
 
 
+def _chunk(tokens: _Tokens) -> int:
+    """Return how many tokens keep their logits at one time: at most a quarter of them.
+
+    Each chunk makes one pass over the weight's fp32 gradient, so few chunks are faster. Logits
+    up to half that gradient's size add little to the memory; beyond it, an eighth must do.
+    """
+    total, hidden = tokens.total, tokens.x.shape[1]
+    wanted = max(1, min(hidden // 2, total // 4), total // 8)
+    return min(CHUNK, round_up(wanted, LIVE_UNIT if tokens.on_gpu else 64))
+
+
 def total_with_gradients(spec: Spec, head: Head, wanted: list[bool]) -> tuple[Tensor, ...]:
     """Return the sum of the log-probs, and its wide gradients, with nothing computed twice.
 
-    A chunk of tokens keeps its logits until their gradient is taken. The chunk is at most half
-    the size of the weight's fp32 gradient, and a quarter of the tokens.
+    A chunk of tokens keeps its logits until their gradient is taken.
     """
     tokens, weight = _Tokens(spec, head), head.weight
-    count, everything = len(tokens.x), slice(None)
-    unit = LIVE_UNIT if tokens.on_gpu else 64
-    height = round_up(max(1, min(weight.shape[1] // 2, tokens.total // 4)), unit)
+    count, everything, height = len(tokens.x), slice(None), _chunk(tokens)
+    width, stride = len(weight), len(weight)
+    if tokens.on_gpu:
+        width, stride = _GPU_SPAN, round_up(stride, ALIGNMENT)
     sums = _Gradients(tokens, wanted)
     g_weight = weight.new_zeros(weight.shape if wanted[1] else 0, dtype=sums.dtype)
-    room = weight.new_empty((min(height, count), len(weight)), dtype=sums.dtype)
+    room = weight.new_empty((min(height, count), stride), dtype=sums.dtype)
     picked = weight.new_empty(count, dtype=tiles.dtype_of(spec))
     for rows in _slices(count, height):
-        kept = room[: len(picked[rows])]
+        kept = room[: len(picked[rows]), : len(weight)]
         stats = tokens.run("stats", rows, everything, keep=kept)
         picked[rows] = softmax_stats.log_prob(stats)
         factors = tokens.masked(softmax_stats.log_prob_factors(stats), rows)
-        planes = tokens.run("stats_grad", rows, everything, factors=factors, sums=kept)
-        sums.add(planes, rows, everything, g_weight)
+        for span in _slices(len(weight), width):
+            planes = tokens.run("stats_grad", rows, span, factors=factors, sums=kept[:, span])
+            sums.add(planes, rows, span, g_weight[span])
     g_x = tokens.unpacked(sums.x) if wanted[0] else sums.x
     return tokens.masked(picked, everything).sum(), g_x, g_weight, sums.bias

@@ -1,5 +1,6 @@
 """One kind of call: all that decides which kernel serves it, and which binary."""
 
+import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -12,6 +13,7 @@ from fxprecision.ir.spec import Spec
 
 Named = Mapping[str, Tensor]  # a call's operands beside x and the weight
 ALIGNMENT = 16  # Triton builds another binary where a number or an address is no multiple of it
+LAST_BUCKET = 16384  # serves every larger token count too
 
 
 def power_of_two(n: int) -> int:
@@ -23,8 +25,16 @@ def round_up(n: int, unit: int) -> int:
 
 
 def bucket(tokens: int) -> int:
-    """Token counts that share a kernel."""
-    return min(power_of_two(tokens), 16384)
+    """Return the power of two under which a token count is tuned and given a kernel."""
+    return min(power_of_two(tokens), LAST_BUCKET)
+
+
+def buckets(most: int = LAST_BUCKET) -> list[int]:
+    """Return the buckets of all token counts from 1 to `most`."""
+    return [1 << i for i in range(bucket(most).bit_length())]
+
+
+Geometry = tuple[int, int, int, "Layout", "Layout"]
 
 
 class Layout(NamedTuple):
@@ -41,21 +51,25 @@ class Layout(NamedTuple):
         unit = 1 if step == 1 else 0 if row == 1 else None
         return cls(unit, even, matrix.data_ptr() % ALIGNMENT == 0)
 
-    def in_rows(self) -> bool:
-        """Whether every row is contiguous and starts on a boundary."""
-        return self == (1, (True, False), True)
+
+# Contiguous rows, or columns, that each start on a boundary. A launch brings activations and
+# gradients into one of these two, so that their strides never call for another binary.
+IN_ROWS, IN_COLUMNS = Layout(1, (True, False), True), Layout(0, (False, True), True)
 
 
 @dataclass(frozen=True)
 class Problem:
-    """A call without its exact token count. `tail` names what happens to the finished logits."""
+    """A call of `x [M, K] @ weight [N, K].T`, without its exact token count.
+
+    `tail` names what happens to the sums. Tokens lie along M, or along K in the GEMM of a weight's
+    gradient. Either way a site has one problem for each of `buckets()`, and no more.
+    """
 
     spec: Spec
     tail: str
-    m: int  # a bucket of token counts
+    m: int  # a bucket
     n: int
-    k: int  # a bucket too where x is transposed, since K counts tokens there
-    whole_k: int  # a power of two that is known to divide K
+    k: int  # a bucket too if `sums_tokens()`
     x_dtype: torch.dtype
     w_dtype: torch.dtype
     x_layout: Layout
@@ -65,9 +79,24 @@ class Problem:
     @classmethod
     def of(cls, tail: str, spec: Spec, x: Tensor, weight: Tensor, named: Named) -> "Problem":
         operands = tuple(sorted((name, tensor.dtype) for name, tensor in named.items()))
-        return cls(
-            spec, tail, *sizes(x, weight), x.dtype, weight.dtype, *layouts(x, weight), operands
-        )
+        m, n, k, *layouts = geometry(spec, x, weight)
+        return cls(spec, tail, m, n, k, x.dtype, weight.dtype, *layouts, operands)  # type: ignore[call-arg, arg-type]
+
+    def geometry(self) -> Geometry:
+        return self.m, self.n, self.k, self.x_layout, self.w_layout
+
+    def sums_tokens(self) -> bool:
+        """Whether K counts tokens, so that a kernel may assume nothing about it."""
+        return self.x_layout == IN_COLUMNS
+
+    def tokens(self) -> int:
+        return self.k if self.sums_tokens() else self.m
+
+    def with_tokens(self, count: int) -> "Problem":
+        """Return the same site's problem for another bucket."""
+        if self.sums_tokens():
+            return dataclasses.replace(self, k=count)
+        return dataclasses.replace(self, m=count)
 
     def has(self, operand: str) -> bool:
         return any(name == operand for name, _ in self.operands)
@@ -95,13 +124,14 @@ class Problem:
         return power_of_two(groups) * power_of_two(self.n // groups)
 
 
-def sizes(x: Tensor, weight: Tensor) -> tuple[int, int, int, int]:
-    """`Problem`'s m, n, k and whole_k."""
+def with_plain_rows(matrix: Tensor) -> Tensor:
+    """Return [tokens, columns] with contiguous rows, by which `geometry` finds the tokens."""
+    return matrix if matrix.stride(1) == 1 and matrix.stride(0) else matrix.contiguous()
+
+
+def geometry(spec: Spec, x: Tensor, weight: Tensor) -> Geometry:
+    """Return a call's `Problem.m`, `n`, `k`, `x_layout` and `w_layout`."""
     (m, k), n = x.shape, weight.shape[0]
-    if x.stride(1) != 1 and weight.stride(1) != 1:
-        return bucket(m), n, power_of_two(k), min(k & -k, 128)
-    return bucket(m), n, k, k & -k
-
-
-def layouts(x: Tensor, weight: Tensor) -> tuple[Layout, Layout]:
-    return Layout.of(x), Layout.of(weight)
+    if spec.is_backward() and x.stride(1) != 1 and weight.stride(1) != 1:
+        return bucket(m), n, bucket(k), IN_COLUMNS, IN_COLUMNS
+    return bucket(m), n, k, IN_ROWS, Layout.of(weight)

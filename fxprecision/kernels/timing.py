@@ -47,7 +47,8 @@ def capture(run: Run, calls: int = 1) -> torch.cuda.CUDAGraph:
     with torch.cuda.stream(stream):
         run()
     torch.cuda.current_stream().wait_stream(stream)
-    with torch.cuda.graph(graph):
+    # In the default mode, a CUDA call from any other thread would break the capture.
+    with torch.cuda.graph(graph, capture_error_mode="thread_local"):
         for _ in range(calls):
             run()
     return graph

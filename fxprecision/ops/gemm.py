@@ -9,6 +9,7 @@ from torch import Tensor
 from fxprecision.ir import dtypes, steps
 from fxprecision.ir.spec import Spec, decode
 from fxprecision.kernels import dispatch
+from fxprecision.kernels.problem import with_plain_rows
 from fxprecision.ops import witness
 from fxprecision.ops.rules import define, entry
 
@@ -64,14 +65,14 @@ def gradients(
         grad = steps.widened(grad)
     raw = None if steps.is_affine(spec.steps) else product(spec.raw(), rows, weight)
     grad, at_bias = steps.pull_back(spec.steps, grad, raw, bias)
-    grad = grad.contiguous() if 0 in grad.stride() else grad
+    grad = with_plain_rows(grad)
     g_x = g_weight = g_bias = None
     if wanted[0]:
         for_x = spec.backward(spec.w_casts, dtypes.name(x.dtype))
         g_x = product(for_x, grad, weight.t()).view(x.shape)
     if wanted[1]:
         for_weight = spec.backward(spec.x_casts, dtypes.name(weight.dtype))
-        g_weight = product(for_weight, grad.t(), rows.t())
+        g_weight = product(for_weight, grad.t(), with_plain_rows(rows).t())
     if bias is not None and at_bias is not None and wanted[2]:
         g_bias = at_bias.sum(0, dtype=torch.promote_types(grad.dtype, torch.float32)).to(bias.dtype)
     return g_x, g_weight, g_bias

@@ -200,9 +200,8 @@ def test_the_default_choice_of_kernel():
     assert choice(4096, role="lm_head")[0] == tiles.VENDOR
     assert choice(64, role="lm_head")[-1] == tiles.VENDOR
     assert choice(4096, role="lm_head", steps=(Step("tanh"),))[0] != tiles.VENDOR
-    assert tiles.VENDOR not in choice(4096, role="lm_head", batch_invariant=True) + choice(
-        4096, role="router"
-    )
+    assert tiles.VENDOR not in choice(4096, role="lm_head", batch_invariant=True)
+    assert choice(4, 128, role="router")[-1] == choice(4096, 128)[-1] == tiles.VENDOR
     routers = [choice(tokens, 128)[0] for tokens in (1, 64, 16384)]
     assert [(t.family, t.splits > 1) for t in routers] == [
         ("fma", False),

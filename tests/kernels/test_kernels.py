@@ -9,7 +9,7 @@ import torch.nn.functional as F
 import fxprecision
 from fxprecision.ir.spec import Routing, Spec
 from fxprecision.ir.steps import BIAS, Step
-from fxprecision.kernels.gpu import cards, launch, source, tiles
+from fxprecision.kernels.gpu import cards, choice, launch, source, tiles
 from fxprecision.kernels.problem import Problem
 from tests.support.helpers import BF16, BOUND, FP16, FP32, error, exact, randn
 
@@ -74,7 +74,7 @@ def test_every_candidate_tile(triton_device, tokens, w_dtype):
     if w_dtype == BF16 and card.generation() == 90:
         kinds["TMA"] = tiles.Tile("dot", 64, 16, 64, stages=2, tma=True)
     for tile in kinds.values():
-        assert error(launch.build(problem, tile, card)(x, weight, {}), exact(x, weight)) < BOUND
+        assert error(choice.build(problem, tile, card)(x, weight, {}), exact(x, weight)) < BOUND
     assert any(tile.splits > 1 for tile in kinds.values())
     assert any(tile.family == "fma" for tile in kinds.values()) == (tokens < 70)
 
@@ -256,7 +256,7 @@ def test_invariant_tiles_for_every_token_count_give_the_same_bits(triton_device,
             "store", Spec(batch_invariant=True), x[:1].expand(tokens, -1), weight, {}
         )
         for tile in tiles.candidates(problem, card)[:2]:
-            found[tile] = launch.build(problem, tile, card)(x, weight, {})
+            found[tile] = choice.build(problem, tile, card)(x, weight, {})
     assert {tile.splits > 1 for tile in found} == {True, False}
     assert all(torch.equal(result, next(iter(found.values()))) for result in found.values())
 

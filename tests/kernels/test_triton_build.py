@@ -62,7 +62,8 @@ from fxprecision.kernels.gpu import tiles
 
 cases, candidates = {c.name: c for c in kernel_report.cases()}, tiles.candidates
 for name, flush in (("head", 4), ("head", 0), ("router-gemm/fp32", 0)):
-    tiles.candidates = lambda *a: [dataclasses.replace(candidates(*a)[0], flush=flush)]
+    ours = lambda *a: (tile for tile in candidates(*a) if tile != tiles.VENDOR)
+    tiles.candidates = lambda *a: [dataclasses.replace(next(ours(*a)), flush=flush)]
     _, tile, binary = next(kernel_report.compiled(cases[f"deepseek-v3/{name}/M=4096"], "sm_90"))
     loop = binaries.main_loop(binaries.sass(binary))
     adds = sum(text.startswith(("FADD", "FFMA")) for text in loop)
@@ -92,14 +93,17 @@ def launched(call, *arguments):
 pool, weight, bias = (torch.zeros(n).bfloat16() for n in (8192, (128, 1024), 129))
 x, routed, grad = pool[:3072].view(3, 1024), Spec(routing=Routing(2)), torch.zeros(700, 1001)
 backward, hidden = Spec().backward((), "bfloat16"), torch.zeros(1001, 48).bfloat16()
+labels = lambda m: {"labels": torch.arange(m), "keep": torch.zeros(m, 128)}
 forms = [
     ("route", routed, x, weight, {"bias": bias[:128]}),
     ("route", routed, pool[:4096].view(4, 1024), weight, {"bias": bias[:128]}),
     ("route", routed, x, weight, {"bias": bias[1:]}),
     ("route", routed, pool[1:3073].view(3, 1024), weight, {"bias": bias[:128]}),
     ("route", routed, pool[:6144].view(3, 2048)[:, ::2], weight, {"bias": bias[:128]}),
+    ("route", routed, x, torch.zeros(128, 1027).bfloat16()[:, 3:], {"bias": bias[:128]}),
     ("store", backward, grad, hidden.T, {}),
-    ("store", backward, grad.T, hidden[:700].T, {}),
+    *(("store", backward, grad[:m].T, hidden[:m].T, {}) for m in (700, 640)),
+    *(("stats", Spec(), pool[:m * 1024].view(m, 1024), weight, labels(m)) for m in (1, 5)),
 ]
 with absent_gpu.pretending(launch_cost.TARGET):
     binaries = set()
@@ -109,13 +113,18 @@ with absent_gpu.pretending(launch_cost.TARGET):
         ours = launched(kernel, *operands)
         assert ours == launched(kernel, *operands)
         assert ours == launched(launch_cost.through_the_jit, kernel, *operands)
-        tried = launched(kernel, *selfcheck.trial_for(kernel, *operands))
+        tried = launched(kernel, *selfcheck.trial_for(kernel, x.device))
         assert [each[0] for each in tried] == [each[0] for each in ours], operands[0].stride()
         binaries.add(tuple(binary for binary, *_ in ours))
+    for n in (528, 2048):  # one kernel and equal strides, but each call has its own grid
+        operands = (pool[:448].view(4, 112)[:, :100], torch.zeros(n, 112).bfloat16()[:, :100], {})
+        case = kernel_report.Case("", "store", Spec(batch_invariant=True), *operands)
+        kernel = kernel if n == 2048 else kernel_report.unchecked(case, cards.CARDS["sm_90"])
+        assert launched(kernel, *operands)[0][1][0] * kernel.tile.n >= n
 print(len(binaries))
 """
 
 
 def test_a_launch_and_its_trial_get_the_binary_that_the_jit_would_give_them():
-    """A new token count shares a binary; a stride or a misaligned matrix needs another."""
+    """Token counts and the layouts of x share a binary; a misaligned weight needs another."""
     assert int(python("-c", _LAUNCHES).stdout) == 5

@@ -59,7 +59,7 @@ class Governed:
         """Whether `bench --tune` found our kernel ahead of `mm(out_dtype=)` at this size."""
         if (size := bucket(len(x))) not in self._tuned:
             problem = Problem.of("store", self.spec, x, weight, {})
-            self._tuned[size] = tuning.beats_vendor(problem, x.device)
+            self._tuned[size] = tuning.beats_cublas(problem, x.device)
         return self._tuned[size]
 
     def run(

@@ -1,47 +1,108 @@
 """Which tile serves a problem on this GPU, built and checked."""
 
+import dataclasses
 import functools
 import logging
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fxprecision.kernels.gpu import cards, launch, selfcheck, tiles, tuning
+from fxprecision.kernels.gpu import cards, cublas, launch, selfcheck, tiles, tuning
+from fxprecision.kernels.gpu.cards import Card
 from fxprecision.kernels.gpu.tiles import Tile
 from fxprecision.kernels.problem import Named, Problem
 
+Operands = tuple[Tensor, Tensor, Named]
 _log = logging.getLogger(__name__)
 
 
-def vendor_is_exact(x: Tensor) -> bool:
-    """A global flag can make the vendor GEMM sum fp16 operands in fp16."""
-    lax = x.dtype == torch.float16 and torch.backends.cuda.matmul.allow_fp16_accumulation
-    return x.is_cuda and not lax
+class Capturing(Exception):
+    """A kernel cannot be checked or timed now, since that waits for the GPU."""
 
 
-def kernel_for(problem: Problem, x: Tensor, weight: Tensor, named: Named, retune: bool) -> Any:
-    """Return the kernel. Tiles are timed if `retune`, or under `autotune` if none ever were."""
-    device, card = x.device, cards.card_of(x.device)
-    options = tiles.candidates(problem, card)
-    options = [tile for tile in options if tile != tiles.VENDOR or vendor_is_exact(x)]
+def build(problem: Problem, tile: Tile, card: Card) -> Any:
+    """Return the kernel of one tile, not yet checked."""
+    if tile == tiles.VENDOR:
+        return cublas.CublasKernel(problem, card)
+    return launch.TritonKernel(problem, tile, card)
 
-    def checked(tile: Tile) -> Any:
-        kernel = launch.build(problem, tile, card)
-        selfcheck.check(kernel, x, weight, named)
-        _log.debug("%s: %s", problem, tile)
-        return kernel
 
-    tuned = None if retune else tuning.remembered(problem, device, options)
-    first = tuned or tuning.untimed(problem, device, options)
-    working = {first: checked(first)}
-    if tuned or not (retune or problem.spec.autotune) or len(options) == 1:
-        return working[first]
-    for tile in tuning.open_to_timing(problem, device, options):
+def _identity(problem: Problem, tile: Tile) -> tuple[Problem, Tile]:
+    """Buckets that agree in this run the same binaries, and share one kernel and its check."""
+    if tile == tiles.VENDOR and not problem.spec.has_coarse_gradient():
+        return problem, tile  # cuBLAS picks its algorithm by the size, and the error goes with it
+    span = 0 if problem.sums_tokens() else tile.span
+    return problem.with_tokens(0), dataclasses.replace(tile, span=span)
+
+
+class Chooser:
+    """The choice for one problem. `checked` are the kernels that this device already uses."""
+
+    def __init__(
+        self, problem: Problem, device: torch.device, with_cublas: bool, checked: Iterable[Any]
+    ) -> None:
+        self._problem, self._device, self._card = problem, device, cards.card_of(device)
+        self._with_cublas = with_cublas
+        self._checked = {_identity(k.problem, k.tile): k for k in checked if hasattr(k, "tile")}
+
+    def kernel(self, operands: Operands | None, retune: bool) -> Any:
+        """Return the kernel. Tiles are timed if `retune`, or under `autotune` if none ever were.
+
+        Timing uses the caller's `operands`, or seeded ones of the same sizes.
+        """
+        problem, device = self._problem, self._device
+        options = tiles.candidates(problem, self._card)
+        options = [tile for tile in options if tile != tiles.VENDOR or self._with_cublas]
+        tuned = [] if retune else tuning.remembered(problem, device, options)
+        tile, kernel = self._first_of([*tuned, *tuning.untimed(problem, device, options)])
+        if tuned or not (retune or problem.spec.autotune) or len(options) == 1:
+            return kernel
+        return self._fastest({tile: kernel}, options, operands)
+
+    def _first_of(self, ranking: list[Tile]) -> tuple[Tile, Any]:
+        """cuBLAS gives way where it misses its bound. A fault of our own kernel is raised."""
+        if ranking[0] == tiles.VENDOR and (kernel := self._tried(tiles.VENDOR)):
+            return tiles.VENDOR, kernel
+        tile = next(tile for tile in ranking if tile != tiles.VENDOR)
+        return tile, self._ready(tile)
+
+    def _fastest(
+        self, working: dict[Tile, Any], options: list[Tile], operands: Operands | None
+    ) -> Any:
+        problem, device = self._problem, self._device
+        self._refuse_in_capture()
+        for tile in tuning.open_to_timing(problem, device, options):
+            if kernel := self._tried(tile):
+                working[tile] = kernel
+        sizes = (problem.m, problem.n, problem.k)
+        x, weight, named = operands or selfcheck.operands_for(problem, device, *sizes)
+        spare = {name: t.clone() if name == "into" else t for name, t in named.items()}
+        runs: Any = {tile: functools.partial(k, x, weight, spare) for tile, k in working.items()}
+        return working[tuning.tune(problem, device, runs)]
+
+    def _tried(self, tile: Tile) -> Any:
+        """A rival that does not build or is not exact enough simply does not compete."""
         try:
-            working[tile] = working.get(tile) or checked(tile)
-        except Exception:  # a rival that does not build or is wrong simply does not compete
-            _log.debug("dropped %s for %s", tile, problem, exc_info=True)
-    spare = {name: t.clone() if name == "into" else t for name, t in named.items()}
-    runs: Any = {tile: functools.partial(k, x, weight, spare) for tile, k in working.items()}
-    return working[tuning.tune(problem, device, runs)]
+            return self._ready(tile)
+        except Exception:
+            _log.debug("dropped %s for %s", tile, self._problem, exc_info=True)
+            return None
+
+    def _ready(self, tile: Tile) -> Any:
+        identity = _identity(self._problem, tile)
+        if identity not in self._checked:
+            self._refuse_in_capture()
+            kernel = build(self._problem, tile, self._card)
+            selfcheck.check(kernel, self._device)
+            _log.debug("%s: %s", self._problem, tile)
+            self._checked[identity] = kernel
+        return self._checked[identity]
+
+    def _refuse_in_capture(self) -> None:
+        if self._device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+            raise Capturing(
+                "a first use fell inside a CUDA graph capture; run the model once and call "
+                "fxprecision.warm_up() before it"
+            )

@@ -185,6 +185,25 @@ def store_stats(OUT, state, row, M):
 
 
 @triton.jit
+def merge_stats(
+    PARTS, OUT, M, count, HEIGHT: tl.constexpr, WIDTH: tl.constexpr, ENTROPY: tl.constexpr
+):  # fmt: skip
+    """`softmax_stats.merge` of PARTS [count, 4, M] into OUT [4, M], in one order for all tokens."""
+    row = tl.program_id(0).to(tl.int64) * HEIGHT + tl.arange(0, HEIGHT)
+    part = tl.arange(0, WIDTH).to(tl.int64)[None, :]
+    at, real = PARTS + part * 4 * M + row[:, None], (part < count) & (row[:, None] < M)
+    tops = tl.load(at, mask=real, other=LOWEST)
+    top = tl.max(tops, 1)
+    shift = tl.maximum(tops - top[:, None], -1e4)
+    shares = tl.where(real, exp(shift) * exp(tl.load(at + M, mask=real, other=0.0)), 0.0)
+    picked = tl.sum(tl.load(at + 2 * M, mask=real, other=0.0), 1)
+    moment = tl.zeros_like(top)
+    if ENTROPY:
+        moment = tl.sum(shares * (tl.load(at + 3 * M, mask=real, other=0.0) + shift), 1)
+    store_stats(OUT, (top, tl.sum(shares, 1), picked, moment), row, M)
+
+
+@triton.jit
 def logit_grad(z, FACTORS, LABELS, rows, cols, live, ENTROPY: tl.constexpr):
     """The gradient at a tile of logits, from `softmax_stats.factors`."""
     factors = FACTORS + rows * 5

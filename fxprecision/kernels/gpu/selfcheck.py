@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fxprecision.ir.spec import Spec
 from fxprecision.kernels.gpu import tiles
-from fxprecision.kernels.problem import ALIGNMENT, Named, round_up
+from fxprecision.kernels.problem import ALIGNMENT, IN_ROWS, Layout, Named, Problem, round_up
 from fxprecision.kernels.tails.base import Trial
 from fxprecision.kernels.tails.table import tail_named
 
@@ -22,39 +22,51 @@ def _fewer(size: int, about: int) -> int:
     return size if size <= about + 256 else about + size % 256
 
 
-def _laid_out(values: Tensor, like: Tensor, padded: bool = False) -> Tensor:
-    """Copy `values` into strides and an address of the same kinds as those of `like`."""
-    inner = int(like.stride(1) == 1 or 1 != like.stride(0) > like.stride(1))
+def _laid_out(values: Tensor, layout: Layout) -> Tensor:
+    """Copy `values` into memory of that layout, with zeros around them."""
+    inner = 1 if layout.unit is None else layout.unit
     strides, least = [0, 0], 1
     for axis in (inner, 1 - inner):
-        stride = like.stride(axis)
-        unit = stride == 1 == least
-        strides[axis] = 1 if unit else round_up(least + 1, ALIGNMENT) + stride % ALIGNMENT
-        least = strides[axis] * round_up(values.shape[axis], ALIGNMENT if padded else 1)
-    offset = like.data_ptr() % ALIGNMENT // like.itemsize
-    pool = values.new_zeros(offset + least, dtype=like.dtype)
-    return pool.as_strided(values.shape, strides, offset).copy_(values)
+        odd = not layout.even[axis]
+        strides[axis] = 1 if axis == layout.unit else round_up(least, ALIGNMENT) + odd
+        least = strides[axis] * round_up(values.shape[axis], ALIGNMENT)
+    offset = int(not layout.aligned)
+    return values.new_zeros(offset + least).as_strided(values.shape, strides, offset).copy_(values)
 
 
-def trial_for(kernel: Any, x: Tensor, weight: Tensor, named: Named) -> tuple[Tensor, Tensor, Named]:
-    """Return seeded operands that select the same binary as the caller's.
+def operands_for(
+    problem: Problem, device: torch.device, m: int, n: int, k: int
+) -> tuple[Tensor, Tensor, Named]:
+    """Return seeded x [m, k], weight [n, k] and named operands, laid out as `problem` says."""
+    generator, tail = torch.Generator(device).manual_seed(0), tail_named(problem.tail)
+
+    def normal(*shape: int) -> Tensor:
+        return torch.randn(shape, generator=generator, device=device, dtype=torch.float32)
+
+    trial = Trial(problem.spec, m, n, k, normal)
+    named = {name: tail.operands[name].trial(trial).to(dtype) for name, dtype in problem.operands}
+    for name, layout in {"x_low": problem.x_layout, "keep": IN_ROWS, "sums": IN_ROWS}.items():
+        if name in named:
+            named[name] = _laid_out(named[name], layout)
+    x = _laid_out(normal(m, k).to(problem.x_dtype), problem.x_layout)
+    return x, _laid_out(normal(n, k).mul_(k**-0.5).to(problem.w_dtype), problem.w_layout), named
+
+
+def trial_for(kernel: Any, device: torch.device) -> tuple[Tensor, Tensor, Named]:
+    """Return small operands that select the binaries which serve the kernel's problem.
 
     The caller's own data will not do: it may be all zeros, hold NaN, or be very large.
     """
-    problem, generator = kernel.problem, torch.Generator(x.device).manual_seed(0)
-    tail = tail_named(problem.tail)
-
-    def normal(*shape: int) -> Tensor:
-        return torch.randn(shape, generator=generator, device=x.device, dtype=torch.float32)
-
-    m = min(len(x), 2 * max(kernel.tile.m, 8) + len(x) % ALIGNMENT)
-    n = len(weight) if tail.routes else _fewer(len(weight), 512)
-    k = x.shape[1] if kernel.tile.splits > 1 else _fewer(x.shape[1], 4096)
-    trial, padded = Trial(problem.spec, m, n, k, normal), tail.comes_padded(x)
-    operands = {name: tail.operands[name].trial(trial).to(t.dtype) for name, t in named.items()}
-    if "x_low" in operands:
-        operands["x_low"] = _laid_out(operands["x_low"], named["x_low"], padded)
-    return _laid_out(normal(m, k), x, padded), _laid_out(normal(n, k) * k**-0.5, weight), operands
+    problem, tile = kernel.problem, kernel.tile
+    whole = tail_named(problem.tail).routes
+    if tile == tiles.VENDOR:  # its error grows with K, and is largest where tiles fill the card
+        n = problem.n if whole else _fewer(problem.n, 2048)
+        return operands_for(problem, device, min(problem.m, 2048), n, problem.k)
+    m = tile.m + 3 * (problem.m > tile.m)
+    k = problem.k if tile.splits > 1 else _fewer(problem.k, 4096)
+    if problem.sums_tokens():
+        k = tile.k * max(tile.splits, tile.flush + 1) + 3
+    return operands_for(problem, device, m, problem.n if whole else _fewer(problem.n, 512), k)
 
 
 def _in_float64(spec: Spec) -> Spec:
@@ -78,16 +90,17 @@ def _limit(kernel: Any) -> float:
     stored |= {spec.grad_dtype} if kernel.problem.tail == "stats_grad" else set()
     if stored - {"float32", "float64"}:
         return 4e-3
-    loose = (
-        spec.fp32_terms < 3 or kernel.problem.tail == "stats_grad" or kernel.tile == tiles.VENDOR
-    )
-    return 4e-5 if loose else 1e-5
+    if kernel.problem.tail == "stats_grad":  # two bf16 planes keep 16 bits
+        return 4e-5
+    if kernel.tile == tiles.VENDOR:
+        return spec.cublas_bound()
+    return 4e-5 if spec.fp32_terms < 3 else 1e-5
 
 
-def check(kernel: Any, x: Tensor, weight: Tensor, named: Named) -> None:
-    """Raise `Disagreement` unless `kernel` is right on a trial like this call."""
+def check(kernel: Any, device: torch.device) -> None:
+    """Raise `Disagreement` unless `kernel` is right on a trial of its problem."""
     tail = tail_named(kernel.problem.tail)
-    x, weight, named = trial_for(kernel, x, weight, named)
+    x, weight, named = trial_for(kernel, device)
     wide = {name: t.double() if t.is_floating_point() else t for name, t in named.items()}
     got = kernel(x, weight, named)
     want = tail.reference(_in_float64(kernel.problem.spec), x, weight, **wide)

@@ -1,6 +1,8 @@
 """Generating the Triton module for one problem and tile: a main loop, then a tail's fragment.
 
-`gemm` does all of it, or writes partial sums for a second launch, `finish`.
+`gemm` does all of it, or writes partial sums for a second launch, `finish`. Where the sums are
+given, `finish` runs alone. A tail that sweeps the columns ends with `merge`, which joins its parts.
+The text never depends on the token count.
 """
 
 import textwrap
@@ -11,7 +13,8 @@ from fxprecision.ir import dtypes
 from fxprecision.kernels.gpu import tiles
 from fxprecision.kernels.gpu.cards import Card
 from fxprecision.kernels.gpu.tiles import Tile
-from fxprecision.kernels.problem import Problem, power_of_two
+from fxprecision.kernels.problem import ALIGNMENT, Problem, power_of_two
+from fxprecision.kernels.tails.base import Fragment
 from fxprecision.kernels.tails.table import tail_named
 
 SIZES = ("M", "N", "K", "x_row", "x_step", "w_row", "w_step")
@@ -30,14 +33,24 @@ def generate(problem: Problem, tile: Tile, card: Card) -> str:
     tail = tail_named(problem.tail)
     results = tail.allocate(problem.spec, torch.empty(0, device="meta"), problem.n)
     named = [name.upper() for name in (*dict(problem.operands), *results)]
-    text = _HEADER.format(tile=tile)
+    named += ["sums_row"] * (problem.has("sums") or problem.has("keep"))
     if tile.family == "given":
-        return text + _kernel("finish", [*named, "M", "N"], _finish(problem, tile, card))
-    if not tiles.needs_finish(problem, tile):
-        return text + _kernel("gemm", ["X", "W", *named, *SIZES], _gemm(problem, tile, card))
-    first = ["X", "W", *(name.upper() for name in loop_operands(problem)), "PARTS", *SIZES]
-    text += _kernel("gemm", first, _gemm(problem, tile, card))
-    return text + _kernel("finish", ["PARTS", *named, "M", "N"], _finish(problem, tile, card))
+        kernels = {"finish": ([*named, "M", "N"], _finish(problem, tile, card))}
+    elif not tiles.needs_finish(problem, tile):
+        kernels = {"gemm": (["X", "W", *named, *SIZES], _gemm(problem, tile, card))}
+    else:
+        first = ["X", "W", *(name.upper() for name in loop_operands(problem)), "PARTS", *SIZES]
+        kernels = {
+            "gemm": (first, _gemm(problem, tile, card)),
+            "finish": (["PARTS", *named, "M", "N"], _finish(problem, tile, card)),
+        }
+    if tail.sweeps:
+        height, width = tiles.merge_shape(problem, tile, card)
+        constants = f"{height}, {width}, {problem.spec.entropy}"
+        body = [f"device.merge_stats(PARTS, OUT, M, count, {constants})"]
+        kernels["merge"] = (["PARTS", "OUT", "M", "count"], body)
+    texts = (_kernel(problem, name, *parts) for name, parts in kernels.items())
+    return _HEADER.format(tile=tile) + "".join(texts)
 
 
 def loop_operands(problem: Problem) -> list[str]:
@@ -45,8 +58,12 @@ def loop_operands(problem: Problem) -> list[str]:
     return [name for name in ("x_low", "live_rows", "live_depth") if problem.has(name)]
 
 
-def _kernel(name: str, arguments: list[str], body: list[str]) -> str:
-    head = f'\n\n@triton.jit(do_not_specialize=["M"])\ndef {name}({", ".join(arguments)}):\n'
+def _kernel(problem: Problem, name: str, arguments: list[str], body: list[str]) -> str:
+    """Triton would build a binary for each kind of value of an integer, unless told not to."""
+    varying = ["M", "count", *["K"] * problem.sums_tokens()]
+    varying += ["sums_row"] * (problem.n % ALIGNMENT != 0)
+    plain = ", ".join(f'"{argument}"' for argument in arguments if argument in varying)
+    head = f"\n\n@triton.jit(do_not_specialize=[{plain}])\ndef {name}({', '.join(arguments)}):\n"
     return head + "\n".join(_indent(body)) + "\n"
 
 
@@ -54,9 +71,14 @@ def _indent(lines: list[str]) -> list[str]:
     return [textwrap.indent(line, "    ") for line in lines]
 
 
-def _rows(problem: Problem, height: int) -> list[str]:
-    skip = ["if first_row >= tl.load(LIVE_ROWS):", "    return"] * problem.has("live_rows")
-    return [*skip, f"row = first_row.to(tl.int64) + tl.arange(0, {height})", _ROWS_2D]
+def _rows(height: int) -> list[str]:
+    return [f"row = first_row.to(tl.int64) + tl.arange(0, {height})", _ROWS_2D]
+
+
+def _skip(problem: Problem, fragment: Fragment) -> list[str]:
+    """Lines that end a program whose tokens are all ignored."""
+    lines = ["if first_row >= tl.load(LIVE_ROWS):", *_indent([*fragment.skipped, "return"])]
+    return lines * problem.has("live_rows")
 
 
 def _columns(width: int) -> list[str]:
@@ -84,10 +106,11 @@ def _gemm(problem: Problem, tile: Tile, card: Card) -> list[str]:
     fragment, sums = tail.fragment(problem), _sums(problem, tile)
     if tail.sweeps:
         each = [*_columns(tile.n), *sums, *fragment.loads, *fragment.body]
-        every = f"tl.program_id(0) * {tile.n}, N, tl.num_programs(0) * {tile.n}"
+        every = f"part * {tile.n}, N, tl.num_programs(0) * {tile.n}"
         return [
-            f"first_row = tl.program_id(1) * {tile.m}",
-            *_rows(problem, tile.m),
+            f"part, first_row = tl.program_id(0), tl.program_id(1) * {tile.m}",
+            *_rows(tile.m),
+            *_skip(problem, fragment),
             *fragment.start,
             f"for first_col in range({every}):",
             *_indent(each),
@@ -95,8 +118,9 @@ def _gemm(problem: Problem, tile: Tile, card: Card) -> list[str]:
         ]
     lines = [
         f"first_row, first_col = loops.place(M, N, {tile.m}, {tile.n})",
-        *_rows(problem, tile.m),
+        *_rows(tile.m),
         *(_all_experts(problem, tile.n) if tile.routes else _columns(tile.n)),
+        *_skip(problem, fragment),
         *sums,
     ]
     if not tiles.needs_finish(problem, tile):
@@ -114,15 +138,19 @@ def _finish(problem: Problem, tile: Tile, card: Card) -> list[str]:
     tail, width = tail_named(problem.tail), tiles.finish_width(problem)
     fragment, given = tail.fragment(problem), tile.family == "given"
     wait = ["tl.extra.cuda.gdc_wait()"] * (card.dependent_launch and not given)
-    parts = "SUMS" if given else "PARTS"
+    parts, stride = ("SUMS", "sums_row") if given else ("PARTS", "N")
     return [
         f"first_row, first_col = tl.program_id(0), tl.program_id(1) * {width}",
-        *_rows(problem, 1),
+        *["part = tl.program_id(1)"] * tail.sweeps,
+        *_rows(1),
         *(_all_experts(problem, width) if tail.routes else _columns(width)),
+        *_skip(problem, fragment),
+        *fragment.start,
         *fragment.loads,
         *wait,
-        f"z = loops.sum_parts({parts}, rows, cols, real, M, N, {tile.splits})",
+        f"z = loops.sum_parts({parts}, rows, cols, real, M, {stride}, {tile.splits})",
         *fragment.body,
+        *fragment.end,
     ]
 
 
@@ -132,15 +160,17 @@ def _casts(chain: list[torch.dtype]) -> str:
 
 def _sums(problem: Problem, tile: Tile) -> list[str]:
     """The lines that set the main loop up and call it."""
-    spec, ragged = problem.spec, problem.whole_k % tile.k != 0
+    spec, ragged = problem.spec, problem.sums_tokens() or problem.k % tile.k != 0
     x_casts = _casts(spec.x_roundings(problem.x_dtype))
     w_casts = _casts(spec.w_roundings(problem.w_dtype))
     lines = ["start, stop = 0, K"]
     if problem.has("live_depth"):
         lines.append("stop = tl.minimum(stop, tl.load(LIVE_DEPTH))")
     if tile.splits > 1:
-        lines.append(f"start = tl.program_id(1) * {tile.span}")
-        lines.append(f"stop = tl.minimum(start + {tile.span}, stop)")
+        evenly = f"tl.cdiv(K, {tile.splits * tile.k}) * {tile.k}"
+        lines.append(f"span = {evenly if problem.sums_tokens() else tile.span}")
+        lines.append("start = tl.program_id(1) * span")
+        lines.append("stop = tl.minimum(start + span, stop)")
 
     def first_tile(name: str, source: str, index: str) -> str:
         place = f"loops.pointers({source}, {index}, {name}_row, {name}_step, start, {tile.k})"
@@ -152,8 +182,8 @@ def _sums(problem: Problem, tile: Tile) -> list[str]:
         call = f"z = loops.fma_sums({operands}, {x_casts}, {w_casts}, {ragged})"
         return [*lines, first_tile("x", "X", "row"), call]
     # x is padded along its contiguous axis, so that a mask there keeps its loads whole.
-    x_ok = "row < device.padded(M)" if problem.x_layout.unit == 0 else "row < M"
-    x_size = "device.padded(K)" if problem.x_layout.unit == 1 else "K"
+    x_ok = "row < device.padded(M)" if problem.sums_tokens() else "row < M"
+    x_size = "K" if problem.sums_tokens() else "device.padded(K)"
     x_ok, w_ok = ("first_row", "first_col") if tile.tma else (x_ok, "col_ok")
     x_terms, w_terms = problem.terms()
     call = f"""\
@@ -167,6 +197,6 @@ z = loops.dot_sums(
     planes = ["X_LOW", "X"] if problem.has("x_low") else ["X"]
     calls = [line for plane in planes for line in (first_tile("x", plane, "row"), call)]
     lines.append(f"z = tl.zeros(({tile.m}, {tile.n}), tl.float32)")
-    if problem.has("live_depth") or (tile.splits > 1 and problem.x_layout.unit != 1):
+    if problem.has("live_depth") or (tile.splits > 1 and problem.sums_tokens()):
         return [*lines, "if start < stop:", *_indent(calls)]  # K is known only at the launch
     return [*lines, *calls]

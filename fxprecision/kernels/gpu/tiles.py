@@ -10,8 +10,10 @@ import torch
 
 from fxprecision.ir import dtypes
 from fxprecision.ir.spec import Spec
+from fxprecision.ir.steps import present
 from fxprecision.kernels.gpu.cards import Card
-from fxprecision.kernels.problem import ALIGNMENT, Problem, power_of_two
+from fxprecision.kernels.problem import ALIGNMENT, IN_ROWS, Problem, power_of_two
+from fxprecision.kernels.tails.base import CHUNK
 from fxprecision.kernels.tails.table import tail_named
 
 # Rough rates of a current data-centre card, per microsecond. Only their ratios matter.
@@ -26,7 +28,7 @@ _FLUSH_DEPTH = 256  # of K, summed by a tensor core before it moves to a true fp
 class Tile:
     """How a problem is cut into programs."""
 
-    family: str  # "fma" (no matrix unit), "dot", "vendor", or "given" where the call has the sums
+    family: str  # "fma" (no matrix unit), "dot", "vendor" (cuBLAS), or "given" (no GEMM)
     m: int = 0
     n: int = 0
     k: int = 0
@@ -41,7 +43,7 @@ class Tile:
 
     def __str__(self) -> str:
         if self.family in ("vendor", "given"):
-            return "vendor GEMM" if self.family == "vendor" else "one row"
+            return "cuBLAS" if self.family == "vendor" else "one row"
         split = f", split-K {self.splits}" if self.splits > 1 else ""
         return f"{self.family} {self.m}x{self.n}x{self.k}{split}{', TMA' * self.tma}"
 
@@ -54,14 +56,31 @@ class Tile:
 
 
 VENDOR, GIVEN = Tile("vendor"), Tile("given")
-VENDOR_FROM = 256  # tokens
+CUBLAS_FROM = 256  # the first bucket at which it is the default for a bare head
 
 
-def vendor_allowed(spec: Spec, x_dtype: torch.dtype, w_dtype: torch.dtype) -> bool:
-    """Only a head may go to the vendor GEMM, whose accumulation is less exact than ours."""
-    plain = not spec.x_roundings(x_dtype) and not spec.w_roundings(w_dtype)
-    free = spec.kernel == "auto" and not spec.batch_invariant and not spec.needs_float64()
-    return spec.role == "lm_head" and plain and free and x_dtype == w_dtype in dtypes.HALVES
+def cublas_allowed(spec: Spec, x_dtype: torch.dtype, w_dtype: torch.dtype) -> bool:
+    """Whether `torch.mm(out_dtype=)` can compute this spec's sums from the weight as stored."""
+    x_dtype = [x_dtype, *spec.x_roundings(x_dtype)][-1]
+    same = x_dtype == w_dtype in dtypes.HALVES and not spec.w_roundings(w_dtype)
+    return same and spec.cublas_bound() is not None
+
+
+def is_bare(problem: Problem) -> bool:
+    """Whether the fp32 sums are the whole result, so that cuBLAS needs no second launch."""
+    spec = problem.spec
+    stepless = not present(spec.steps, problem.has("bias"))
+    return problem.tail == "store" and stepless and spec.out_dtype == "float32"
+
+
+def _cublas_first(problem: Problem) -> bool:
+    """Whether cuBLAS is the default: for large GEMMs that gain nothing from a fused tail."""
+    spec = problem.spec
+    if problem.has("into"):
+        return spec.has_coarse_gradient()
+    lenient = (spec.cublas_bound() or 0) >= 2e-5
+    plain = is_bare(problem) or spec.has_coarse_gradient()
+    return lenient and plain and problem.tokens() >= CUBLAS_FROM
 
 
 def needs_finish(problem: Problem, tile: Tile) -> bool:
@@ -85,26 +104,46 @@ def sums_apart(problem: Problem) -> bool:
 
 
 def sweep_parts(problem: Problem, tile: Tile, tokens: int, card: Card) -> int:
-    """Programs along the vocabulary: enough to fill the card and to share x through L2."""
-    columns = math.ceil(problem.n / tile.n)
-    wanted = max(16, 2 * card.multiprocessors // math.ceil(tokens / tile.m))
+    """Programs along the vocabulary: enough to fill the card and to share x through L2.
+
+    One token has the most. They fix the order of a sum, so batch invariance always takes those.
+    """
+    if tile == GIVEN:
+        return math.ceil(problem.n / finish_width(problem))
+    columns, down = math.ceil(problem.n / tile.n), math.ceil(tokens / tile.m)
+    wanted = max(16, 2 * card.multiprocessors // (1 if problem.spec.batch_invariant else down))
     return math.ceil(columns / math.ceil(columns / wanted))
+
+
+def merge_shape(problem: Problem, tile: Tile, card: Card) -> tuple[int, int]:
+    """The tokens and the parts that one program of `merge` holds."""
+    parts = max(2, power_of_two(sweep_parts(problem, tile, 1, card)))
+    return min(128, max(1, 1024 // parts)), parts
 
 
 def candidates(problem: Problem, card: Card) -> list[Tile]:
     """Return every tile worth timing, the default first."""
     if problem.has("sums"):
         return [GIVEN]
+    ranked = _ranked(problem, card)
+    if tail_named(problem.tail).of_a_loss:
+        # One default for every token count, so that a single training step warms a loss. With
+        # few tokens the weight's bytes set the time, whatever the tile's height.
+        default = _ranked(problem.with_tokens(CHUNK), card)[0]
+        others = [] if problem.spec.batch_invariant else ranked
+        ranked = list(dict.fromkeys([default, *others]))
+    if cublas_allowed(problem.spec, problem.x_dtype, problem.w_dtype):
+        ranked.insert(0 if _cublas_first(problem) else len(ranked), VENDOR)
+    return ranked
+
+
+def _ranked(problem: Problem, card: Card) -> list[Tile]:
     ranked = sorted(_dot_tiles(problem, card), key=lambda tile: _cost(problem, tile, card))[:8]
     if _takes_tma(problem, card):
         ranked[:0] = [dataclasses.replace(t, tma=True) for t in ranked[:3] if not t.routes]
     if fma := _fma_tiles(problem, card):
         at = 0 if problem.m <= 4 or fma[0].routes else 1
         ranked[at:at] = fma
-    if problem.tail == "store" and vendor_allowed(problem.spec, problem.x_dtype, problem.w_dtype):
-        bare = not problem.operands and all(op == "bias" for op, _ in problem.spec.steps)
-        wins = bare and problem.spec.out_dtype == "float32" and problem.m >= VENDOR_FROM
-        ranked.insert(0 if wins else len(ranked), VENDOR)
     return ranked
 
 
@@ -112,7 +151,7 @@ def _takes_tma(problem: Problem, card: Card) -> bool:
     """Descriptors shorten a loop but cost the host time, which only a long launch hides."""
     plain = problem.x_dtype == problem.w_dtype in dtypes.HALVES and not problem.has("x_low")
     plain = plain and problem.operand_dtypes() == (problem.x_dtype, problem.w_dtype)
-    in_rows = problem.x_layout.in_rows() and problem.w_layout.in_rows()
+    in_rows = problem.x_layout == problem.w_layout == IN_ROWS
     long = problem.m * problem.n * problem.k >= 1 << 35
     return card.generation() == 90 and plain and in_rows and long
 
@@ -211,6 +250,7 @@ def _warps(problem: Problem, m: int, n: int, k: int, weight_first: bool, card: C
     segments = problem.spec.batch_invariant and x_terms * w_terms > 1
     tiles = 2 + sums_apart(problem) + segments + tail.accumulators + problem.has("keep")
     tiles += (tail.sweeps or problem.has("into")) and not hopper
+    tiles += tail.sweeps and weight_first and hopper  # a token's sums then lie across the warps
     tiles += card.name == "sm_100" and problem.n % ALIGNMENT != 0  # it stores one value at a time
     words = tiles * m * n
     x_dtype, w_dtype = problem.operand_dtypes()

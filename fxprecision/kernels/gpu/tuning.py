@@ -1,7 +1,8 @@
 """Tables of timed tiles: one that the package ships for a card, and one that the user made.
 
 A table maps a problem's key to its tiles, fastest first. The key covers the kernels' source, so
-that no change to them leaves a stale winner in use.
+that a change to them leaves no stale winner in use. A release whose tiles still mean the same is
+listed in `_RELEASED`, and its entries serve until they are timed again.
 """
 
 import contextlib
@@ -23,6 +24,7 @@ from fxprecision.kernels.gpu.tiles import Tile
 from fxprecision.kernels.problem import Problem
 
 SHIPPED = Path(__file__).with_name("tables")
+_RELEASED = ("8285d8cf9b6e",)  # the digest of 0.2.0
 
 
 @functools.cache
@@ -65,15 +67,22 @@ def _read(path: Path) -> dict[str, Any]:
     return table if isinstance(table, dict) else {}
 
 
-def _fastest(path: Path, problem: Problem, allowed: list[Tile]) -> Tile | None:
-    ranking, known = _read(path).get(key_of(problem)), [dataclasses.asdict(t) for t in allowed]
-    stored = [entry for entry in ranking if entry in known] if isinstance(ranking, list) else []
-    return allowed[known.index(stored[0])] if stored else None
+def _entry(path: Path, key: str) -> Any:
+    table, stem = _read(path), key.removesuffix(_source_digest())
+    keys = (key, *(stem + digest for digest in _RELEASED))
+    return next((table[each] for each in keys if each in table), None)
 
 
-def untimed(problem: Problem, device: torch.device, candidates: list[Tile]) -> Tile:
-    """The choice that is the same on every machine with this card."""
-    return _fastest(SHIPPED / table_name(device), problem, candidates) or candidates[0]
+def _ranking(path: Path, problem: Problem, allowed: list[Tile]) -> list[Tile]:
+    """Return those of `allowed` that the table has timed, fastest first."""
+    entries, known = _entry(path, key_of(problem)), [dataclasses.asdict(t) for t in allowed]
+    entries = entries if isinstance(entries, list) else []
+    return [allowed[known.index(entry)] for entry in entries if entry in known]
+
+
+def untimed(problem: Problem, device: torch.device, candidates: list[Tile]) -> list[Tile]:
+    """Return the candidates in an order that is the same on every machine with this card."""
+    return [*_ranking(SHIPPED / table_name(device), problem, candidates), *candidates]
 
 
 def _has_peers() -> bool:
@@ -86,20 +95,20 @@ def open_to_timing(problem: Problem, device: torch.device, candidates: list[Tile
     """Ranks that replicate a router must agree in every bit, and their timings may differ."""
     if not _has_peers() or (problem.n > MAX_EXPERTS and problem.spec.role != "router"):
         return candidates
-    order = untimed(problem, device, candidates).order()
+    order = untimed(problem, device, candidates)[0].order()
     return [tile for tile in candidates if tile.order() == order]
 
 
-def remembered(problem: Problem, device: torch.device, candidates: list[Tile]) -> Tile | None:
-    """Return the winner of the user's own timing, if there was one."""
+def remembered(problem: Problem, device: torch.device, candidates: list[Tile]) -> list[Tile]:
+    """Return the tiles that the user has timed, fastest first."""
     with contextlib.suppress(OSError):
-        return _fastest(own_table(device), problem, open_to_timing(problem, device, candidates))
-    return None
+        return _ranking(own_table(device), problem, open_to_timing(problem, device, candidates))
+    return []
 
 
 def store(device: torch.device, key: str, value: Any) -> None:
-    path = own_table(device)
-    table = {k: v for k, v in _read(path).items() if k.endswith(_source_digest())} | {key: value}
+    path, digests = own_table(device), (_source_digest(), *_RELEASED)
+    table = {k: v for k, v in _read(path).items() if k.endswith(digests)} | {key: value}
     lines = (f" {json.dumps(k)}: {json.dumps(v)}" for k, v in sorted(table.items()))
     cache.write(path, ("{\n" + ",\n".join(lines) + "\n}\n").encode())
 
@@ -118,10 +127,10 @@ def note_gain(problem: Problem, device: torch.device, gain: float) -> None:
     store(device, f"gain {key_of(problem)}", gain)
 
 
-def beats_vendor(problem: Problem, device: torch.device) -> bool:
+def beats_cublas(problem: Problem, device: torch.device) -> bool:
     """Whether tuning found our kernel the faster. Ranks heed only the shipped table."""
     paths = [SHIPPED / table_name(device)]
     with contextlib.suppress(OSError):
         paths[:0] = [] if _has_peers() and problem.n <= MAX_EXPERTS else [own_table(device)]
-    gains = [_read(path).get(f"gain {key_of(problem)}") for path in paths]
+    gains = [_entry(path, f"gain {key_of(problem)}") for path in paths]
     return next((gain > 1 for gain in gains if isinstance(gain, float)), False)

@@ -9,7 +9,7 @@ from torch import Tensor
 from fxprecision.ir import dtypes, steps
 from fxprecision.ir.spec import Spec
 from fxprecision.ir.steps import COLUMN, FORMULAS, TOKEN, Steps
-from fxprecision.kernels.problem import Named, Problem
+from fxprecision.kernels.problem import LAST_BUCKET, Named, Problem
 
 
 class Trial(NamedTuple):
@@ -36,6 +36,7 @@ PER_TOKEN = Operand(lambda spec, m, n, k: (m,), lambda t: t.normal(t.m).abs() * 
 # them and leave their results unwritten. It is a multiple of `LIVE_UNIT`, or covers them all.
 LIVE = Operand(lambda spec, m, n, k: (), lambda t: t.normal() * 0 + (1 << 20), (torch.int32,))
 LIVE_UNIT = 128
+CHUNK = 4096  # the most tokens whose logits, or their gradients, a GPU holds at one time
 
 
 class Fragment(NamedTuple):
@@ -48,7 +49,8 @@ class Fragment(NamedTuple):
     loads: list[str]  # need no sums, so that a second launch runs them before it waits
     body: list[str]
     start: tuple[str, ...] = ()  # around the loop of a tail that `sweeps`
-    end: tuple[str, ...] = ()
+    end: tuple[str, ...] = ()  # `part` numbers the programs that share a token
+    skipped: tuple[str, ...] = ()  # in place of the rest, for a tile beyond `live_rows`
 
 
 class Tail:
@@ -60,6 +62,7 @@ class Tail:
     routes = False  # one program must see all of a token's columns
     sweeps = False  # each program takes many tiles of columns in turn
     splits = True  # K may be shared among programs
+    of_a_loss = False  # it has one default tile for all token counts
     accumulators = 0  # tiles that its fragment holds beside the sums
 
     def check_spec(self, spec: Spec, columns: int, named: Named) -> None:
@@ -88,8 +91,8 @@ class Tail:
             if not (x.is_cpu and tensor.is_cpu) and tensor.device != x.device:
                 raise ValueError(f"operands are on both {x.device} and {tensor.device}")
 
-    def allocate(self, spec: Spec, x: Tensor, n: int, parts: int = 1) -> dict[str, Tensor]:
-        """Return the empty results by name. A tail that `sweeps` has `parts` programs a token."""
+    def allocate(self, spec: Spec, x: Tensor, n: int) -> dict[str, Tensor]:
+        """Return the empty results by name."""
         raise NotImplementedError
 
     def result(self, spec: Spec, results: dict[str, Tensor], named: Named, n: int) -> Any:
@@ -106,6 +109,10 @@ class Tail:
     def pairs(self, got: Any, want: Any) -> list[tuple[Tensor, Tensor]]:
         """Return the parts of a kernel's result and of its reference that must each agree."""
         return [(got, want)]
+
+    def most_tokens(self, problem: Problem) -> int:
+        """Return the last bucket in which a GPU can be given this problem."""
+        return LAST_BUCKET
 
     def comes_padded(self, x: Tensor) -> bool:
         """Whether x is known to go on, in zeros, to the next boundary of its contiguous axis."""

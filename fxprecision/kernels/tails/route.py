@@ -50,7 +50,7 @@ class Route(Tail):
         base.require(routing.all_steps(), named, {COLUMN: "selection_bias"})
         base.require(routing.final, {}, {})
 
-    def allocate(self, spec: Spec, x: Tensor, n: int, parts: int = 1) -> dict[str, Tensor]:
+    def allocate(self, spec: Spec, x: Tensor, n: int) -> dict[str, Tensor]:
         routing, m = routing_of(spec), x.shape[0]
         return {
             "weights": x.new_empty((m, routing.top_k), dtype=dtypes.BY_NAME[routing.out_dtype]),

@@ -9,9 +9,9 @@ from torch import Tensor
 from fxprecision.ir import dtypes, steps
 from fxprecision.ir.spec import Spec
 from fxprecision.kernels import reference, softmax_stats
-from fxprecision.kernels.problem import ALIGNMENT, Named, Problem, round_up
+from fxprecision.kernels.problem import ALIGNMENT, LAST_BUCKET, Named, Problem, round_up
 from fxprecision.kernels.tails import base
-from fxprecision.kernels.tails.base import LIVE, Fragment, Operand, Tail, Trial
+from fxprecision.kernels.tails.base import CHUNK, LIVE, Fragment, Operand, Tail, Trial
 
 Product = Callable[..., Tensor]  # from x and a block of the weight to their sums, in `out` if given
 
@@ -37,28 +37,46 @@ def _height(sums: Tensor) -> int:
     return max(2, ROWS * COLUMNS // max(1, sums.shape[1]))
 
 
-class Stats(Tail):
+class _LossTail(Tail):
+    """The raw sums `keep` or `sums` may be a span of wider rows, and are used where they lie."""
+
+    of_a_loss, splits = True, False
+
+    def check_operands(self, spec: Spec, x: Tensor, weight: Tensor, named: Named) -> None:
+        super().check_operands(spec, x, weight, named)
+        if any(named[name].stride(1) != 1 for name in ("keep", "sums") if name in named):
+            raise ValueError("each row of a loss's raw sums must be contiguous")
+
+
+class Stats(_LossTail):
     """Returns the statistics as [4, tokens]. Given `keep`, it also leaves the raw sums there."""
 
-    name, sweeps, splits = "stats", True, False
+    name, sweeps = "stats", True
     operands: ClassVar = {**Tail.operands, "labels": _LABELS, "keep": _SUMS, "live_rows": LIVE}
     required = ("labels",)
 
-    def allocate(self, spec: Spec, x: Tensor, n: int, parts: int = 1) -> dict[str, Tensor]:
-        return {"out": x.new_empty((parts, 4, x.shape[0]), dtype=dtype_of(spec))}
+    def allocate(self, spec: Spec, x: Tensor, n: int) -> dict[str, Tensor]:
+        return {"out": x.new_empty((4, x.shape[0]), dtype=dtype_of(spec))}
 
     def result(self, spec: Spec, results: dict[str, Tensor], named: Named, n: int) -> Tensor:
-        stats = softmax_stats.merge(results["out"])
-        if not spec.entropy:
-            stats[3].zero_()
-        return stats
+        return results["out"]
+
+    def most_tokens(self, problem: Problem) -> int:
+        return CHUNK if problem.has("keep") else LAST_BUCKET
 
     def reference(self, spec: Spec, x: Tensor, weight: Tensor, **named: Tensor) -> Tensor:
         def product(x: Tensor, block: Tensor, out: Tensor | None = None) -> Tensor:
             sums = reference.product(x, block, spec)
             return sums if out is None else out.copy_(sums)
 
-        return self.by_tiles(product, softmax_stats.of_logits, spec, x, weight, named)
+        shared = {name: named.pop(name) for name in ("bias", "live_rows") if name in named}
+
+        def compute(x: Tensor, **own: Tensor) -> Tensor:
+            return self.by_tiles(product, softmax_stats.of_logits, spec, x, weight, shared | own)
+
+        if spec.batch_invariant and len(x) > 1:
+            return torch.cat(base.row_by_row(compute, x, named), 1)
+        return compute(x, **named)
 
     def by_tiles(
         self,
@@ -76,7 +94,7 @@ class Stats(Tail):
             product(x, weight, keep)
             height, width = _height(keep), max(1, len(weight))
         starts = range(0, len(weight), width)
-        parts = self.allocate(spec, x, len(weight), len(starts))["out"]
+        parts = x.new_empty((len(starts), 4, len(x)), dtype=dtype_of(spec))
         for first in range(0, len(x), height):
             rows = slice(first, first + height)
             each = None if per_token is None else per_token[rows]
@@ -85,12 +103,15 @@ class Stats(Tail):
                 sums = product(x[rows], weight[span]) if keep is None else keep[rows]
                 logits = _logits(spec, sums, None if bias is None else bias[span], each)
                 part[:, rows] = of_logits(logits, named["labels"][rows] - start)
-        return self.result(spec, {"out": parts}, named, len(weight))
+        stats = softmax_stats.merge(parts)
+        if not spec.entropy:
+            stats[3].zero_()
+        return stats
 
     def fragment(self, problem: Problem) -> Fragment:
         loads, body, *_ = base.logits_fragment(problem)
         if problem.has("keep"):
-            body.insert(0, "tl.store(KEEP + rows * N + cols, z, mask=live & real)")
+            body.insert(0, "tl.store(KEEP + rows * sums_row + cols, z, mask=live & real)")
         entropy = problem.spec.entropy
         body.append(f"state = device.fold_stats(state, z, cols, real, label, {entropy})")
         start = (
@@ -98,7 +119,7 @@ class Stats(Tail):
             "label = tl.where((label >= 0) & (label < N), label, -1).to(tl.int32)",
             "state = device.no_stats(row)",
         )
-        end = ("device.store_stats(OUT + tl.program_id(0).to(tl.int64) * 4 * M, state, row, M)",)
+        end = ("device.store_stats(OUT + part.to(tl.int64) * 4 * M, state, row, M)",)
         return Fragment(loads, body, start, end)
 
 
@@ -112,15 +133,16 @@ def _some_factors(trial: Trial) -> Tensor:
     return factors
 
 
-class StatsGrad(Tail):
+class StatsGrad(_LossTail):
     """Returns the gradient at the raw sums, as planes that add up to it.
 
     Torch ops and the CPU give one wide plane. A Triton kernel gives 16-bit ones, ready for tensor
     cores and padded with zeros to whole 128-bit loads: high and low for `grad_dtype` float32.
+    Rows beyond `live_rows` are zeros, since cuBLAS cannot skip them.
     With `sums`, which it may overwrite, there is no GEMM.
     """
 
-    name, splits, accumulators = "stats_grad", False, 1
+    name, accumulators = "stats_grad", 1
     operands: ClassVar = {
         **Tail.operands,
         "labels": _LABELS,
@@ -130,7 +152,7 @@ class StatsGrad(Tail):
     }
     required = ("labels", "factors")
 
-    def allocate(self, spec: Spec, x: Tensor, n: int, parts: int = 1) -> dict[str, Tensor]:
+    def allocate(self, spec: Spec, x: Tensor, n: int) -> dict[str, Tensor]:
         shape, dtype = (x.shape[0], round_up(n, ALIGNMENT)), dtypes.BY_NAME[spec.grad_dtype]
         if dtype == torch.float32:
             return {name: x.new_empty(shape, dtype=torch.bfloat16) for name in ("out", "out_low")}
@@ -143,7 +165,11 @@ class StatsGrad(Tail):
 
     def reference(self, spec: Spec, x: Tensor, weight: Tensor, **named: Tensor) -> tuple[Tensor]:
         sums = named["sums"] if "sums" in named else reference.product(x, weight, spec)
-        return self.of_sums(softmax_stats.logit_grad, spec, sums, named)
+        (grad,) = self.of_sums(softmax_stats.logit_grad, spec, sums, named)
+        if "live_rows" in named:
+            dead = torch.arange(len(x), device=x.device) >= named["live_rows"]
+            grad.masked_fill_(dead[:, None], 0.0)
+        return (grad,)
 
     def of_sums(
         self, logit_grad: Callable[..., Tensor], spec: Spec, sums: Tensor, named: Named
@@ -165,13 +191,17 @@ class StatsGrad(Tail):
     def fragment(self, problem: Problem) -> Fragment:
         loads, body, *_ = base.logits_fragment(problem, slope=True)
         entropy = problem.spec.entropy
+        planes = ("OUT", "OUT_LOW") if problem.spec.grad_dtype == "float32" else ("OUT",)
+        place = (
+            "width = device.padded(N)",
+            "at, inside = rows * width + cols, live & (cols < width)",
+        )
         body += [
             f"z = device.logit_grad(z, FACTORS, LABELS, rows, cols, live, {entropy})",
             "z = tl.where(real, z * slope, 0.0)",
-            "width = device.padded(N)",
-            "at, inside = rows * width + cols, live & (cols < width)",
+            *place,
         ]
-        if problem.spec.grad_dtype == "float32":
+        if len(planes) == 2:
             body += [
                 "high, low = device.split(z, 2)",
                 "tl.store(OUT + at, high, mask=inside)",
@@ -179,7 +209,11 @@ class StatsGrad(Tail):
             ]
         else:
             body.append("tl.store(OUT + at, z.to(OUT.dtype.element_ty), mask=inside)")
-        return Fragment(loads, body)
+        zeros = (f"tl.store({plane} + at, 0.0, mask=inside)" for plane in planes)
+        return Fragment(loads, body, skipped=(*place, *zeros))
+
+    def most_tokens(self, problem: Problem) -> int:
+        return CHUNK
 
     def pairs(self, got: Any, want: Any) -> list[tuple[Tensor, Tensor]]:
         return [(torch.stack(got).double().sum(0), want[0])]

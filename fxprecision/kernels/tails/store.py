@@ -10,7 +10,7 @@ from fxprecision.ir.spec import Spec
 from fxprecision.kernels import reference
 from fxprecision.kernels.problem import Named, Problem
 from fxprecision.kernels.tails import base
-from fxprecision.kernels.tails.base import LIVE, Fragment, Operand, Tail
+from fxprecision.kernels.tails.base import CHUNK, LIVE, Fragment, Operand, Tail
 
 
 def store_line(problem: Problem) -> str:
@@ -22,7 +22,7 @@ class Store(Tail):
 
     name = "store"
 
-    def allocate(self, spec: Spec, x: Tensor, n: int, parts: int = 1) -> dict[str, Tensor]:
+    def allocate(self, spec: Spec, x: Tensor, n: int) -> dict[str, Tensor]:
         return {"out": x.new_empty((x.shape[0], n), dtype=dtypes.BY_NAME[spec.out_dtype])}
 
     def result(self, spec: Spec, results: dict[str, Tensor], named: Named, n: int) -> Tensor:
@@ -50,7 +50,7 @@ class Accumulate(Tail):
     out as x is. The tokens that count lie along x's rows or, for a weight's gradient, along K.
     """
 
-    name = "accumulate"
+    name, of_a_loss = "accumulate", True
     operands: ClassVar = {
         "into": Operand(lambda spec, m, n, k: (m, n), lambda t: t.normal(t.m, t.n)),
         "x_low": Operand(lambda spec, m, n, k: (m, k), lambda t: t.normal(t.m, t.k) / 256),
@@ -67,7 +67,7 @@ class Accumulate(Tail):
         if named.get("x_low", x).stride() != x.stride():
             raise ValueError("the two planes of a gradient must have the same strides")
 
-    def allocate(self, spec: Spec, x: Tensor, n: int, parts: int = 1) -> dict[str, Tensor]:
+    def allocate(self, spec: Spec, x: Tensor, n: int) -> dict[str, Tensor]:
         return {}
 
     def result(self, spec: Spec, results: dict[str, Tensor], named: Named, n: int) -> Tensor:
@@ -86,6 +86,9 @@ class Accumulate(Tail):
             "tl.store(into, tl.load(into, mask=live & real) + z, mask=live & real)",
         ]
         return Fragment([], body)
+
+    def most_tokens(self, problem: Problem) -> int:
+        return CHUNK
 
     def comes_padded(self, x: Any) -> bool:
         return x.dtype in dtypes.HALVES  # only a Triton kernel makes such planes
