@@ -3,10 +3,13 @@
 Before:                                  After:
     logits = op(x, w, spec)                  label_loss(x.reshape(-1, K), w, None, labels, ...)
     cross_entropy(logits.view(-1, V), labels)
+
+Log-probs are `log_softmax` and then a gather, or `logits.gather(labels) - logits.logsumexp(-1)`.
 """
 
+import dataclasses
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Node
@@ -17,11 +20,11 @@ from fxprecision.kernels import losses
 from fxprecision.ops import label_ops, sharded
 from fxprecision.passes.context import Context, Found
 from fxprecision.passes.fuse_epilogues import FUSED
-from fxprecision.passes.graph import nodes, step_matching
+from fxprecision.passes.graph import logsumexp_matching, nodes, step_matching
 from fxprecision.passes.graph.nodes import call_of, tensor_of, width
 from fxprecision.semantics import calls
 
-_ENDS = ("cross_entropy", "log_softmax")
+_ENDS = ("cross_entropy", "log_softmax", "logsumexp")
 
 
 class _Kept(Exception):
@@ -49,18 +52,35 @@ class _Way:
     scaled: Node | None = None  # the step that reads a value for each token
     per_token: Node | None = None
 
-    def follow(self, node: Node, takes_steps: bool) -> Node:
-        """Return the first reader of `node` that the fused op cannot do in passing."""
+    def follow(self, node: Node, takes_steps: bool) -> list[Node]:
+        """Go on from `node` while one reader does what the fused op can do in passing.
+
+        Returns the readers of the last node that was passed.
+        """
         while True:
             self.passed.append(node)
             nodes.prune(list(node.users))
             readers = nodes.readers(node)
-            if len(readers) != 1:
-                names = ["the caller" if n.op == "output" else call_of(n).name for n in readers]
-                raise _Kept(f"they are read by {' and '.join(dict.fromkeys(names))}")
-            node, source = readers[0], node
-            if not self._takes(node, source, takes_steps):
-                return node
+            if len(readers) != 1 or not self._takes(readers[0], node, takes_steps):
+                return readers
+            node = readers[0]
+
+    def branch(self, readers: list[Node]) -> tuple["_Way", list[Node]]:
+        """Return the way on through some of the last node's readers, and where that stops."""
+        way = dataclasses.replace(self, passed=list(self.passed), views=list(self.views))
+        if len(readers) == 1 and way._takes(readers[0], self.passed[-1], takes_steps=True):
+            return way, way.follow(readers[0], takes_steps=True)
+        return dataclasses.replace(way, steps=self.steps), readers
+
+    def outcome(self) -> tuple[Any, ...]:
+        """Two ways that agree in this lead to the same logits, in the same order."""
+        cuts = [
+            (str(tensor_of(view.args[0]).shape), view.target, view.args[1:], view.kwargs)
+            for view in self.views
+            if not logsumexp_matching.keeps_order(view)
+        ]
+        scaled = self.scaled and (self.per_token, str(tensor_of(self.scaled).shape))
+        return self.steps, cuts, scaled, self.scaled and sum(v < self.scaled for v in self.views)
 
     def _takes(self, node: Node, source: Node, takes_steps: bool) -> bool:
         link = step_matching.link_of(node)
@@ -91,25 +111,80 @@ class _Way:
         return value
 
 
+class _End(NamedTuple):
+    """The call that the fused op replaces, and the way there."""
+
+    way: _Way
+    node: Node
+    loss: str | None  # the name that it must have to be a loss
+    difference: logsumexp_matching.Difference | None = None
+
+
+def _unexpected(readers: list[Node]) -> _Kept:
+    names = ["the caller" if n.op == "output" else call_of(n).name for n in readers]
+    return _Kept(f"they are read by {' and '.join(dict.fromkeys(names))}")
+
+
+def _end_of(op: Node, steps: Steps) -> _End:
+    way = _Way(steps)
+    readers = way.follow(op, takes_steps=True)
+    if written_out := logsumexp_matching.as_log_softmax(way.passed[-1], readers):
+        way.passed.append(written_out[0])
+        normalised = written_out[1]
+    elif len(readers) != 1:
+        return _gather_less_logsumexp(way, readers)
+    elif (call := call_of(normalised := readers[0])).name != "log_softmax":
+        return _End(way, readers[0], "cross_entropy")
+    elif not calls.along_last(call, tensor_of(normalised).dim()):
+        raise _Kept("log_softmax is not over the vocabulary in float32")
+    if tensor_of(normalised).dtype != torch.float32:
+        raise _Kept("log_softmax is not over the vocabulary in float32")
+    if len(readers := way.follow(normalised, takes_steps=False)) != 1:
+        raise _unexpected(readers)
+    return _End(way, readers[0], "nll_loss")
+
+
+def _gather_less_logsumexp(way: _Way, readers: list[Node]) -> _End:
+    """One of `readers` must lead to a gather, and the rest to a logsumexp of the same logits."""
+    for reader in readers:
+        picking, ends = way.branch([reader])
+        if len(ends) == 1 and call_of(ends[0]).name in calls.GATHERS:
+            break
+    else:
+        raise _unexpected(readers)
+    summing, sums = way.branch([other for other in readers if other is not reader])
+    if not (len(sums) == 1 and logsumexp_matching.is_logsumexp(sums[0])):
+        sums = logsumexp_matching.sequence_by_sequence(summing.passed[-1], sums)
+    if not sums:
+        raise _unexpected(readers)
+    own = [*picking.passed[len(way.passed) :], *summing.passed[len(way.passed) :]]
+    if picking.outcome() != summing.outcome() or any(call_of(node).in_place for node in own):
+        raise _Kept("gather and logsumexp may read different logits")
+    if (difference := logsumexp_matching.difference(ends[0], sums[-1])) is None:
+        raise _Kept("gather and logsumexp are used for more than each token's difference")
+    picking.passed = [*way.passed, *own, *sums[:-1], *difference.passed]
+    return _End(picking, ends[0], None, difference)
+
+
+def _drop_logsumexp(difference: logsumexp_matching.Difference, gathered: Node) -> None:
+    """`gathered` now holds log-probs, so there is nothing left to subtract."""
+    node = difference.node
+    if difference.negated:
+        gathered = nodes.insert(node, torch.neg, (gathered,), tensor_of(node))
+    node.replace_all_uses_with(gathered)
+    node.graph.erase_node(node)
+
+
 def _fuse(found: Found) -> None:
     op, spec = found.gemm, nodes.spec_of(found.gemm)
-    if spec.batch_invariant or spec.out_dtype != "float32":
-        raise _Kept("the fused loss is neither batch-invariant nor in any dtype but float32")
-    way = _Way(spec.steps)
-    end = way.follow(op, takes_steps=True)
-    call, loss = call_of(end), "cross_entropy"
-    if call.name == "log_softmax":
-        if (
-            not calls.along_last(call, tensor_of(end).dim())
-            or tensor_of(end).dtype != torch.float32
-        ):
-            raise _Kept("log_softmax is not over the vocabulary in float32")
-        end = way.follow(end, takes_steps=False)
-        call, loss = call_of(end), "nll_loss"
+    if spec.out_dtype != "float32":
+        raise _Kept("the fused loss has no dtype but float32")
+    way, end, loss, difference = _end_of(op, spec.steps)
+    call = call_of(end)
     target: Any
     if call.name == loss:
         target, arguments = label_ops.label_loss, _loss_arguments(end)
-    elif call.name in calls.GATHERS and loss == "nll_loss":
+    elif call.name in calls.GATHERS and loss != "cross_entropy":
         target, arguments = label_ops.gathered_log_probs, _gather_arguments(end)
     else:
         raise _Kept(f"{call.name} reads them")
@@ -131,10 +206,14 @@ def _fuse(found: Found) -> None:
     rest = (*arguments, sharded.is_sharded(tensor_of(end)), each, spec.encode())
     found.gemm = nodes.insert(end, target, (*operands, *rest), tensor_of(end))
     end.replace_all_uses_with(found.gemm)
+    if difference is not None:
+        direct = difference.gathered is end
+        _drop_logsumexp(difference, found.gemm if direct else difference.gathered)
     _detach_sizes(way.passed)
-    nodes.prune([end], replaced=[end, *way.passed])
+    nodes.prune([end, way.passed[-1]], replaced=[end, *way.passed])
     found.site.fused += map(str, added)
-    found.site.fused += ["log_softmax", "gather" if call.name in calls.GATHERS else "loss"]
+    found.site.fused += ["log_softmax" if difference is None else "logsumexp"]
+    found.site.fused += ["gather" if call.name in calls.GATHERS else "loss"]
     found.site.after["logits"] = dtypes.name(torch.float32)
 
 

@@ -143,7 +143,7 @@ def _loss(scope: Scope, call: Call, site: BoundSite, weight: Tensor) -> Tensor |
     recipe = site.recipes[recipe_key(weight.dtype, original)]
     plain = "weight" not in options and not options.get("label_smoothing")
     plain = plain and not labels.is_floating_point() and not sharded.is_sharded(weight)
-    if plain and recipe.chain == (torch.float32,) and not (site.rule and site.rule.batch_invariant):
+    if plain and recipe.chain == (torch.float32,):
         rest = (options.get("ignore_index", -100), options.get("reduction", "mean"), False, None)
         loss = label_ops.label_loss(x, weight, bias, labels, *rest, recipe.spec)
     else:

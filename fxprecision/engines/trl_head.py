@@ -116,7 +116,7 @@ def _scored(head: _Head, recipe: Recipe) -> tuple[Tensor | None, ...]:
     """Return the log-probs, the four extras and the scores, with None for what is not asked."""
     spec = decode(recipe.spec)
     plain = head.support_ids is None and head.score_ids is None
-    plain = plain and recipe.chain == (torch.float32,) and not spec.batch_invariant
+    plain = plain and recipe.chain == (torch.float32,)
     nonlinear = {"log_sum_sq_probs", "mean_logits" * bool(head.final_logit_softcapping)}
     with torch.autocast(head.hidden.device.type, enabled=False):
         fusable = plain and not nonlinear.intersection(head.outputs)

@@ -109,6 +109,7 @@ def log_probs(
     scale: float | None = None,
     kernel: str = "auto",
     grad_dtype: torch.dtype = torch.float32,
+    batch_invariant: bool = False,
 ) -> Any:
     """Return the fp32 log-prob of each label, without storing the logits.
 
@@ -118,6 +119,9 @@ def log_probs(
 
     `temperature` is a number, or a tensor that broadcasts to `labels`. The gradient at the logits
     is rounded to `grad_dtype`; bfloat16 halves the backward pass's matrix work on a GPU.
+
+    With `batch_invariant`, a token's log-prob and entropy have the same bits alone or in any
+    batch. The gradients have no such promise.
     """
     _check_tensors(x=x, weight=weight)
     _check_integers(labels=labels)
@@ -129,7 +133,7 @@ def log_probs(
     if learnt and entropy:
         raise NotImplementedError("the entropy has no gradient for the temperature; detach it")
     each = _for_each_token(temperature, labels, ignore_index)
-    common = (_accumulate(x, weight), False, kernel, torch.float32)
+    common = (_accumulate(x, weight), batch_invariant, kernel, torch.float32)
     options = (specialised(scale), specialised(softcap), each is not None, entropy or learnt)
     spec = _checked(_head_spec(*common, *options, grad_dtype))
     fixed = None if each is None else each.detach()

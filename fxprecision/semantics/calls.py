@@ -67,6 +67,7 @@ _SYNONYMS = {
     "_log_softmax": "log_softmax",
     "log_sigmoid": "logsigmoid",
     "special_expit": "sigmoid",
+    "special_logsumexp": "logsumexp",
     "linalg_vector_norm": "vector_norm",
     "linalg_norm": "norm",
     "linalg_matmul": "matmul",

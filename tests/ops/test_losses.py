@@ -134,6 +134,91 @@ def test_a_vocabulary_slice_or_a_temperature_for_each_token_is_fused(form, dynam
     assert max(error(p.grad, q.grad) for p, q in zip(model.parameters(), wide, strict=True)) < 2e-5
 
 
+def _picked(z, y):
+    return z.gather(-1, y.unsqueeze(-1)).squeeze(-1)
+
+
+def _in_place(z, y):
+    picked = _picked(z, y)
+    picked -= z.logsumexp(-1)
+    return picked
+
+
+def _row_by_row(z):
+    return torch.stack([torch.logsumexp(row, dim=-1) for row in z])
+
+
+DIFFERENCES = {
+    "plain": lambda z, y: _picked(z, y) - z.logsumexp(-1),
+    "kept axis": lambda z, y: z.take_along_dim(y[..., None], 2) - z.logsumexp(2, keepdim=True),
+    "turned round": lambda z, y: torch.logsumexp(z, dim=-1) - z.gather(2, y[..., None])[..., 0],
+    "negated": lambda z, y: -_picked(z, y) + z.logsumexp(-1),
+    "in place": _in_place,
+    "row by row": lambda z, y: _picked(z, y) - _row_by_row(z),
+    "one row": lambda z, y: _picked(z[:1], y[:1]) - _row_by_row(z[:1]),
+    "flat": lambda z, y: _picked(z.view(-1, 50), y.view(-1)).view_as(y) - z.logsumexp(-1),
+    "written twice": lambda z, y: _picked(z[:, :-1] / 2, y[:, 1:]) - (z[:, :-1] / 2).logsumexp(-1),
+    "before the gather": lambda z, y: _picked(z - z.logsumexp(-1, keepdim=True), y),
+}
+LOOK_ALIKES = {
+    "other tokens": lambda z, y: _picked(z[:, 1:], y[:, 1:]) - z[:, :-1].logsumexp(-1),
+    "other scale": lambda z, y: _picked(z, y) - (z / 2).logsumexp(-1),
+    "broadcast": lambda z, y: z.gather(2, y[..., None]) - z.logsumexp(-1)[:, None],
+    "a sum": lambda z, y: _picked(z, y) + z.logsumexp(-1),
+    "z-loss": lambda z, y: _picked(z, y) - (total := z.logsumexp(-1)) + total.square(),
+    "detached": lambda z, y: _picked(z, y) - z.logsumexp(-1).detach(),
+    "rows swapped": lambda z, y: _picked(z, y) - torch.stack([z[i].logsumexp(-1) for i in (1, 0)]),
+}
+
+
+@pytest.mark.parametrize("form", [*DIFFERENCES, *LOOK_ALIKES])
+def test_gather_less_logsumexp_is_fused_only_where_it_is_a_log_prob(form):
+    written = (DIFFERENCES | LOOK_ALIKES)[form]
+    weight = randn(50, 32, dtype=FP32, scale=0.3)
+    model = head(weight, lambda m, x, y: written(m.lm_head(x.float()), y))
+    x, labels = randn(2, 6, 32), labels_of(12, 50, 0).view(2, 6)
+    out, calls, report = rewritten(model, x, labels, dynamic=form in ("plain", "flat") or None)
+    wide = weight.double().requires_grad_()
+    want, seed = written(exact(x, wide), labels), torch.randn(out.shape)
+    torch.autograd.backward([out, want], [seed, seed.double()])
+    assert error(out, want) < BOUND
+    assert error(model.lm_head.weight.grad, wide.grad) < 2e-5
+    (site,), fused = report.sites, form in DIFFERENCES
+    assert (site.op == "log_probs", "logsumexp" in calls, bool(site.notes)) == (
+        fused,
+        not fused,
+        not fused,
+    )
+
+
+@pytest.mark.parametrize("w_dtype", [BF16, FP32], ids=str)
+def test_invariant_log_probs_have_the_same_bits_in_any_batch(kernel_on, w_dtype):
+    kernel, device = kernel_on
+    m, n = (1100, 2100) if kernel == "auto" else (21, 150)
+    x, weight = randn(m, 72, device=device), randn(n, 72, dtype=w_dtype, scale=0.3, device=device)
+    labels, each = labels_of(m, n, 0.2, device), torch.rand(m, device=device) + 0.5
+    labels[-1] = n - 1
+    options = {"softcap": 9.0, "entropy": True, "batch_invariant": True, "kernel": kernel}
+    results = [
+        torch.stack(
+            fxprecision.log_probs(x[-b:], weight, labels[-b:], temperature=each[-b:], **options)
+        )
+        for b in (m, 1, 18)
+    ]
+    assert all(torch.equal(some, results[0][:, -some.shape[1] :]) for some in results[1:])
+    want = log_probs_in_float64(9 * torch.tanh(exact(x, weight) / 9) / each[:, None], labels)
+    assert error(results[0], torch.stack(want)) < BOUND
+
+
+def test_a_batch_invariant_rule_keeps_the_fused_loss_and_the_bits_of_log_probs():
+    x, weight, labels = randn(40, 64), randn(2100, 64, scale=0.3), labels_of(40, 2100, 0)
+    model = head(weight, lambda m, x, y: F.cross_entropy(m.lm_head(x).float(), y))
+    alone = labels.where(torch.arange(40) == 7, -100)
+    loss, _, report = rewritten(model, x, alone, policy="reproducible")
+    assert report.sites[0].op == "log_probs"
+    assert torch.equal(-loss, fxprecision.log_probs(x, weight, labels, batch_invariant=True)[7])
+
+
 def test_a_bias_after_a_scale_keeps_the_logits_and_its_gradient():
     model = head(randn(50, 32), lambda m, x, y: F.cross_entropy(m.lm_head(x).float() * 3 + m.b, y))
     model.b = torch.nn.Parameter(torch.zeros(50))
