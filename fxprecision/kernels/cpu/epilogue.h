@@ -42,8 +42,11 @@ template <class F> INLINE float reduce(float* row, int64_t n, float neutral, F f
   std::fill(row + n, row + round_up(n, VL), neutral);
   Floats lanes = splat(neutral);
   for (int64_t i = 0; i < n; i += VL) lanes = f(lanes, load<Floats>(row + i));
-  for (int width = 1; width < VL; width *= 2)
-    lanes = f(SHUFFLE(lanes, lanes, ZIP_LOW), SHUFFLE(lanes, lanes, ZIP_HIGH));
+  for (int width = 1; width < VL; width *= 2) {
+    Floats other = lanes;
+    zip(lanes, other);
+    lanes = f(lanes, other);
+  }
   return lanes[0];
 }
 
@@ -112,8 +115,8 @@ static void select_best(const float* row, int n, int count, int32_t* keys, int64
       best = key > best ? key : best;
     }
     for (int width = 1; width < VL; width *= 2) {
-      Ints a = SHUFFLE(best, best, ZIP_LOW), b = SHUFFLE(best, best, ZIP_HIGH);
-      Ints a_at = SHUFFLE(at, at, ZIP_LOW), b_at = SHUFFLE(at, at, ZIP_HIGH);
+      Ints a = best, b = best, a_at = at, b_at = at;
+      zip(a, b), zip(a_at, b_at);
       at = a == b ? (a_at < b_at ? a_at : b_at) : a > b ? a_at : b_at;
       best = a > b ? a : b;
     }

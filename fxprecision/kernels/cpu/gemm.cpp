@@ -6,6 +6,8 @@
 #include <cstdlib>
 #include <sys/mman.h>
 
+static int tune(int i,int d){char n[8]={'T',char('0'+i),0};auto e=getenv(n);return e?atoi(e):d;}
+#define TUNE(i,d) ([]{static int v=tune(i,d);return v;}())
 #include "vector.h"
 #include "epilogue.h"
 #include "softmax.h"
@@ -53,7 +55,7 @@ static bool multiply(const Problem& p, int threads) {
                  [&](int64_t i, int64_t previous, float* scratch) {
                    lane_task(p, i * LANE_BLOCK, std::min((i + 1) * LANE_BLOCK, p.n), scratch, previous >= 0);
                  });
-  const bool few = p.m < (W == FLOAT32 ? 12 : MANY_REGISTERS ? 24 : 33) || p.n < PANEL_N;
+  const bool few = p.m < TUNE(3, 33) || p.n < PANEL_N;
   const bool dots = !p.x_turned && !p.w_turned && (p.plan.invariant || few);
   const int64_t unit = dots ? DOT_M : PANEL_M;
   const int64_t tallest = dots ? std::clamp<int64_t>((1 << 17) / (p.k + 1) / unit, 2, 32) * unit : PANEL_ROWS;
@@ -62,12 +64,11 @@ static bool multiply(const Problem& p, int threads) {
   const int64_t height = round_up((p.m + row_blocks - 1) / row_blocks, unit);
   row_blocks = (p.m + height - 1) / height;
   const int64_t shares = (threads + row_blocks - 1) / row_blocks;
-  const int64_t widest = dots ? DOT_BLOCK : PANEL_COLUMNS;
+  const int64_t widest = dots ? DOT_BLOCK : PANEL_COLUMNS * TUNE(4, 6);
   const int64_t cuts = round_up((p.n + widest - 1) / widest, shares);
   const int64_t width = round_up((p.n + cuts - 1) / cuts, dots ? DOT_N : PANEL_N);
   const int64_t column_blocks = (p.n + width - 1) / width;
-  const int64_t floats = dots ? height * (DOT_BLOCK + dot_stride(p.k))
-                              : PANELS + X_ROWS * PANEL_STRIDE + PANEL_ROWS * SUM_STRIDE;
+  const int64_t floats = dots ? dot_scratch(height, p.k) : PANEL_SCRATCH;
   return share(row_blocks * column_blocks, threads, floats, [&](int64_t i, int64_t previous, float* scratch) {
     const int64_t m0 = i / column_blocks * height, n0 = i % column_blocks * width;
     const int rows = std::min(height, p.m - m0);

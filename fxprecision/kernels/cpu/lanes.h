@@ -2,6 +2,7 @@
 // The weight is broadcast from where it lies, so it is never packed, and no lanes are summed.
 
 constexpr int LANE_N = VL / 2, LANE_BLOCK = 512 - VL, LANE_X_BYTES = 1 << 19;
+constexpr int LANE_DEPTH = 128;  // lanes of K, between moves into the totals
 
 INLINE bool fills_lanes(const Problem& p) {
   const bool plain = PER_LANE == 2 && !p.plan.invariant && !p.x_turned && !p.w_turned && p.k % PAIR == 0;
@@ -19,9 +20,9 @@ static void lane_tile(const Floats* x, const char* const (&w)[LANE_N], int64_t d
   constexpr int STEP = 2 / GROUPS;
   const Floats* second = x + (GROUPS == 2 ? depth : 1);
   const char* ahead = next;
-  for (int64_t k0 = 0; k0 < depth; k0 += STEP * PANEL_DEPTH) {
+  for (int64_t k0 = 0; k0 < depth; k0 += STEP * LANE_DEPTH) {
     Floats acc[LANE_N][2] = {};
-    for (int64_t k = k0; k < std::min(depth, k0 + STEP * PANEL_DEPTH); k += STEP, ahead += pace) {
+    for (int64_t k = k0; k < std::min(depth, k0 + STEP * LANE_DEPTH); k += STEP, ahead += pace) {
       __builtin_prefetch(ahead, 0, 2);
       UNROLL for (int c = 0; c < LANE_N; ++c) {
         const Floats value = GROUPS == 2 ? (Floats)(load<uint32_t>(w[c] + 4 * k) + Words{})

@@ -2,6 +2,7 @@
 #include <cstdint>
 #include <cstring>
 #include <initializer_list>
+#include <utility>
 #if defined(__AVX__)
 #include <immintrin.h>
 #endif
@@ -9,34 +10,27 @@
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLL _Pragma("GCC unroll 32")
 
-#if defined(__AVX512F__)
+// Tests set VECTOR_LANES, so that any processor can run the tiles that are meant for AVX-512.
+#if defined(VECTOR_LANES)
+constexpr int VL = VECTOR_LANES;
+#elif defined(__AVX512F__)
 constexpr int VL = 16;
-#define ZIP_LOW 0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23
-#define ZIP_HIGH 8, 24, 9, 25, 10, 26, 11, 27, 12, 28, 13, 29, 14, 30, 15, 31
 #elif defined(__AVX__)
 constexpr int VL = 8;
-#define ZIP_LOW 0, 8, 1, 9, 2, 10, 3, 11
-#define ZIP_HIGH 4, 12, 5, 13, 6, 14, 7, 15
 #else
 constexpr int VL = 4;
-#define ZIP_LOW 0, 4, 1, 5
-#define ZIP_HIGH 2, 6, 3, 7
 #endif
-#if defined(__AVX512F__) || defined(__aarch64__)
+#if defined(__aarch64__)
 constexpr bool MANY_REGISTERS = true;
 #else
-constexpr bool MANY_REGISTERS = false;
-#endif
-#if defined(__clang__)
-#define SHUFFLE(a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
-#else
-#define SHUFFLE(a, b, ...) __builtin_shuffle(a, b, Ints{__VA_ARGS__})
+constexpr bool MANY_REGISTERS = VL == 16;
 #endif
 
 typedef float Floats __attribute__((vector_size(4 * VL)));
 typedef int32_t Ints __attribute__((vector_size(4 * VL)));
 typedef uint32_t Words __attribute__((vector_size(4 * VL)));
 typedef uint16_t Halves __attribute__((vector_size(2 * VL)));
+typedef uint16_t HalfPairs __attribute__((vector_size(4 * VL)));
 
 enum Format { FLOAT32, BFLOAT16, FLOAT16 };
 constexpr int size_of(int format) { return format == FLOAT32 ? 4 : 2; }
@@ -59,7 +53,7 @@ INLINE Halves to_bfloat16(Floats v) {
 INLINE Floats from_float16(Halves h) {
 #if defined(__AVX512F__)
   return (Floats)_mm512_cvtph_ps((__m256i)h);
-#elif defined(__F16C__)
+#elif defined(__F16C__) && !defined(VECTOR_LANES)
   return (Floats)_mm256_cvtph_ps((__m128i)h);
 #else
   Words bits = __builtin_convertvector(h, Words), rest = bits & 0x7fff;
@@ -72,7 +66,7 @@ INLINE Floats from_float16(Halves h) {
 INLINE Halves to_float16(Floats v) {
 #if defined(__AVX512F__)
   return (Halves)_mm512_cvtps_ph((__m512)v, _MM_FROUND_TO_NEAREST_INT);
-#elif defined(__F16C__)
+#elif defined(__F16C__) && !defined(VECTOR_LANES)
   return (Halves)_mm256_cvtps_ph((__m256)v, _MM_FROUND_TO_NEAREST_INT);
 #else
   Words rest = (Words)v & 0x7fffffff;
@@ -95,36 +89,67 @@ INLINE void narrow(int format, char* to, Floats v) {
   store(to, format == BFLOAT16 ? to_bfloat16(v) : to_float16(v));
 }
 
-INLINE void zip(Floats& a, Floats& b) {
-  Floats low = SHUFFLE(a, b, ZIP_LOW);
-  b = SHUFFLE(a, b, ZIP_HIGH), a = low;
+// Lane i of the result is lane pick(i) of a followed by b.
+template <int (*pick)(int), class V, int... I> INLINE V shuffle(V a, V b, std::integer_sequence<int, I...>) {
+#if defined(__clang__)
+  return __builtin_shufflevector(a, b, pick(I)...);
+#else
+  return __builtin_shuffle(a, b, decltype(a == b){pick(I)...});
+#endif
 }
 
-// The even lanes of both go to `a`, and the odd ones to `b`: zipping this often unzips once.
-INLINE void unzip(Floats& a, Floats& b) {
-  UNROLL for (int round = 1; round < VL; round *= 2) zip(a, b);
+template <int LANES, int UNIT, int SPAN, int HIGH> constexpr int zipped(int i) {
+  const int unit = i % SPAN / UNIT;
+  return unit % 2 * LANES + i / SPAN * SPAN + HIGH * SPAN / 2 + unit / 2 * UNIT + i % UNIT;
 }
 
-// Row i becomes column i.
+// Within each SPAN of lanes, takes UNITs from a and b in turn: the low halves to a, the high to b.
+// It is one instruction each on AVX2 if SPAN is 128 bits, or if UNIT is.
+template <int UNIT = 1, int SPAN = VL, class V> INLINE void zip(V& a, V& b) {
+  constexpr int LANES = sizeof a / sizeof a[0];
+  constexpr auto all = std::make_integer_sequence<int, LANES>{};
+  const V low = shuffle<zipped<LANES, UNIT, SPAN, 0>>(a, b, all);
+  b = shuffle<zipped<LANES, UNIT, SPAN, 1>>(a, b, all), a = low;
+}
+
+template <int UNIT, int ODD> constexpr int unzipped(int i) { return (i / UNIT * 2 + ODD) * UNIT + i % UNIT; }
+
+// The even UNITs of both go to a, and the odd ones to b.
+template <int UNIT = 1> INLINE void unzip(Floats& a, Floats& b) {
+  constexpr auto all = std::make_integer_sequence<int, VL>{};
+  const Floats even = shuffle<unzipped<UNIT, 0>>(a, b, all);
+  b = shuffle<unzipped<UNIT, 1>>(a, b, all), a = even;
+}
+
+// Row i becomes column i: first within blocks of 4 by 4, then among those blocks.
 INLINE void transpose(Floats (&rows)[VL]) {
-  UNROLL for (int round = 1; round < VL; round *= 2) {
-    Floats zipped[VL];
-    UNROLL for (int i = 0; i < VL / 2; ++i) {
-      zipped[2 * i] = SHUFFLE(rows[i], rows[i + VL / 2], ZIP_LOW);
-      zipped[2 * i + 1] = SHUFFLE(rows[i], rows[i + VL / 2], ZIP_HIGH);
-    }
-    UNROLL for (int i = 0; i < VL; ++i) rows[i] = zipped[i];
+  UNROLL for (int i = 0; i < VL; i += 4) {
+    Floats* r = rows + i;
+    zip<1, 4>(r[0], r[2]), zip<1, 4>(r[1], r[3]), zip<1, 4>(r[0], r[1]), zip<1, 4>(r[2], r[3]);
   }
+  if constexpr (VL > 4)
+    UNROLL for (int apart = VL / 2; apart >= 4; apart /= 2)
+      UNROLL for (int i = 0; i < VL; ++i)
+        if (!(i & apart)) zip<4>(rows[i], rows[i + apart]);
+}
+
+// In each 128 bits, lane i is the sum of those bits of the i-th argument.
+INLINE Floats sum_fours(Floats a, Floats b, Floats c, Floats d) {
+  zip<1, 4>(a, c), zip<1, 4>(b, d);
+  a += c, b += d;
+  zip<1, 4>(a, b);
+  return a + b;
 }
 
 // Lane i of the result is the sum of rows[i]; the order of additions is the same for every i.
-template <int N> INLINE Floats sum_each(Floats (&rows)[N]) {
-  UNROLL for (int count = N; count > 1; count /= 2) {
-    UNROLL for (int i = 0; i < count / 2; ++i) {
-      Floats a = rows[i], b = rows[i + count / 2];
-      rows[i] = SHUFFLE(a, b, ZIP_LOW) + SHUFFLE(a, b, ZIP_HIGH);
-    }
-  }
+INLINE Floats sum_each(Floats (&rows)[VL]) {
+  UNROLL for (int i = 0; i < VL; i += 4) rows[i] = sum_fours(rows[i], rows[i + 1], rows[i + 2], rows[i + 3]);
+  if constexpr (VL > 4)
+    UNROLL for (int apart = VL / 2; apart >= 4; apart /= 2)
+      UNROLL for (int i = 0; i < apart; i += 4) {
+        zip<4>(rows[i], rows[i + apart]);
+        rows[i] += rows[i + apart];
+      }
   return rows[0];
 }
 
