@@ -11,7 +11,7 @@ CORE = tests/ops tests/passes tests/semantics tests/frontends/test_coverage.py t
 	tests/kernels/test_triton_build.py tests/kernels/test_dispatch.py tests/test_torch_private.py \
 	tests/integration/test_faults.py tests/integration/test_generated_programs.py
 # Costly cases that run on the newest torch alone.
-ONCE = narrower_vectors or no_compiler or other_projects_spellings or sm_80 or sm_100 or gfx942
+ONCE = other_processors or no_compiler or other_projects_spellings or sm_80 or sm_100 or gfx942
 
 .PHONY: demo test test-oldest test-trainers test-vllm bench-vllm test-all zoo lint
 

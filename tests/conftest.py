@@ -40,6 +40,26 @@ def triton_device():
     return "cuda" if torch.cuda.is_available() else "cpu"
 
 
+@pytest.fixture
+def with_cublas(monkeypatch, triton_device):
+    """Without a GPU, give the CPU the `out_dtype` forms of mm and addmm, which torch lacks there."""
+    from fxprecision.kernels.gpu import cublas
+
+    def mm(a, b, out_dtype, out=None):
+        product = a.to(out_dtype) @ b.to(out_dtype)
+        return product if out is None else out.copy_(product)
+
+    def addmm(c, a, b, out_dtype, out):
+        return out.copy_(c + mm(a, b, out_dtype))
+
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        if triton_device == "cpu":
+            for name, run in (("mm.dtype", mm), ("mm.dtype_out", mm), ("addmm.dtype_out", addmm)):
+                library.impl(name, run, "CPU")
+            monkeypatch.setattr(cublas, "sums_in_fp32", lambda _: True)
+        yield
+
+
 @pytest.fixture(params=["auto", "triton", "torch"])
 def kernel_on(request):
     """Each implementation, with a device for it: C++, Triton and torch ops."""

@@ -16,7 +16,8 @@ from torch import Tensor
 from fxprecision.errors import KernelWarning, first_line
 from fxprecision.ir import dtypes
 from fxprecision.ir.spec import Spec, decode
-from fxprecision.kernels.cpu import launch as cpu
+from fxprecision.kernels.cpu.launch import Gemm
+from fxprecision.kernels.cpu.softmax import Softmax
 from fxprecision.kernels.gpu import cards, choice, cublas
 from fxprecision.kernels.problem import LAST_BUCKET, Named, Problem, buckets, geometry
 from fxprecision.kernels.tails.table import tail_named
@@ -209,7 +210,9 @@ def _choose(tail: str, spec: Spec, x: Tensor, weight: Tensor, named: Named) -> t
         return TorchKernel(tail, spec), True
     if chosen == CPU:
         try:
-            return cpu.kernel_for(tail, spec, x, weight, named), True
+            if tail in Softmax.tails:
+                return Softmax(tail, spec, x, weight, named), True
+            return Gemm(spec, x, weight, named), True
         except Exception as error:  # a compiler can fail in any way, and the policy must still hold
             return _fall_back(tail, spec, f"{CPU} kernels", first_line(error)), True
     if not x.is_cuda and os.environ.get("TRITON_INTERPRET") != "1":

@@ -3,7 +3,6 @@
 import dataclasses
 import json
 import math
-import platform
 
 import pytest
 import torch
@@ -16,12 +15,10 @@ from fxprecision.errors import KernelWarning
 from fxprecision.ir.spec import Spec
 from fxprecision.ir.steps import Step
 from fxprecision.kernels import dispatch, timing
-from fxprecision.kernels.cpu import build
 from fxprecision.kernels.gpu import cards, source, tiles, tuning
 from fxprecision.kernels.problem import Problem
-from tests.kernels import test_kernels
 from tests.kernels.test_kernels import operands
-from tests.support.helpers import BF16, BOUND, FP16, FP32, error, exact, python
+from tests.support.helpers import BF16, BOUND, ROOT, error, exact, python
 
 
 @pytest.fixture(autouse=True)
@@ -185,6 +182,17 @@ def test_ranks_get_the_same_bits_from_any_timing_and_a_shipped_table_serves_them
     assert tile_of(x, weight) == tuned
 
 
+def test_tiles_that_0_2_0_timed_still_serve(slowest_first, monkeypatch, tmp_path, triton_device):
+    stored = (ROOT / "tests/released/tiles-interpreter.json").read_bytes()
+    monkeypatch.setattr(cards, "card_of", lambda _: cards.INTERPRETER)
+    few, more = operands(7, 6, 64, triton_device), operands(40, 70, 256, triton_device)
+    defaults = [tile_of(*few), tile_of(*more)]
+    tuning.own_table(few[0].device).write_bytes(stored)
+    tile_of(*operands(2, 6, 64, triton_device), autotune=True)  # writes the table again
+    assert [tile_of(*few), tile_of(*more)] == ["dot 16x64x128", "dot 32x64x128"] != defaults
+    assert json.loads(stored).items() < json.loads(next(tmp_path.iterdir()).read_text()).items()
+
+
 def test_the_gpu_check_writes_a_table(slowest_first, tmp_path, triton_device):
     gpu_check.tune([_SMALL], (1,), triton_device, tmp_path / "out/gpu_check", math.inf)
     (table,) = (tmp_path / "out").iterdir()
@@ -208,24 +216,6 @@ def test_the_default_choice_of_kernel():
         ("dot", True),
         ("dot", False),
     ]
-
-
-@pytest.mark.skipif(platform.machine() != "x86_64", reason="names x86 targets")
-@pytest.mark.parametrize("target", ["-march=x86-64", "-march=x86-64-v3"])
-def test_the_cpu_kernel_on_narrower_vectors(monkeypatch, target):
-    monkeypatch.setattr(build, "TARGET", target)
-    on_cpu = ("auto", "cpu")
-    for dtypes in ((BF16, BF16), (FP32, BF16), (FP16, FP16)):
-        test_kernels.test_linear_on_seeded_random_shapes(on_cpu, dtypes)
-    test_kernels.test_route(on_cpu, "odd-groups", 19, 96, BF16)
-    test_kernels.test_ties_go_to_the_lowest_id_and_nan_ranks_first(on_cpu, 1)
-    test_kernels.test_the_cpu_kernel_across_its_blocks((48, 64, 100))
-    every_half = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(FP16)[:, None]
-    x = torch.tensor([[1.0], [1 + 2**-11], [0.37]])
-    got = fxprecision.linear(x, every_half, out_dtype=FP16)
-    torch.testing.assert_close(
-        got, (x * every_half.float().T).half(), rtol=0, atol=0, equal_nan=True
-    )
 
 
 _PLAIN = """

@@ -62,6 +62,7 @@ def test_the_cpu_kernel_on_a_head_at_a_decode_batch(tokens):
 
 @pytest.mark.parametrize("w_dtype", [BF16, FP32], ids=str)
 @pytest.mark.parametrize("tokens", [3, 19, 70])
+@pytest.mark.usefixtures("with_cublas")
 def test_every_candidate_tile(triton_device, tokens, w_dtype):
     x, weight = operands(tokens, 12, 2880, triton_device, BF16, w_dtype)
     problem = Problem.of("store", Spec(), x, weight, {})

@@ -19,7 +19,7 @@ from fxprecision.ir import dtypes
 from fxprecision.ir.spec import decode
 from fxprecision.kernels import dispatch, reference
 from fxprecision.kernels.gpu import tuning
-from fxprecision.kernels.problem import Problem, bucket
+from fxprecision.kernels.problem import Problem, bucket, buckets
 from fxprecision.ops.gemm import as_rows, linear
 from fxprecision.ops.rules import entry
 from fxprecision.policy.model import Rule
@@ -57,10 +57,11 @@ class Governed:
 
     def is_tuned_faster(self, x: Tensor, weight: Tensor) -> bool:
         """Whether `bench --tune` found our kernel ahead of `mm(out_dtype=)` at this size."""
-        if (size := bucket(len(x))) not in self._tuned:
+        if not self._tuned:
             problem = Problem.of("store", self.spec, x, weight, {})
-            self._tuned[size] = tuning.beats_cublas(problem, x.device)
-        return self._tuned[size]
+            for size in buckets():
+                self._tuned[size] = tuning.beats_cublas(problem.with_tokens(size), x.device)
+        return self._tuned[bucket(len(x))]
 
     def run(
         self, x: Tensor, weight: Tensor, bias: Any, theirs: Callable[[], Tensor] | None
@@ -68,6 +69,9 @@ class Governed:
         """Return the GEMM's result in the first dtype of the rule's chain."""
         if (kind := (bucket(len(x)), theirs is None)) in self._seen:
             return entry(linear)(x, weight, bias, self._text) if theirs is None else theirs()
+        if theirs is not None and any(self._tuned.values()):
+            # Ours serves other token counts, and `warm_up` knows only the sites that have run.
+            entry(linear)(x, weight, bias, self._text)
         with dispatch.observed() as served:
             logits = entry(linear)(x, weight, bias, self._text) if theirs is None else theirs()
         if logits.dtype != self.chain[0]:

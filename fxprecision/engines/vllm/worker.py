@@ -13,6 +13,7 @@ from fxprecision.engines.vllm.layers import Governed
 from fxprecision.errors import CoverageError, PolicyError
 from fxprecision.frontends.findings import unmatched_rules
 from fxprecision.ir import dtypes
+from fxprecision.kernels import dispatch
 from fxprecision.policy.model import rule_for
 from fxprecision.report.dumps import Dump
 from fxprecision.report.sites import Site
@@ -201,7 +202,10 @@ class Governor:
         return Report(self.policy, [site for site, _ in self.sites.values()], self.notes)
 
     def prove(self, worker: Any) -> None:
-        """After the warm-up, every matched site of the model must have run under the policy."""
+        """After the warm-up, every matched site of the model must have run under the policy.
+
+        Then the kernels of every other token count are built, so that no request waits for one.
+        """
         model = worker.get_model()
         if any(site.role == "router" for site in self.unseen(model)):
             worker.execute_dummy_batch()  # some configurations skip the model's warm-up
@@ -216,6 +220,8 @@ class Governor:
                 "weight itself, or never calls its layer; name it under `ignore` to go on"
                 for site in unseen
             )
+        with torch.inference_mode():
+            dispatch.warm_up(worker.vllm_config.scheduler_config.max_num_batched_tokens)
         report = self.report()
         _log().info("fxprecision: %s", report)
         if self._dump:

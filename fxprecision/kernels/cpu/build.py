@@ -41,7 +41,7 @@ def _compiler(target: str) -> tuple[list[str], str]:
     compiler = os.environ.get("CXX") or next(found, None)
     if compiler is None:
         raise OSError("no C++ compiler was found; install g++ or set CXX")
-    command = [*shlex.split(compiler), *_FLAGS, "-fno-strict-aliasing", target]
+    command = [*shlex.split(compiler), *_FLAGS, "-fno-strict-aliasing", *target.split()]
     return command, _run([*command, "-dM", "-E", "-x", "c++", os.devnull])
 
 

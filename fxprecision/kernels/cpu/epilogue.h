@@ -9,7 +9,7 @@ struct Step { Op op; Source source; float value; };
 struct Steps { int count; const Step* items; };
 
 struct Plan {
-  int x_format, bias_format, selection_bias_format, out_format, weights_format, invariant, adds;
+  int x_format, bias_format, selection_bias_format, out_format, weights_format, invariant, adds, fp32_terms;
   int top_k, groups, top_groups, group_top, reuse_choice;
   float fill;
   Steps steps, choice, values, final;

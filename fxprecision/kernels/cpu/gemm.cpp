@@ -5,6 +5,8 @@
 #include <atomic>
 #include <cstdlib>
 #include <sys/mman.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 static int tune(int i,int d){char n[8]={'T',char('0'+i),0};auto e=getenv(n);return e?atoi(e):d;}
 #define TUNE(i,d) ([]{static int v=tune(i,d);return v;}())
@@ -15,6 +17,10 @@ static int tune(int i,int d){char n[8]={'T',char('0'+i),0};auto e=getenv(n);retu
 #include "dots.h"
 #include "panels.h"
 #include "lanes.h"
+#if (defined(__AMX_BF16__) && defined(__linux__) && !defined(VECTOR_LANES)) || defined(EMULATE_AMX)
+#define HAS_AMX
+#include "amx.h"
+#endif
 
 struct Scratch {
   float* data = nullptr;
@@ -48,33 +54,57 @@ template <class Task> static bool share(int64_t tasks, int threads, int64_t floa
   return done == tasks;
 }
 
+// The result, cut into blocks that are the threads' tasks. A block's sides are whole units.
+struct Grid {
+  int64_t m, n, height, width = 0;
+
+  Grid(const Problem& p, int threads, int64_t tallest, int64_t unit, bool narrow) : m(p.m), n(p.n) {
+    int64_t blocks = (m + tallest - 1) / tallest;
+    if (blocks > 1 || (narrow && m >= threads)) blocks = round_up(blocks, threads);
+    height = round_up((m + blocks - 1) / blocks, unit);
+  }
+  int64_t row_blocks() const { return (m + height - 1) / height; }
+
+  void cut_columns(int threads, int64_t widest, int64_t unit) {
+    const int64_t cuts = round_up((n + widest - 1) / widest, (threads + row_blocks() - 1) / row_blocks());
+    width = round_up((n + cuts - 1) / cuts, unit);
+  }
+
+  // Calls task(m0, rows, n0, n1, scratch, whether this thread's last task had the same rows).
+  template <class Task> bool run(int threads, int64_t floats, Task task) const {
+    const int64_t across = (n + width - 1) / width;
+    return share(row_blocks() * across, threads, floats, [&](int64_t i, int64_t previous, float* scratch) {
+      const int64_t m0 = i / across * height, n0 = i % across * width;
+      task(m0, std::min(height, m - m0), n0, std::min(n0 + width, n), scratch, previous >= 0 && previous / across == i / across);
+    });
+  }
+};
+
 static bool multiply(const Problem& p, int threads) {
   if (p.m * p.n * p.k < (1 << 17)) threads = 1;
+#if defined(HAS_AMX)
+  if (suits_amx(p)) {
+    const AmxCut cut(p);
+    Grid grid(p, threads, cut.tallest, 32, p.n <= p.m);
+    grid.cut_columns(threads, cut.widest(p, grid.height), 32);
+    return grid.run(threads, cut.scratch(p, grid.height, grid.width), [&](auto... block) { amx_task(p, cut, block...); });
+  }
+#endif
   if (fills_lanes(p))
     return share((p.n + LANE_BLOCK - 1) / LANE_BLOCK, threads, lane_scratch(p),
                  [&](int64_t i, int64_t previous, float* scratch) {
                    lane_task(p, i * LANE_BLOCK, std::min((i + 1) * LANE_BLOCK, p.n), scratch, previous >= 0);
                  });
   const bool few = p.m < TUNE(3, 33) || p.n < PANEL_N;
-  const bool dots = !p.x_turned && !p.w_turned && (p.plan.invariant || few);
-  const int64_t unit = dots ? DOT_M : PANEL_M;
-  const int64_t tallest = dots ? std::clamp<int64_t>((1 << 17) / (p.k + 1) / unit, 2, 32) * unit : PANEL_ROWS;
-  int64_t row_blocks = (p.m + tallest - 1) / tallest;
-  if (row_blocks > 1 || (p.n <= PANEL_N && p.m >= threads)) row_blocks = round_up(row_blocks, threads);
-  const int64_t height = round_up((p.m + row_blocks - 1) / row_blocks, unit);
-  row_blocks = (p.m + height - 1) / height;
-  const int64_t shares = (threads + row_blocks - 1) / row_blocks;
-  const int64_t widest = dots ? DOT_BLOCK : PANEL_COLUMNS * TUNE(4, 6);
-  const int64_t cuts = round_up((p.n + widest - 1) / widest, shares);
-  const int64_t width = round_up((p.n + cuts - 1) / cuts, dots ? DOT_N : PANEL_N);
-  const int64_t column_blocks = (p.n + width - 1) / width;
-  const int64_t floats = dots ? dot_scratch(height, p.k) : PANEL_SCRATCH;
-  return share(row_blocks * column_blocks, threads, floats, [&](int64_t i, int64_t previous, float* scratch) {
-    const int64_t m0 = i / column_blocks * height, n0 = i % column_blocks * width;
-    const int rows = std::min(height, p.m - m0);
-    const int64_t n1 = std::min(n0 + width, p.n);
-    const bool packed = previous >= 0 && previous / column_blocks == i / column_blocks;
-    dots ? dot_task(p, m0, rows, n0, n1, scratch, packed) : panel_task(p, m0, rows, n0, n1, scratch);
+  if (!p.x_turned && !p.w_turned && (p.plan.invariant || few)) {
+    Grid grid(p, threads, std::clamp<int64_t>((1 << 17) / (p.k + 1) / DOT_M, 2, 32) * DOT_M, DOT_M, p.n <= PANEL_N);
+    grid.cut_columns(threads, DOT_BLOCK, DOT_N);
+    return grid.run(threads, dot_scratch(grid.height, p.k), [&](auto... block) { dot_task(p, block...); });
+  }
+  Grid grid(p, threads, PANEL_ROWS, PANEL_M, p.n <= PANEL_N);
+  grid.cut_columns(threads, PANEL_COLUMNS * TUNE(4, 6), PANEL_N);
+  return grid.run(threads, PANEL_SCRATCH, [&](int64_t m0, int rows, int64_t n0, int64_t n1, float* scratch, bool) {
+    panel_task(p, m0, rows, n0, n1, scratch);
   });
 }
 
@@ -122,19 +152,51 @@ extern "C" int fxprecision_run(const void* words) {
   });
 }
 
-struct SoftmaxCall {
+// Folds the raw sums [m, n] of the columns from `first` on into each token's statistics.
+struct FoldCall {
+  const Plan* plan;
+  const float* sums;
+  const char* bias;
+  const float* per_token;
+  const int64_t* labels;
+  Running* states;
+  int64_t m, n, stride, first, threads;
+};
+
+extern "C" void fxprecision_fold(const void* words) {
+  const FoldCall c = load<FoldCall>(words);
+  const char* bias = c.bias ? c.bias + c.first * size_of(c.plan->bias_format) : nullptr;
+#pragma omp parallel for num_threads(c.threads) if (c.m > 1)
+  for (int64_t r = 0; r < c.m; ++r)
+    fold_row(*c.plan, c.sums + r * c.stride, c.n, bias, c.per_token ? c.per_token[r] : 0, c.labels[r] - c.first, c.states[r]);
+}
+
+// Writes the statistics [4, m] of softmax_stats.py.
+struct StatsCall {
+  const Running* states;
+  float* out;
+  int64_t m, entropy;
+};
+
+extern "C" void fxprecision_stats(const void* words) {
+  const StatsCall c = load<StatsCall>(words);
+  for (int64_t r = 0; r < c.m; ++r) {
+    const Running& state = c.states[r];
+    c.out[r] = state.top, c.out[c.m + r] = state.log_sum(), c.out[2 * c.m + r] = state.picked;
+    c.out[3 * c.m + r] = c.entropy && state.total != 0 ? state.moment / state.total : 0;
+  }
+}
+
+// Turns the logits [m, n] into their gradient, in place.
+struct GradCall {
   float* logits;
   const int64_t* labels;
-  float *stats, *factors;  // one of the two: write statistics, or turn logits into their gradient
+  const float* factors;
   int64_t m, n, threads;
 };
 
-extern "C" int fxprecision_softmax(const void* words) {
-  const SoftmaxCall c = load<SoftmaxCall>(words);
+extern "C" void fxprecision_logit_grad(const void* words) {
+  const GradCall c = load<GradCall>(words);
 #pragma omp parallel for num_threads(c.threads) if (c.m > 1)
-  for (int64_t r = 0; r < c.m; ++r) {
-    if (c.stats) stats_row(c.logits + r * c.n, c.n, c.labels[r], c.stats + r, c.m);
-    else grad_row(c.logits + r * c.n, c.n, c.labels[r], c.factors + 5 * r);
-  }
-  return 1;
+  for (int64_t r = 0; r < c.m; ++r) grad_row(c.logits + r * c.n, c.n, c.labels[r], c.factors + 5 * r);
 }

@@ -13,11 +13,11 @@ from fxprecision.ir.steps import COLUMN, FORMULAS, TOKEN, Steps
 from fxprecision.kernels import reference
 from fxprecision.kernels.cpu import build
 from fxprecision.kernels.problem import Named
-from fxprecision.kernels.tails.stats import Stats, StatsGrad
 from fxprecision.torch_private import empty_on_cpu
 
 _FORMATS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
-_pack_call, _pack_softmax = struct.Struct("18Q").pack, struct.Struct("7Q").pack
+_NAMED = ("bias", "per_token", "selection_bias", "given")
+_pack_call = struct.Struct("18Q").pack
 
 
 class _Step(ctypes.Structure):
@@ -33,6 +33,7 @@ class _Plan(ctypes.Structure):
         ("formats", ctypes.c_int * 5),
         ("invariant", ctypes.c_int),
         ("adds", ctypes.c_int),
+        ("fp32_terms", ctypes.c_int),
         ("selection", ctypes.c_int * 5),
         ("fill", ctypes.c_float),
         ("steps", _Steps * 4),
@@ -47,6 +48,17 @@ def _encode(chain: Steps, has_column: bool) -> _Steps:
         source = (None, COLUMN, TOKEN).index(step.reads())
         items.append(_Step(opcode, source, 0.0 if source else value or 0.0))
     return _Steps(len(items), (_Step * len(items))(*items))
+
+
+def contiguous(named: Named) -> Named:
+    """Return the named operands as the C++ reads them."""
+    return {
+        name: (t.float() if name == "per_token" else t).contiguous() for name, t in named.items()
+    }
+
+
+def addresses(named: Named, names: tuple[str, ...]) -> list[int]:
+    return [named[name].data_ptr() if name in named else 0 for name in names]
 
 
 class Gemm:
@@ -77,6 +89,7 @@ class Gemm:
             tuple(_FORMATS[dtype] for dtype in formats),
             spec.batch_invariant,
             "into" in named,
+            spec.fp32_terms if spec.has_coarse_gradient() else 3,
             (routing.top_k, *groups, routing.values is None),
             routing.fill,
             (
@@ -84,7 +97,7 @@ class Gemm:
                 *(_encode(chain, "selection_bias" in named) for chain in chains),
             ),
         )
-        self._address, self._entry = ctypes.addressof(self._plan), self.library.fxprecision_run
+        self.plan, self._entry = ctypes.addressof(self._plan), self.library.fxprecision_run
 
     def __call__(self, x: Tensor, weight: Tensor, named: Named) -> Any:
         m, n, k = x.shape[0], weight.shape[0], self._top_k
@@ -120,60 +133,15 @@ class Gemm:
             weight = reference.rounded(weight, self._w_roundings)
         x, x_stride, x_turned = self._readable(x)
         weight, w_stride, w_turned = self._readable(weight)
-        held, at = [], {}  # a copy must outlive the call
-        for name, tensor in named.items():
-            held.append((tensor.float() if name == "per_token" else tensor).contiguous())
-            at[name] = held[-1].data_ptr()
+        bias = per_token = selection_bias = given = 0
+        if named:
+            held = contiguous(named)  # a copy must outlive the call
+            bias, per_token, selection_bias, given = addresses(held, _NAMED)
+        n, k = weight.shape
         call = _pack_call(
-            *(self._address, x.data_ptr(), weight.data_ptr()),
-            *(at.get("bias", 0), at.get("per_token", 0), out),
-            *(x.shape[0], *weight.shape, x_stride, w_stride, x_turned, w_turned),
-            *(torch.get_num_threads(), at.get("selection_bias", 0), at.get("given", 0)),
-            *(weights, ids),
-        )
+            self.plan, x.data_ptr(), weight.data_ptr(), bias, per_token, out,
+            x.shape[0], n, k, x_stride, w_stride, x_turned, w_turned,
+            torch.get_num_threads(), selection_bias, given, weights, ids,
+        )  # fmt: skip
         if not self._entry(call):
             raise MemoryError("fxprecision's CPU kernel could not allocate its scratch space")
-
-
-class Softmax:
-    """The tails stats and stats_grad: a tile of sums from `Gemm`, then one pass over its rows."""
-
-    name = "C++"
-
-    def __init__(self, tail: str, spec: Spec, x: Tensor, weight: Tensor) -> None:
-        self._spec, self._gradient = spec, tail == StatsGrad.name
-        self._gemm = Gemm(spec.raw(), x, weight, {})
-
-    def __call__(self, x: Tensor, weight: Tensor, named: Named) -> Any:
-        if self._gradient:
-            sums = named["sums"] if "sums" in named else self._product(x, weight)
-            return StatsGrad().of_sums(self._grad, self._spec, sums, named)
-        return Stats().by_tiles(self._product, self._stats, self._spec, x, weight, named)
-
-    def _product(self, x: Tensor, weight: Tensor, out: Tensor | None = None) -> Tensor:
-        if out is None:
-            return self._gemm(x, weight, {})
-        self._gemm.fill(out.data_ptr(), x, weight, {})
-        return out
-
-    def _stats(self, logits: Tensor, labels: Tensor) -> Tensor:
-        out = logits.new_empty((4, len(logits)))
-        self._run(logits.contiguous(), labels, out.data_ptr(), 0)
-        return out
-
-    def _grad(self, logits: Tensor, labels: Tensor, factors: Tensor) -> Tensor:
-        logits, factors = logits.contiguous(), factors.contiguous()
-        self._run(logits, labels, 0, factors.data_ptr())
-        return logits
-
-    def _run(self, logits: Tensor, labels: Tensor, stats: int, factors: int) -> None:
-        labels = labels.contiguous()
-        pointers = (logits.data_ptr(), labels.data_ptr(), stats, factors)
-        call = _pack_softmax(*pointers, *logits.shape, torch.get_num_threads())
-        self._gemm.library.fxprecision_softmax(call)
-
-
-def kernel_for(tail: str, spec: Spec, x: Tensor, weight: Tensor, named: Named) -> Gemm | Softmax:
-    if tail in (Stats.name, StatsGrad.name):
-        return Softmax(tail, spec, x, weight)
-    return Gemm(spec, x, weight, named)

@@ -11,23 +11,50 @@ template <class F> INLINE void visit(const float* row, int64_t n, F f) {
   f(last, i);
 }
 
-// Writes top, log_sum, picked and mean, `stride` apart.
-static void stats_row(const float* row, int64_t n, int64_t label, float* out, int64_t stride) {
-  Floats tops = splat(-FLT_MAX), totals = {}, moments = {};
-  visit(row, n, [&](Floats v, int64_t) { tops = v > tops ? v : tops; });
-  float top = -FLT_MAX, total = 0, moment = 0;
-  for (int lane = 0; lane < VL; ++lane) top = std::max(top, tops[lane]);
-  visit(row, n, [&](Floats v, int64_t) {
-    Floats shifted = v - top, weight = exp_of(shifted);
-    totals += weight;
-    moments += weight * (shifted < -1e4f ? splat(-1e4f) : shifted);
-  });
-  for (int lane = 0; lane < VL; ++lane) total += totals[lane], moment += moments[lane];
-  if (total == 0) total = 1;  // nothing but -inf
-  out[0] = top;
-  out[stride] = logf(total);
-  out[2 * stride] = label >= 0 && label < n ? row[label] : 0;
-  out[3 * stride] = moment / total;
+// A row is folded in blocks of this many columns, counted from its first. So its statistics have
+// the same bits however the row is handed over, provided that it is cut between blocks.
+constexpr int STATS_BLOCK = 1008;  // `COLUMNS` in tails/stats.py
+
+// Over the columns so far: the largest logit, and the sums of exp(z - top) and of that times z - top.
+struct Running {
+  double top, total, picked, moment;
+
+  float log_sum() const { return total == 0 ? 0 : log(total); }  // 0 is a row of nothing but -inf
+
+  void fold(const float* block, int64_t n) {
+    Floats tops = splat(top), totals = {}, moments = {};
+    visit(block, n, [&](Floats v, int64_t) { tops = v > tops ? v : tops; });
+    float highest = top;
+    for (int lane = 0; lane < VL; ++lane) highest = std::max(highest, tops[lane]);
+    if (highest > top) {
+      const double shift = std::max(top - highest, -1e4), scale = exp(shift);
+      moment = (moment + shift * total) * scale, total *= scale, top = highest;
+    }
+    visit(block, n, [&](Floats v, int64_t) {
+      Floats shifted = v - highest, weight = exp_of(shifted);
+      totals += weight;
+      moments += weight * (shifted < -1e4f ? splat(-1e4f) : shifted);
+    });
+    for (int lane = 0; lane < VL; ++lane) total += totals[lane], moment += moments[lane];
+  }
+};
+
+// Finishes `n` raw sums into logits, and folds them in. `label` counts from the first of them.
+static void fold_row(const Plan& plan, const float* sums, int64_t n, const char* bias, float per_token,
+                     int64_t label, Running& state) {
+  alignas(64) float logits[STATS_BLOCK];
+  for (int64_t first = 0; first < n; first += STATS_BLOCK) {
+    const int64_t count = std::min<int64_t>(STATS_BLOCK, n - first);
+    const float* block = sums + first;
+    if (plan.steps.count) {
+      std::fill(std::copy_n(block, count, logits), logits + round_up(count, VL), 0.0f);
+      const char* column = bias ? bias + first * size_of(plan.bias_format) : nullptr;
+      run_steps(plan.steps, logits, count, {column, plan.bias_format, per_token});
+      block = logits;
+    }
+    state.fold(block, count);
+    if (label >= first && label < first + count) state.picked = block[label - first];
+  }
 }
 
 // Turns a row of logits into their gradient, in place.

@@ -1,6 +1,6 @@
 """The tails of a loss: the statistics of `softmax_stats`, and the gradient that they lead to."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, ClassVar
 
 import torch
@@ -37,6 +37,22 @@ def _height(sums: Tensor) -> int:
     return max(2, ROWS * COLUMNS // max(1, sums.shape[1]))
 
 
+def tiles_of(
+    product: Product, x: Tensor, weight: Tensor, keep: Tensor | None
+) -> Iterator[tuple[slice, slice, Tensor]]:
+    """Yield the rows, columns and raw sums of one tile at a time, each row from left to right.
+
+    The columns are cut at multiples of `COLUMNS`. With `keep`, all the sums are left there.
+    """
+    width = COLUMNS * max(1, ROWS // max(1, len(x)))
+    if keep is not None:
+        product(x, weight, keep)
+    for first in range(0, len(x), ROWS):
+        for start in range(0, len(weight), width):
+            rows, span = slice(first, first + ROWS), slice(start, start + width)
+            yield rows, span, product(x[rows], weight[span]) if keep is None else keep[rows, span]
+
+
 class _LossTail(Tail):
     """The raw sums `keep` or `sums` may be a span of wider rows, and are used where they lie."""
 
@@ -69,44 +85,26 @@ class Stats(_LossTail):
             sums = reference.product(x, block, spec)
             return sums if out is None else out.copy_(sums)
 
-        shared = {name: named.pop(name) for name in ("bias", "live_rows") if name in named}
+        bias = named.pop("bias", None)
+        named.pop("live_rows", None)
 
-        def compute(x: Tensor, **own: Tensor) -> Tensor:
-            return self.by_tiles(product, softmax_stats.of_logits, spec, x, weight, shared | own)
+        def compute(x: Tensor, labels: Tensor, **own: Tensor) -> Tensor:
+            parts: dict[int, list[Tensor]] = {}
+            for rows, span, sums in tiles_of(product, x, weight, own.get("keep")):
+                each = own["per_token"][rows] if "per_token" in own else None
+                logits = _logits(spec, sums, None if bias is None else bias[span], each)
+                part = softmax_stats.of_logits(logits, labels[rows] - span.start)
+                parts.setdefault(span.start, []).append(part)
+            if not parts:
+                return x.new_zeros((4, len(x)), dtype=dtype_of(spec))
+            stats = softmax_stats.merge(torch.stack([torch.cat(p, 1) for p in parts.values()]))
+            if not spec.entropy:
+                stats[3].zero_()
+            return stats
 
         if spec.batch_invariant and len(x) > 1:
             return torch.cat(base.row_by_row(compute, x, named), 1)
         return compute(x, **named)
-
-    def by_tiles(
-        self,
-        product: Product,
-        of_logits: Callable[[Tensor, Tensor], Tensor],
-        spec: Spec,
-        x: Tensor,
-        weight: Tensor,
-        named: Named,
-    ) -> Tensor:
-        """Hold one tile of logits at a time. The CPU kernel brings its own two functions."""
-        bias, per_token, keep = (named.get(name) for name in ("bias", "per_token", "keep"))
-        height, width = ROWS, COLUMNS * max(1, ROWS // max(1, len(x)))
-        if keep is not None:
-            product(x, weight, keep)
-            height, width = _height(keep), max(1, len(weight))
-        starts = range(0, len(weight), width)
-        parts = x.new_empty((len(starts), 4, len(x)), dtype=dtype_of(spec))
-        for first in range(0, len(x), height):
-            rows = slice(first, first + height)
-            each = None if per_token is None else per_token[rows]
-            for part, start in zip(parts, starts, strict=True):
-                span = slice(start, start + width)
-                sums = product(x[rows], weight[span]) if keep is None else keep[rows]
-                logits = _logits(spec, sums, None if bias is None else bias[span], each)
-                part[:, rows] = of_logits(logits, named["labels"][rows] - start)
-        stats = softmax_stats.merge(parts)
-        if not spec.entropy:
-            stats[3].zero_()
-        return stats
 
     def fragment(self, problem: Problem) -> Fragment:
         loads, body, *_ = base.logits_fragment(problem)
