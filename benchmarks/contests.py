@@ -1,6 +1,5 @@
 """What is timed against what. A contest is one piece of work, done in every rival way."""
 
-import contextlib
 import functools
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -12,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import fxprecision
+from benchmarks import rivals as others
 from benchmarks.shapes import Head, Model, Router, logits_of, random_weight
 from benchmarks.tiny_moe import TinyMoE
 from fxprecision.backend import backend  # not by name: the package need not be installed
@@ -83,12 +83,16 @@ def routers(model: Model, tokens: Sequence[int], device: str) -> Iterator[Contes
             x = _hidden(model, m, device)
             error = functools.partial(_routing_error, router, x[:_CHECKED])
             sizes = (router.weight.nbytes + x.nbytes, 2 * m * router.weight.numel())
-            yield Contest("router", model, m, label, _on(rivals, x), error, *sizes)
+            runs = _on(rivals, x)
+            if device == "cuda" and label == "bf16":
+                runs[others.FUSED_TOP_K] = others.cublas_then_top_k(router, x)
+            yield Contest("router", model, m, label, runs, error, *sizes)
 
 
 def router_gemms(model: Model, tokens: Sequence[int], device: str) -> Iterator[Contest]:
     for label, dtype in WEIGHTS.items() if model.experts else ():
         weight = random_weight(model.experts, model.hidden, dtype, device)
+        gates = others.vllms_gate(weight) if device == "cuda" else {}
         for m in tokens:
             x, partial = _hidden(model, m, device), functools.partial
             runs: dict[str, Run] = {
@@ -96,6 +100,7 @@ def router_gemms(model: Model, tokens: Sequence[int], device: str) -> Iterator[C
                 INVARIANT: partial(fxprecision.linear, x, weight, batch_invariant=True),
                 "fp32 F.linear": partial(F.linear, x.float(), weight.float()),
                 "bf16, eager": partial(F.linear, x, weight.bfloat16()),
+                **_on(gates, x),
             }
             if device == "cuda" and label == "bf16":
                 runs["mm(out_dtype=)"] = partial(logits_of, x, weight, None, "out_dtype")
@@ -134,13 +139,7 @@ def _loss_rivals(device: str) -> dict[str, Callable[..., Tensor]]:
     }
     if fused := getattr(F, "linear_cross_entropy", None):
         rivals["F.linear_cross_entropy"] = functools.partial(fused, reduction="sum")
-    with contextlib.suppress(ImportError):
-        from liger_kernel.transformers import LigerFusedLinearCrossEntropyLoss
-
-        if device == "cuda":
-            liger = LigerFusedLinearCrossEntropyLoss(reduction="sum")
-            rivals["Liger"] = lambda x, w, y: liger(w, x, y)
-    return rivals
+    return rivals | (others.fused_losses() if device == "cuda" else {})
 
 
 def head_loss(x: Tensor, weight: Tensor, labels: Tensor) -> Tensor:

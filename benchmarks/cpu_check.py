@@ -9,6 +9,7 @@ from benchmarks import contests, runner
 from benchmarks.contests import HALF_IGNORED, INVARIANT, LOSS, OURS, PER_TOKEN
 from benchmarks.runner import Job, Target, gain_over, rows_of, speed
 from benchmarks.shapes import MOE_MODELS, TOKENS, Model
+from fxprecision.kernels.cpu import build
 
 _UPCAST, _MIB = "upcast, Inductor", 1 << 20
 _HEAD = Model("49152x1024", hidden=1024, vocabulary=49152)
@@ -33,10 +34,10 @@ TARGETS = [
         for m, gain in ((1, 10), (4, 3.5), (16, 3), (128, 1.5))
     ),
     Target(
-        "head, 1-16 tokens: 70% of the limit",
-        rows_of("head", high=16),
+        "head, 1-128 tokens: 85% of the limit",
+        rows_of("head", high=128),
         lambda r: r["floor_us"] / speed(r, OURS),
-        0.7,
+        0.85,
     ),
     *(
         Target(
@@ -83,7 +84,12 @@ def main() -> int:
     parser.add_argument(
         "--output", type=Path, default=Path("cpu_check"), help="writes OUTPUT.json and .md"
     )
+    parser.add_argument(
+        "--plain", action="store_true", help="build our kernel without x86's bf16 instructions"
+    )
     arguments = parser.parse_args()
+    if arguments.plain:
+        build.TARGET += " -mno-amx-bf16 -mno-avx512bf16"
     jobs = [job for name in arguments.only or JOBS for job in JOBS[name]]
     return runner.run(jobs, TARGETS, "cpu", arguments.output, math.inf, [])
 

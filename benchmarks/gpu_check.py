@@ -21,6 +21,7 @@ import torch
 
 from benchmarks import contests, gpu_tests, runner
 from benchmarks.contests import INVARIANT, LOSS, NARROW, OURS, PER_TOKEN
+from benchmarks.rivals import FUSED_TOP_K
 from benchmarks.runner import Job, Row, Target, gain_over, rows_of, speed
 from benchmarks.shapes import MODELS, MOE_MODELS, TOKENS, Model
 from fxprecision.audit import bench
@@ -36,9 +37,9 @@ def _ratio(figure: str, rival: str, ours: str = OURS) -> Callable[[Row], float]:
 
 
 def _error(row: Row) -> float:
-    """The error as a share of its bound, which is wider where the vendor GEMM may run."""
-    vendor = "vendor" in row["rivals"][OURS]["kernel"]
-    return row["rivals"][OURS]["error"] / (2e-5 if vendor else 2e-6)
+    """The error as a share of its bound, which is wider for a head on cuBLAS."""
+    lenient = "cuBLAS" in row["rivals"][OURS]["kernel"] and row["work"] == "head"
+    return row["rivals"][OURS]["error"] / (2e-5 if lenient else 2e-6)
 
 
 _BF16, _BIG_FP32 = "bf16, Inductor", rows_of("router GEMM", 4096, weight="fp32")
@@ -57,6 +58,12 @@ TARGETS = [
         rows_of("router", high=16),
         gain_over("bf16, Inductor"),
         1.5,
+    ),
+    Target(
+        f"whole router, bf16 weight: never behind {FUSED_TOP_K}",
+        rows_of("router", weight="bf16"),
+        gain_over(FUSED_TOP_K),
+        1,
     ),
     Target(
         "router GEMM, fp32 weight, 4096+ tokens: 3.5x fp32 F.linear",

@@ -44,9 +44,12 @@ def rows_of(
 
 
 def speed(row: Row, rival: str) -> float:
-    """A rival's time: under a CUDA graph with warm L2 where there is one, else by the clock."""
+    """A rival's time: under a CUDA graph where there is one, else by the clock.
+
+    L2 is cold, as it is in a model, where a whole layer runs between two calls of a site.
+    """
     figures = row["rivals"][rival]
-    return figures.get("warm_us", figures["wall_us"])
+    return figures.get("cold_us", figures["wall_us"])
 
 
 def gain_over(rival: str) -> Callable[[Row], float]:

@@ -283,6 +283,18 @@ def compile_with_inductor(graph: GraphModule, inputs: Any, patches: dict[str, An
     return compile_fx(graph, inputs, config_patches=patches)
 
 
+def call_directly_from_inductor(op: Any, function: Callable[..., Any]) -> None:
+    """Make Inductor's Python code call `function` in place of the overload `op`."""
+    from torch._inductor.codegen import custom_extern_kernel_codegen as custom
+
+    def write(node: Any, write_line: Callable[[str], None]) -> None:
+        arguments = ", ".join([*node.codegen_args(), *node.codegen_kwargs()])
+        write_line(f"{node.get_name()} = torch.ops.{op}.direct({arguments})")
+
+    op.direct = function
+    custom.CUSTOM_EXTERN_KERNEL_CODEGEN[f"torch.ops.{op}"] = custom.CustomCodegen(python=write)
+
+
 def inductor_options() -> dict[str, Any]:
     """Return every Inductor option with its present value."""
     import torch._inductor.config as config

@@ -123,11 +123,13 @@ def check_storage(*tensors: Tensor | None) -> None:
     for tensor in tensors:
         if tensor is None:
             continue
-        count = tensor.numel()
-        if count and not tensor.is_contiguous():
-            count = 1 + sum((n - 1) * s for n, s in zip(tensor.shape, tensor.stride(), strict=True))
-        held = tensor.untyped_storage().nbytes()
-        if count and held < (tensor.storage_offset() + count) * tensor.itemsize:
+        needed, held = tensor.nbytes, tensor.untyped_storage().nbytes()
+        if needed and not tensor.is_contiguous():
+            last = sum((n - 1) * s for n, s in zip(tensor.shape, tensor.stride(), strict=True))
+            needed = (last + 1) * tensor.itemsize
+        if offset := tensor.storage_offset():
+            needed += offset * tensor.itemsize * bool(needed)
+        if held < needed:
             raise RuntimeError(
                 f"the storage of an operand of shape {tuple(tensor.shape)} has been freed or "
                 f"shrunk to {held} bytes; gather or load it before the call"
@@ -136,29 +138,46 @@ def check_storage(*tensors: Tensor | None) -> None:
 
 def run(tail: str, text: str, x: Tensor, weight: Tensor, **operands: Tensor | None) -> Any:
     """Run the spec `text` on a matrix `x`. Kernels take raw pointers, so all is checked here."""
-    spec = decode(text)
     named: dict[str, Tensor] = {}
-    key: tuple[Any, ...] = (tail, text, x.dtype, weight.dtype, weight.shape[:1])
+    shape, size = x.shape, weight.shape
+    key: tuple[Any, ...] = (tail, text, x.dtype, weight.dtype)
     for name, tensor in operands.items():
         if tensor is not None:
             named[name] = tensor
             key += (name, tensor.dtype)
-    check(tail, spec, x, weight, named)
+    # A CPU kernel's key vouches for all but x's shape, the devices and the named operands' shapes.
+    kernel = _kernels.get((*key, size)) if x.is_cpu and weight.is_cpu and not _mode.get() else None
+    if kernel is None or len(shape) != 2 or shape[1] != size[1] or not shape[0]:
+        kernel = _kernel_for(key, x, weight, named)
+        if kernel is None:
+            return TorchKernel(tail, decode(text))(x, weight, named)
+    elif named:
+        tail_named(tail).check_operands(decode(text), x, weight, named)
     check_storage(x, weight, *named.values())
-    if not x.is_cpu or spec.kernel == "triton":
-        key += (x.device, cublas.sums_in_fp32(weight), geometry(spec, x, weight))
-    mode, empty = _mode.get(), not x.numel() or not weight.numel()
-    if mode or empty or (kernel := _kernels.get(key)) is None:
-        tail_named(tail).check_spec(spec, weight.shape[0], named)
-        if mode == "reference" or empty:
-            return TorchKernel(tail, spec)(x, weight, named)
-        kernel, settled = _choose(tail, spec, x, weight, named)
-        if settled:
-            _remember(key, kernel)
     for served in _observers:
         fallback = getattr(kernel, "fallback", None)
         served.append(Served(tail, kernel.name, fallback, threading.get_ident()))
     return kernel(x, weight, named)
+
+
+def _kernel_for(key: tuple[Any, ...], x: Tensor, weight: Tensor, named: Named) -> Any:
+    """Check a call, and return its kernel, or None if the tail's reference is to run."""
+    tail, spec = key[0], decode(key[1])
+    check(tail, spec, x, weight, named)
+    if not x.is_cpu or spec.kernel == "triton":
+        key += (x.device, cublas.sums_in_fp32(weight), geometry(spec, x, weight))
+    else:
+        key += (weight.shape,)
+    mode, empty = _mode.get(), not x.numel() or not weight.numel()
+    if mode or empty or (kernel := _kernels.get(key)) is None:
+        check_storage(x, weight, *named.values())
+        tail_named(tail).check_spec(spec, weight.shape[0], named)
+        if mode == "reference" or empty:
+            return None
+        kernel, settled = _choose(tail, spec, x, weight, named)
+        if settled:
+            _remember(key, kernel)
+    return kernel
 
 
 def warm_up(max_tokens: int = LAST_BUCKET) -> list[Warmed]:

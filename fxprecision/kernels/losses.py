@@ -117,8 +117,11 @@ class _Gradients:
         self.x = tokens.x.new_zeros(tokens.x.shape if wanted[0] else 0, dtype=self.dtype)
         self.bias = tokens.x.new_zeros(len(tokens.head.weight) * wanted[2], dtype=self.dtype)
 
-    def add(self, planes: Any, rows: slice, span: slice, g_weight: Tensor) -> None:
-        """Take in one tile's gradient. `g_weight` holds the weight's rows in `span`."""
+    def add(self, planes: Any, rows: slice, span: slice, g_weight: Tensor | None) -> Any:
+        """Take in one tile's gradient, and return `g_weight`, the weight's rows in `span`.
+
+        On a CPU that may be None at first, which saves a pass over memory to write zeros.
+        """
         tokens, live = self._tokens, self._tokens.live(rows)
         high, low = planes[0], planes[1] if len(planes) > 1 else None
         if self._wanted[0]:
@@ -126,12 +129,24 @@ class _Gradients:
             dispatch.run(
                 "accumulate", text, high, block, x_low=low, into=self.x[rows], live_rows=live
             )
-        if self._wanted[1]:
-            text, low = self._for_weight, None if low is None else low.T
-            x = tokens.x[rows].T
+        text, x = self._for_weight, tokens.x[rows].T
+        if self._wanted[1] and g_weight is None:
+            g_weight = dispatch.run("store", text, high.T, x)
+        elif self._wanted[1]:
+            low = None if low is None else low.T
             dispatch.run("accumulate", text, high.T, x, x_low=low, into=g_weight, live_depth=live)
         for plane in planes if self._wanted[2] else ():
             self.bias[span] += plane.sum(0, dtype=self.dtype)
+        return g_weight
+
+    def start(self, columns: int) -> Tensor | None:
+        """Return what `add` first takes as the gradient of so many rows of the weight."""
+        tokens = self._tokens
+        if not self._wanted[1]:
+            return tokens.x.new_zeros(0, dtype=self.dtype)
+        if tokens.on_gpu or not len(tokens.x):
+            return tokens.x.new_zeros((columns, tokens.x.shape[1]), dtype=self.dtype)
+        return None
 
 
 def _slices(size: int, step: int) -> list[slice]:
@@ -160,9 +175,10 @@ def gradients(
     sums = _Gradients(tokens, wanted)
     g_weight = weight.new_empty(weight.shape if wanted[1] else 0)
     for span in _slices(len(weight), width):
-        block = g_weight.new_zeros(g_weight[span].shape, dtype=sums.dtype)
+        block: Any = sums.start(len(weight[span]))
         for rows in _slices(count, height):
-            sums.add(tokens.run("stats_grad", rows, span, factors=factors[rows]), rows, span, block)
+            planes = tokens.run("stats_grad", rows, span, factors=factors[rows])
+            block = sums.add(planes, rows, span, block)
         g_weight[span] = block
     g_x = tokens.unpacked(sums.x) if wanted[0] else sums.x
     return (
@@ -194,7 +210,7 @@ def total_with_gradients(spec: Spec, head: Head, wanted: list[bool]) -> tuple[Te
     if tokens.on_gpu:
         width, stride = _GPU_SPAN, round_up(stride, ALIGNMENT)
     sums = _Gradients(tokens, wanted)
-    g_weight = weight.new_zeros(weight.shape if wanted[1] else 0, dtype=sums.dtype)
+    g_weight: Any = sums.start(len(weight))
     room = weight.new_empty((min(height, count), stride), dtype=sums.dtype)
     picked = weight.new_empty(count, dtype=tiles.dtype_of(spec))
     for rows in _slices(count, height):
@@ -204,6 +220,9 @@ def total_with_gradients(spec: Spec, head: Head, wanted: list[bool]) -> tuple[Te
         factors = tokens.masked(softmax_stats.log_prob_factors(stats), rows)
         for span in _slices(len(weight), width):
             planes = tokens.run("stats_grad", rows, span, factors=factors, sums=kept[:, span])
-            sums.add(planes, rows, span, g_weight[span])
+            if g_weight is None:  # a CPU has one span
+                g_weight = sums.add(planes, rows, span, None)
+            else:
+                sums.add(planes, rows, span, g_weight[span])
     g_x = tokens.unpacked(sums.x) if wanted[0] else sums.x
     return tokens.masked(picked, everything).sum(), g_x, g_weight, sums.bias

@@ -128,5 +128,7 @@ def ceilings(device: str) -> dict[str, float]:
 
 
 def machine(device: str) -> str:
-    card = torch.cuda.get_device_name() if device == "cuda" else None
-    return f"{card or f'CPU, {torch.get_num_threads()} threads'}, torch {torch.__version__}"
+    if device == "cuda":
+        return f"{torch.cuda.get_device_name()}, torch {torch.__version__}"
+    name = torch.cpu.get_capabilities().get("cpu_name") or "CPU"
+    return f"{name}, {torch.get_num_threads()} threads, torch {torch.__version__}"

@@ -41,10 +41,13 @@ def _compute(
     spec: str,
     given: Tensor | None = None,
 ) -> tuple[Tensor, ...]:
-    if x.dim() != 2 or given is not None:
-        dispatch.check_storage(x, given)
     if witness.watchers:
         witness.note(weight, spec)
+    if x.dim() == 2 and given is None:
+        if bias is None and selection_bias is None:
+            return dispatch.run("route", spec, x, weight)
+        return dispatch.run("route", spec, x, weight, bias=bias, selection_bias=selection_bias)
+    dispatch.check_storage(x, given)
     if given is not None:
         given = gemm.as_rows(given)
         # A replay has checked its ids, and only the CPU kernel uses one as an address.
@@ -103,3 +106,12 @@ def _backward(ctx: Any, g_weights: Tensor, _: Tensor, g_logits: Tensor) -> tuple
 
 
 route = define("route", _compute, _fake, _save, _backward)
+
+
+def _directly(*arguments: Any, given: Tensor | None = None) -> tuple[Tensor, ...]:
+    """Skip the dispatcher, which at a few tokens costs a quarter of the whole router."""
+    run = torch.ops.fxprecision.route.inference if torch_private.is_intercepted() else _compute
+    return run(*arguments) if given is None else run(*arguments, given)
+
+
+torch_private.call_directly_from_inductor(torch.ops.fxprecision.route.inference, _directly)

@@ -1,12 +1,14 @@
 """The benchmark code runs and reports. No time is asserted."""
 
+import dataclasses
 import json
 
 import pytest
+import torch
 
-from benchmarks import gpu_check, gpu_tests, runner
+from benchmarks import gpu_check, gpu_tests, rivals, runner
 from benchmarks.shapes import MOE_MODELS, Router
-from tests.support.helpers import BF16, BOUND, python, randn, rewritten
+from tests.support.helpers import BF16, BOUND, error, python, randn, rewritten
 
 
 def test_the_gpu_check_on_small_cpu_sizes(tmp_path):
@@ -30,7 +32,7 @@ def test_the_gpu_check_on_small_cpu_sizes(tmp_path):
         """With every rival at 1, and our figures at `ours`, on rows of every size."""
         rows = [{**row, "tokens": tokens} for row in results["rows"] for tokens in (4, 4096)]
         for row in rows:
-            names = [*row["rivals"], "mm(out_dtype=)"]
+            names = [*row["rivals"], "mm(out_dtype=)", rivals.FUSED_TOP_K]
             levels = {name: ours if name.startswith("fxprecision") else 1 for name in names}
             if "fxprecision, batch-invariant" in levels:
                 levels["fxprecision, batch-invariant"] = ours * max(1, ours)
@@ -61,6 +63,15 @@ def test_the_kernel_report_describes_the_routing_that_the_passes_find(model, op_
     ahead = tuple(step for step in found.steps if step.op != "bias")
     assert (ahead + found.routing.choice, found.routing.final) == (stated.choice, stated.final)
     assert (found.routing.groups, found.routing.top_k) == (stated.groups, stated.top_k)
+
+
+@pytest.mark.usefixtures("with_cublas")
+def test_the_rival_of_cublas_and_one_top_k_kernel_routes_as_the_model_does(triton_device):
+    model = dataclasses.replace(MOE_MODELS[0], hidden=64, experts=32)
+    router, x = Router(model, BF16, triton_device), randn(3, 64, device=triton_device)
+    got, want = rivals.cublas_then_top_k(router, x)(), router(x, "float64")
+    assert torch.equal(got[1].sort().values, want[1].sort().values)
+    assert error(got[0].sort().values, want[0].sort().values) < BOUND
 
 
 @pytest.mark.gpu

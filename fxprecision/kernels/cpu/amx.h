@@ -184,8 +184,8 @@ struct AmxCut {
   explicit AmxCut(const Problem& p) : step(AMX_K / terms_of(p) / TILE_K * TILE_K) {
     const int64_t bytes = 2 * terms_of(p, p.plan.x_format), whole = round_up(p.k, TILE_K);
     const int64_t fitting = AMX_X_BYTES / (bytes * whole) / 32 * 32;
-    span = fitting >= std::min<int64_t>(p.m, TUNE(5,128)) ? whole : step;
-    tallest = span == whole ? std::min<int64_t>(fitting, TUNE(6,512)) : 256;
+    span = fitting >= std::min<int64_t>(p.m, 128) ? whole : step;
+    tallest = span == whole ? std::min<int64_t>(fitting, 512) : 256;
   }
   int64_t widest(const Problem& p, int64_t rows) const {
     return span >= p.k && (p.k <= step || rows > 64) ? AMX_BLOCK : std::clamp<int64_t>(AMX_SUM_BYTES / 4 / rows / 32 * 32, AMX_BLOCK, 1024);
@@ -212,8 +212,8 @@ static void amx_task(const Problem& p, const AmxCut& cut, int64_t m0, int rows, 
   float *sums = scratch + cut.x_floats(p, rows), *room = sums + rows * stride;
   const Tiles x = packed_tiles(scratch, cut.span, x_terms);
   const int64_t block = p.w_turned ? AMX_BLOCK : 32;
-  auto w_at = [&](int64_t n, int64_t k0, int64_t depth) {
-    return Block(p.w, W_SIZE, p.w_stride, p.w_turned, n, std::min(block, std::min(n1 + block, p.n) - n), k0, std::min(depth, p.k - k0));
+  auto w_at = [&](int64_t n, int64_t k0) {
+    return Block(p.w, W_SIZE, p.w_stride, p.w_turned, n, std::min(block, p.n - n), k0, std::min(cut.step, p.k - k0));
   };
   TileRegisters unit;
   for (int64_t start = 0; start < p.k; start += cut.span) {
@@ -225,16 +225,18 @@ static void amx_task(const Problem& p, const AmxCut& cut, int64_t m0, int rows, 
         const int64_t columns = std::min(block, n1 - n), depth = std::min(cut.step, stop - k0);
         const Block here(p.w, W_SIZE, p.w_stride, p.w_turned, n, columns, k0, depth);
         Tiles w = packed_tiles(room, depth, w_terms);
-        if (W == BFLOAT16 && left && rows <= TUNE(7,64) && columns % 16 == 0 && depth % TILE_K == 0)
+        if (W == BFLOAT16 && left && columns % 16 == 0 && depth % TILE_K == 0)
           w = {here.data, p.w_stride, LINE, 16 * p.w_stride, 1};
         else
           packer(W, w_terms)(here, p.w_turned, left, w);
         const int64_t shares = (columns + 31) / 32 * squares * ((depth + TILE_K - 1) / TILE_K);
         Fetcher ahead;
-        if (k0 + depth < stop) ahead = w_at(n, k0 + depth, cut.step).fetcher(W_SIZE, shares);
-        else if (n + block < (stop < p.k ? n1 : p.n)) ahead = w_at(n + block, start, cut.step).fetcher(W_SIZE, shares);
-        else if (stop < p.k) ahead = w_at(n0, stop, cut.step).fetcher(W_SIZE, shares);
-        if (!TUNE(8,1)) ahead = {};
+        if (k0 + depth < stop) ahead = w_at(n, k0 + depth).fetcher(W_SIZE, shares);
+        else if (n + block < (stop < p.k ? n1 : p.n)) ahead = w_at(n + block, start).fetcher(W_SIZE, shares);
+        else if (stop < p.k) ahead = w_at(n0, stop).fetcher(W_SIZE, shares);
+        if (p.plan.adds && n + block >= n1 && k0 + depth == p.k)
+          ahead = {p.out + (m0 * p.n + n0) * 4, rows, (n1 - n0) * 4, p.n * 4, shares};
+        if (rows <= 16) ahead = {};  // so little arithmetic does better with the hardware's prefetcher alone
         for (int64_t c = 0; c < columns; c += 32)
           for (int r = 0; r < rows; r += 32)
             amx_square(unit, left, x.from(r, k0 - start), w.from(c, 0), rows - r, columns - c, depth, ahead, k0 > 0,
@@ -249,5 +251,5 @@ static void amx_task(const Problem& p, const AmxCut& cut, int64_t m0, int rows, 
 INLINE bool suits_amx(const Problem& p) {
   if (W != BFLOAT16 && p.plan.x_format != BFLOAT16) return false;
   if (p.plan.invariant) return terms_of(p) == 1 && amx_is_allowed();
-  return p.m >= (terms_of(p) == 1 ? TUNE(9,1) : 24) && amx_is_allowed();
+  return p.m >= (terms_of(p) == 1 ? 8 : 24) && p.n >= 16 && amx_is_allowed();
 }

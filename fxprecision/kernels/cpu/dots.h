@@ -135,7 +135,7 @@ static void dot_task(const Problem& p, int64_t m0, int rows, int64_t n0, int64_t
   // One pass reads each row of the weight from end to end. With more, a few tokens stay in L1 while
   // they meet `block` tiles, and the passes over those tiles share the prefetching of the next.
   const int64_t run = passes > 1 ? DOT_K : p.k;
-  const int64_t block = passes > 1 ? std::min<int64_t>(TUNE(0,2) * passes, TUNE(1,16)) : p.k <= DOT_K ? apart : 1;
+  const int64_t block = passes > 1 ? std::min<int64_t>(2 * passes, MANY_REGISTERS ? 8 : 16) : p.k <= DOT_K ? apart : 1;
   // A single pass on cores that multiply bf16 does better with the hardware's prefetcher alone.
   const bool fetches = passes > 1 || PER_LANE == 1;
   const int64_t pace = fetches ? (STRETCH * W_SIZE + passes - 1) / passes : 0;
@@ -143,7 +143,7 @@ static void dot_task(const Problem& p, int64_t m0, int rows, int64_t n0, int64_t
     for (int64_t first = 0; first < apart; first += block)
       for (int64_t k0 = start; k0 < std::min(start + run, p.k); k0 += DOT_K) {
         const int64_t depth = std::min<int64_t>(DOT_K, p.k - k0), stop = std::min(first + block, apart);
-        int64_t next = passes > 1 ? block * p.w_stride : TUNE(2,8) * LINE;
+        int64_t next = passes > 1 ? block * p.w_stride : 8 * LINE;
         if (passes > 1 && stop == apart) next = k0 + depth < p.k ? depth * W_SIZE - first * p.w_stride : 0;
         const int64_t share = depth * W_SIZE / passes;
         for (int pass = 0, r = 0; r < rows; ++pass, r += DOT_M) {

@@ -1,15 +1,14 @@
 // x @ weight.T with fp32 accumulation, built once for each WEIGHT_FORMAT. This file picks one of
-// three main loops, and shares the work among threads.
+// four main loops, and shares the work among threads.
 // The weight is widened in registers or in one cache-sized panel, never as a whole. With PER_LANE=2
 // both operands are bf16 and stay so: the processor multiplies two values in each 32-bit lane.
 #include <atomic>
 #include <cstdlib>
+#include <omp.h>
 #include <sys/mman.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
-static int tune(int i,int d){char n[8]={'T',char('0'+i),0};auto e=getenv(n);return e?atoi(e):d;}
-#define TUNE(i,d) ([]{static int v=tune(i,d);return v;}())
 #include "vector.h"
 #include "epilogue.h"
 #include "softmax.h"
@@ -39,17 +38,18 @@ struct Scratch {
 // Calls task(index, previous index on this thread, scratch); false if memory ran out.
 template <class Task> static bool share(int64_t tasks, int threads, int64_t floats, Task task) {
   std::atomic<int64_t> next{0}, done{0};
-  auto work = [&] {
+  // A thread starts on the same task in every call, so a small weight stays in its cache.
+  auto work = [&](int thread, int team) {
     static thread_local Scratch scratch;
     float* memory = scratch.at_least(floats);
-    for (int64_t i, previous = -1; memory && (i = next++) < tasks; previous = i, ++done)
+    for (int64_t i = thread, previous = -1; memory && i < tasks; previous = i, i = team + next++, ++done)
       task(i, previous, memory);
   };
   if (threads > 1 && tasks > 1) {
 #pragma omp parallel num_threads(threads)
-    work();
+    work(omp_get_thread_num(), omp_get_num_threads());
   } else {
-    work();
+    work(0, 1);
   }
   return done == tasks;
 }
@@ -81,7 +81,7 @@ struct Grid {
 };
 
 static bool multiply(const Problem& p, int threads) {
-  if (p.m * p.n * p.k < (1 << 17)) threads = 1;
+  if ((p.m + 3) * p.n * p.k < (1 << 19)) threads = 1;  // reading a weight costs about three tokens
 #if defined(HAS_AMX)
   if (suits_amx(p)) {
     const AmxCut cut(p);
@@ -95,14 +95,14 @@ static bool multiply(const Problem& p, int threads) {
                  [&](int64_t i, int64_t previous, float* scratch) {
                    lane_task(p, i * LANE_BLOCK, std::min((i + 1) * LANE_BLOCK, p.n), scratch, previous >= 0);
                  });
-  const bool few = p.m < TUNE(3, 33) || p.n < PANEL_N;
+  const bool few = p.m < (PER_LANE == 2 ? 24 : W == FLOAT32 ? 33 : 97) || p.n < PANEL_N;
   if (!p.x_turned && !p.w_turned && (p.plan.invariant || few)) {
     Grid grid(p, threads, std::clamp<int64_t>((1 << 17) / (p.k + 1) / DOT_M, 2, 32) * DOT_M, DOT_M, p.n <= PANEL_N);
     grid.cut_columns(threads, DOT_BLOCK, DOT_N);
     return grid.run(threads, dot_scratch(grid.height, p.k), [&](auto... block) { dot_task(p, block...); });
   }
   Grid grid(p, threads, PANEL_ROWS, PANEL_M, p.n <= PANEL_N);
-  grid.cut_columns(threads, PANEL_COLUMNS * TUNE(4, 6), PANEL_N);
+  grid.cut_columns(threads, PANEL_COLUMNS * 6, PANEL_N);
   return grid.run(threads, PANEL_SCRATCH, [&](int64_t m0, int rows, int64_t n0, int64_t n1, float* scratch, bool) {
     panel_task(p, m0, rows, n0, n1, scratch);
   });
@@ -136,7 +136,8 @@ extern "C" int fxprecision_run(const void* words) {
   const Call c = load<Call>(words);
   const Plan& plan = *c.plan;
   Scratch own;
-  char* out = c.out ? c.out : (char*)own.at_least(c.m * c.n);
+  float few[2048];
+  char* out = c.out ? c.out : (char*)(c.m * c.n <= 2048 ? few : own.at_least(c.m * c.n));
   const Problem p{plan, c.x, c.w, c.bias, c.per_token, out, plan.top_k ? FLOAT32 : plan.out_format,
                   c.m, c.n, c.k, c.x_stride * size_of(plan.x_format), c.w_stride * W_SIZE,
                   c.x_turned != 0, c.w_turned != 0};

@@ -69,6 +69,7 @@ class Gemm:
     def __init__(self, spec: Spec, x: Tensor, weight: Tensor, named: Named) -> None:
         self._x_roundings = spec.x_roundings(x.dtype)
         self._w_roundings = spec.w_roundings(weight.dtype)
+        self._rounds = bool(self._x_roundings or self._w_roundings)
         x_dtype = [x.dtype, *self._x_roundings][-1]
         w_dtype = [weight.dtype, *self._w_roundings][-1]
         # Two bf16 values share a lane only where both operands are contiguous along K.
@@ -99,22 +100,43 @@ class Gemm:
         )
         self.plan, self._entry = ctypes.addressof(self._plan), self.library.fxprecision_run
 
-    def __call__(self, x: Tensor, weight: Tensor, named: Named) -> Any:
-        m, n, k = x.shape[0], weight.shape[0], self._top_k
-        if not k:
-            out = (
-                named["into"] if "into" in named else empty_on_cpu((m, n), (n, 1), self._out_dtype)
-            )
-            self.fill(out.data_ptr(), x, weight, named)
+    def __call__(self, x: Tensor, weight: Tensor, named: Named, out: Tensor | None = None) -> Any:
+        """Run on x [M, K] and weight [N, K]. A contiguous `out` [M, N] takes the result.
+
+        At one token this Python costs more than the arithmetic, so it is all in one function.
+        """
+        if self._rounds:
+            x = reference.rounded(x, self._x_roundings)
+            weight = reference.rounded(weight, self._w_roundings)
+        (m, k), n, top_k = x.shape, weight.shape[0], self._top_k
+        (x_stride, x_turned), (w_stride, w_turned) = x.stride(), weight.stride()
+        if x_turned != 1 or w_turned != 1:
+            x, x_stride, x_turned = self._readable(x)
+            weight, w_stride, w_turned = self._readable(weight)
+        else:
+            x_turned = w_turned = 0
+        bias = per_token = selection_bias = given = weights_at = ids_at = 0
+        if named:
+            out, held = named.get("into", out), contiguous(named)  # a copy must outlive the call
+            bias, per_token, selection_bias, given = addresses(held, _NAMED)
+        if top_k:
+            shape, strides = (m, top_k), (top_k, 1)
+            weights = empty_on_cpu(shape, strides, self._weights_dtype)
+            ids = empty_on_cpu(shape, strides, torch.int64)
+            weights_at, ids_at, width = weights.data_ptr(), ids.data_ptr(), n * self._keep_logits
+            out = empty_on_cpu((m, width), (width or 1, 1), torch.float32)
+        elif out is None:
+            out = empty_on_cpu((m, n), (n, 1), self._out_dtype)
+        call = _pack_call(
+            self.plan, x.data_ptr(), weight.data_ptr(), bias, per_token, out.data_ptr(),
+            m, n, k, x_stride, w_stride, x_turned, w_turned,
+            torch.get_num_threads(), selection_bias, given, weights_at, ids_at,
+        )  # fmt: skip
+        if not self._entry(call):
+            raise MemoryError("fxprecision's CPU kernel could not allocate its scratch space")
+        if not top_k:
             return out
-        n *= self._keep_logits
-        weights = empty_on_cpu((m, k), (k, 1), self._weights_dtype)
-        ids = empty_on_cpu((m, k), (k, 1), torch.int64)
-        logits = empty_on_cpu((m, n), (n or 1, 1), torch.float32)
-        self.fill(n and logits.data_ptr(), x, weight, named, weights.data_ptr(), ids.data_ptr())
-        if self._out_dtype is not torch.float32:
-            logits = logits.to(self._out_dtype)
-        return weights, ids, logits
+        return weights, ids, out if self._out_dtype is torch.float32 else out.to(self._out_dtype)
 
     def _readable(self, matrix: Tensor) -> tuple[Tensor, int, bool]:
         """Return the matrix or a copy, its longer stride, and whether it lies as [K, rows]."""
@@ -124,24 +146,3 @@ class Gemm:
         if stride == 1 and self._turns:
             return matrix, step, True
         return matrix.contiguous(), matrix.shape[1], False
-
-    def fill(
-        self, out: int, x: Tensor, weight: Tensor, named: Named, weights: int = 0, ids: int = 0
-    ) -> None:
-        if self._x_roundings or self._w_roundings:
-            x = reference.rounded(x, self._x_roundings)
-            weight = reference.rounded(weight, self._w_roundings)
-        x, x_stride, x_turned = self._readable(x)
-        weight, w_stride, w_turned = self._readable(weight)
-        bias = per_token = selection_bias = given = 0
-        if named:
-            held = contiguous(named)  # a copy must outlive the call
-            bias, per_token, selection_bias, given = addresses(held, _NAMED)
-        n, k = weight.shape
-        call = _pack_call(
-            self.plan, x.data_ptr(), weight.data_ptr(), bias, per_token, out,
-            x.shape[0], n, k, x_stride, w_stride, x_turned, w_turned,
-            torch.get_num_threads(), selection_bias, given, weights, ids,
-        )  # fmt: skip
-        if not self._entry(call):
-            raise MemoryError("fxprecision's CPU kernel could not allocate its scratch space")

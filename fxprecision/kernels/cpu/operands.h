@@ -1,4 +1,4 @@
-// What the three main loops share: a problem, reading its operands, and finishing its sums.
+// What the main loops share: a problem, reading its operands, and finishing its sums.
 
 constexpr int W = WEIGHT_FORMAT, W_SIZE = size_of(W);
 constexpr int LINE = 64;  // bytes in a cache line
@@ -47,13 +47,16 @@ class Fetcher {
   Fetcher() = default;
   Fetcher(const char* first, int64_t rows, int64_t bytes, int64_t stride, int64_t shares)
       : row_(first), rows_(rows), bytes_(bytes), stride_(stride),
-        lines_((rows * (bytes / LINE + 2) + shares - 1) / shares) {}
+        lines_((rows * ((bytes + LINE - 1) / LINE + (((intptr_t)first | stride) % LINE != 0)) + shares - 1) / shares) {}
 
   inline __attribute__((always_inline)) void fetch_share() {
-    for (int64_t left = lines_; left > 0 && rows_ > 0; --left) {
-      __builtin_prefetch(row_ + std::min(at_, bytes_ - 1), 0, 2);
-      at_ += LINE;
-      if (at_ >= bytes_ + LINE - 1) row_ += stride_, --rows_, at_ = 0;
+    for (int64_t left = lines_ * LINE; left > 0 && rows_ > 0;) {
+      const int64_t end = (intptr_t)row_ % LINE + bytes_, stop = std::min(end, at_ + left);
+      const char* first = row_ - (intptr_t)row_ % LINE;
+      int64_t at = at_;
+      for (; at < stop; at += LINE) __builtin_prefetch(first + at, 0, 2);
+      left -= at - at_, at_ = at;
+      if (at >= end) row_ += stride_, --rows_, at_ = 0;
     }
   }
 
@@ -69,8 +72,13 @@ static void finish(const Problem& p, float* sums, int64_t stride, int64_t m0, in
     char* to = p.out + ((m0 + r) * p.n + n0) * size_of(p.out_format);
     if (p.plan.steps.count)
       run_steps(p.plan.steps, sums, columns, {bias, p.plan.bias_format, p.per_token ? p.per_token[m0 + r] : 0});
-    if (p.plan.adds)
-      map(sums, columns, [=](Floats v, int64_t i) { return v + widen_some(FLOAT32, to + 4 * i, columns - i); });
-    store_row(p.out_format, to, sums, columns);
+    if (!p.plan.adds) {
+      store_row(p.out_format, to, sums, columns);
+      continue;
+    }
+    float* total = (float*)to;
+    int i = 0;
+    for (; i + VL <= columns; i += VL) store(total + i, load<Floats>(total + i) + load<Floats>(sums + i));
+    for (; i < columns; ++i) total[i] += sums[i];
   }
 }

@@ -37,12 +37,9 @@ class Softmax:
         return StatsGrad().of_sums(self._grad, self._spec, sums, named)
 
     def _product(self, x: Tensor, weight: Tensor, out: Tensor | None = None) -> Tensor:
-        if out is None:
-            return self._gemm(x, weight, {})
-        if not out.is_contiguous():
-            return out.copy_(self._gemm(x, weight, {}))
-        self._gemm.fill(out.data_ptr(), x, weight, {})
-        return out
+        if out is None or out.is_contiguous():
+            return self._gemm(x, weight, {}, out)
+        return out.copy_(self._gemm(x, weight, {}))
 
     def _stats(self, x: Tensor, weight: Tensor, named: Named) -> Tensor:
         states = x.new_zeros((len(x), 4), dtype=torch.float64)  # `Running` in softmax.h

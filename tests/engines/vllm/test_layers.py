@@ -14,6 +14,7 @@ from vllm.model_executor.layers.fused_moe.router.gate_linear import GateLinear
 from vllm.model_executor.layers.logits_processor import LogitsProcessor
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 
+from benchmarks import rivals
 from fxprecision.engines.vllm import worker
 from tests.support.helpers import BF16, BOUND, FP32, error, exact, randn
 
@@ -38,6 +39,11 @@ def built(governor, bias=False):
     for parameter in model.parameters():
         parameter.data.normal_()
     return model
+
+
+def test_the_benchmarks_rival_is_vllms_gate_on_our_weight():
+    x, weight = randn(3, 128), randn(16, 128, dtype=FP32)
+    assert error(rivals.vllms_gate(weight)["vLLM's gate"](x), exact(x, weight)) < BOUND
 
 
 def logits_of(x, head):
