@@ -51,10 +51,16 @@ def transforms_active() -> bool:
     return dual or torch._C._are_functorch_transforms_active()
 
 
+_dispatch_modes, _function_modes = (
+    torch._C._len_torch_dispatch_stack,
+    torch._C._len_torch_function_stack,
+)
+_is_tracing, _is_profiling = torch._C._is_tracing, torch._C._autograd._profiler_enabled
+
+
 def is_intercepted() -> bool:
     """Whether a mode, a tracer or the profiler expects to see the ops that are called."""
-    modes = torch._C._len_torch_dispatch_stack() or torch._C._len_torch_function_stack()
-    return bool(modes or torch._C._is_tracing() or torch._C._autograd._profiler_enabled())
+    return bool(_dispatch_modes() or _function_modes() or _is_tracing() or _is_profiling())
 
 
 def is_proxying() -> bool:

@@ -42,7 +42,7 @@ def triton_device():
 
 @pytest.fixture
 def with_cublas(monkeypatch, triton_device):
-    """Without a GPU, give the CPU the `out_dtype` forms of mm and addmm, which torch lacks there."""
+    """Without a GPU, give the CPU the `out_dtype` forms of mm and addmm, which it lacks."""
     from fxprecision.kernels.gpu import cublas
 
     def mm(a, b, out_dtype, out=None):

@@ -137,6 +137,15 @@ def test_inductor_entry_points():
     assert not private.is_restart(ValueError())
 
 
+def test_inductor_calls_a_function_in_place_of_an_op():
+    with torch.library._scoped_library("direct_test", "DEF") as library:
+        library.define("op.plain(Tensor x, int step=1) -> Tensor")
+        library.impl("op.plain", lambda x, step=1: x + step, "CompositeExplicitAutograd")
+        op = torch.ops.direct_test.op.plain
+        private.call_directly_from_inductor(op, lambda x, step=1: x - step)
+        assert torch.compile(lambda x: op(x, 2))(torch.zeros(1)) == -2
+
+
 def test_wrappers_and_plain_tensors():
     model, tensor = nn.Linear(1, 1), torch.ones(1, dtype=BF16)
     assert private.uncompiled(torch.compile(model)) is model

@@ -128,7 +128,7 @@ def check_storage(*tensors: Tensor | None) -> None:
             last = sum((n - 1) * s for n, s in zip(tensor.shape, tensor.stride(), strict=True))
             needed = (last + 1) * tensor.itemsize
         if offset := tensor.storage_offset():
-            needed += offset * tensor.itemsize * bool(needed)
+            needed += int(offset) * tensor.itemsize * bool(needed)
         if held < needed:
             raise RuntimeError(
                 f"the storage of an operand of shape {tuple(tensor.shape)} has been freed or "

@@ -44,8 +44,6 @@ def _compute(
     if witness.watchers:
         witness.note(weight, spec)
     if x.dim() == 2 and given is None:
-        if bias is None and selection_bias is None:
-            return dispatch.run("route", spec, x, weight)
         return dispatch.run("route", spec, x, weight, bias=bias, selection_bias=selection_bias)
     dispatch.check_storage(x, given)
     if given is not None:
@@ -108,10 +106,15 @@ def _backward(ctx: Any, g_weights: Tensor, _: Tensor, g_logits: Tensor) -> tuple
 route = define("route", _compute, _fake, _save, _backward)
 
 
-def _directly(*arguments: Any, given: Tensor | None = None) -> tuple[Tensor, ...]:
+def _directly(
+    x: Tensor, weight: Tensor, bias: Any, selection_bias: Any, spec: str, given: Any = None
+) -> tuple[Tensor, ...]:
     """Skip the dispatcher, which at a few tokens costs a quarter of the whole router."""
-    run = torch.ops.fxprecision.route.inference if torch_private.is_intercepted() else _compute
-    return run(*arguments) if given is None else run(*arguments, given)
+    if given is not None or witness.watchers or x.dim() != 2 or torch_private.is_intercepted():
+        return torch.ops.fxprecision.route.inference(x, weight, bias, selection_bias, spec, given)
+    if bias is None and selection_bias is None:
+        return dispatch.run("route", spec, x, weight)
+    return dispatch.run("route", spec, x, weight, bias=bias, selection_bias=selection_bias)
 
 
 torch_private.call_directly_from_inductor(torch.ops.fxprecision.route.inference, _directly)

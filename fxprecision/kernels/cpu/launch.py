@@ -16,8 +16,9 @@ from fxprecision.kernels.problem import Named
 from fxprecision.torch_private import empty_on_cpu
 
 _FORMATS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
+_IDS, _SUMS = torch.int64, torch.float32
 _NAMED = ("bias", "per_token", "selection_bias", "given")
-_pack_call = struct.Struct("18Q").pack
+_pack_call, _threads = struct.Struct("18Q").pack, torch.get_num_threads
 
 
 class _Step(ctypes.Structure):
@@ -122,21 +123,21 @@ class Gemm:
         if top_k:
             shape, strides = (m, top_k), (top_k, 1)
             weights = empty_on_cpu(shape, strides, self._weights_dtype)
-            ids = empty_on_cpu(shape, strides, torch.int64)
+            ids = empty_on_cpu(shape, strides, _IDS)
             weights_at, ids_at, width = weights.data_ptr(), ids.data_ptr(), n * self._keep_logits
-            out = empty_on_cpu((m, width), (width or 1, 1), torch.float32)
+            out = empty_on_cpu((m, width), (width or 1, 1), _SUMS)
         elif out is None:
             out = empty_on_cpu((m, n), (n, 1), self._out_dtype)
         call = _pack_call(
             self.plan, x.data_ptr(), weight.data_ptr(), bias, per_token, out.data_ptr(),
             m, n, k, x_stride, w_stride, x_turned, w_turned,
-            torch.get_num_threads(), selection_bias, given, weights_at, ids_at,
+            _threads(), selection_bias, given, weights_at, ids_at,
         )  # fmt: skip
         if not self._entry(call):
             raise MemoryError("fxprecision's CPU kernel could not allocate its scratch space")
         if not top_k:
             return out
-        return weights, ids, out if self._out_dtype is torch.float32 else out.to(self._out_dtype)
+        return weights, ids, out if self._out_dtype is _SUMS else out.to(self._out_dtype)
 
     def _readable(self, matrix: Tensor) -> tuple[Tensor, int, bool]:
         """Return the matrix or a copy, its longer stride, and whether it lies as [K, rows]."""
