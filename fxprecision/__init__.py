@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from fxprecision.policy.model import Policy
     from fxprecision.semantics.annotation import annotate
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "CoverageError",
