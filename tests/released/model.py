@@ -1,6 +1,7 @@
-"""The model inside the files of 0.1.0. The pickle names these classes, so they may not move.
+"""The models inside the stored files. The pickles name these classes, so they may not move.
 
-`python -m tests.released.model` wrote the files, with the package of commit 4822496 on the path.
+`python -m tests.released.model` wrote each release's folder, with that release on the path:
+commit 4822496 for 0.1.0, and 890fa73 for 0.2.0.
 """
 
 import json
@@ -53,6 +54,24 @@ class Model(nn.Module):
         return torch.tanh(logits / 30) * 30, ids, x
 
 
+class Grouped(nn.Module):
+    """Three selections, of which the last is the choice, and casts to both kinds of dtype."""
+
+    def __init__(self):
+        super().__init__()
+        self.gate, self.experts = nn.Linear(32, 8, bias=False), Experts()
+        self.bfloat16()
+
+    def forward(self, x):
+        logits = self.gate(x)
+        scores = logits.to(torch.float32).sigmoid()
+        groups = scores.view(-1, 4, 2).topk(2).values.sum(-1)
+        opened = torch.zeros_like(groups).scatter(1, groups.topk(2).indices, 1.0)
+        ids = scores.masked_fill(opened.repeat_interleave(2, 1) == 0, 0.0).topk(2).indices
+        start = torch.zeros(x.shape, dtype=logits.dtype)
+        return start + self.experts(x, scores.gather(1, ids).to(logits.dtype), ids), ids
+
+
 class Ops(nn.Module):
     """A bound model, and each public function."""
 
@@ -72,19 +91,39 @@ class Ops(nn.Module):
 
 def write():
     torch.manual_seed(0)
-    model, tokens = Model(), torch.arange(12)
+    model, tokens, folder = Model(), torch.arange(12), HERE / fxprecision.__version__
+    folder.mkdir(exist_ok=True)
     contract = {"op": "aten::addmv", "arguments": {"vec": "like:mat"}}
     rules = [{"role": "router", "targets": ["layer.gate"]}, {"role": "lm_head"}]
-    fxprecision.apply(model, (tokens,), policy={"rules": rules, "contracts": [contract]})
-    torch.save(model, HERE / "bound.pt")
+    handle = fxprecision.apply(model, (tokens,), policy={"rules": rules, "contracts": [contract]})
+    for site in handle.report.sites:
+        site.source = None  # it names the writer's folders
+    torch.save(model, folder / "bound.pt")
     program = torch.export.export(Ops(model), (tokens,))
     for node in program.graph.nodes:
         node.meta.pop("stack_trace", None)  # it names the writer's folders
-    torch.export.save(program, HERE / "exported.pt2")
-    torch.save([t.detach() for t in Ops(model)(tokens)], HERE / "values.pt")
+    torch.export.save(program, folder / "exported.pt2")
+    torch.save([t.detach() for t in Ops(model)(tokens)], folder / "values.pt")
     policies = {name: name for name in PRESETS.split()} | {"every-field": HERE / "every-field.yaml"}
     prints = {name: fxprecision.Policy.load(each).fingerprint for name, each in policies.items()}
-    (HERE / "fingerprints.json").write_text(json.dumps(prints, indent=1) + "\n")
+    (folder / "fingerprints.json").write_text(json.dumps(prints, indent=1) + "\n")
+    (folder / "names.json").write_text(json.dumps(fxprecision.__all__) + "\n")
+    if hasattr(fxprecision, "record_routing"):
+        write_routing(folder)
+
+
+@torch.no_grad()
+def write_routing(folder):
+    """A bound router, the ids that it recorded on one input, and its replay of them on another."""
+    model, (x, other) = Grouped(), torch.randn(2, 6, 32).bfloat16()
+    handle = fxprecision.apply(model, (x,))
+    for site in handle.report.sites:
+        site.source = None  # it names the writer's folders
+    with fxprecision.record_routing(model) as routing:
+        free = model(x)
+    with fxprecision.replay_routing(model, routing.ids):
+        replayed = model(other)
+    torch.save((model, x, free, routing.ids, other, replayed), folder / "routing.pt")
 
 
 if __name__ == "__main__":
