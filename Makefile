@@ -7,11 +7,12 @@ INSTALL = install -q --no-compile
 unexport PYTHONDONTWRITEBYTECODE
 OLDEST = .venv-oldest
 VLLM = .venv-vllm
-CORE = tests/ops tests/passes tests/semantics tests/frontends/test_coverage.py tests/released \
+CORE = tests/ops tests/passes tests/semantics tests/binding/test_apply.py tests/released \
 	tests/kernels/test_triton_build.py tests/kernels/test_dispatch.py tests/test_torch_private.py \
-	tests/integration/test_faults.py tests/integration/test_generated_programs.py
+	tests/binding/test_checkpointing.py tests/binding/test_model_code.py tests/binding/test_patches.py \
+	tests/coverage tests/integration/test_generated_programs.py
 # Costly cases that run on the newest torch alone.
-ONCE = other_processors or no_compiler or other_projects_spellings or sm_80 or sm_100 or gfx942
+ONCE = other_processors or no_compiler or sm_80 or sm_100 or gfx942
 
 .PHONY: demo test test-oldest test-trainers test-vllm bench-vllm test-all zoo lint
 
@@ -53,7 +54,8 @@ $(VENV)/installed: pyproject.toml
 	$(BIN)/pip $(INSTALL) -e .
 	touch $@
 
-$(VENV)/installed-dev: $(VENV)/installed
+$(VENV)/installed-dev: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip $(INSTALL) -e ".[dev]"
 	touch $@
 

@@ -1,6 +1,6 @@
 """A Triton driver for a GPU that is not there, so that Triton's own JIT can run without one.
 
-Kernels are specialised and compiled as for the real card. A launch is noted, and does nothing.
+Kernels are specialised and compiled as for the real GPU. A launch is noted, and does nothing.
 """
 
 import contextlib
@@ -11,7 +11,7 @@ from typing import Any
 from triton.backends.compiler import GPUTarget
 from triton.runtime import driver
 
-from fxprecision.kernels.gpu.cards import CARDS
+from fxprecision.kernels.gpu.hardware import GPUS
 
 _TARGETS = {
     "sm_80": GPUTarget("cuda", 80, 32),
@@ -39,7 +39,7 @@ class _Driver:
         return 0
 
     def get_device_properties(self, device: int) -> dict[str, int]:
-        return {"max_shared_mem": CARDS[list(_TARGETS)[device]].shared_bytes}
+        return {"max_shared_mem": GPUS[list(_TARGETS)[device]].shared_bytes}
 
     def load_binary(self, *_: Any) -> tuple[Any, ...]:
         """Module, function, registers, spills and most threads. With no module, none is freed."""

@@ -34,7 +34,7 @@ class Contest:
     error: Callable[[Any], float] | None = None  # of a run's result, against float64
     bytes: int = 0  # the least that must move
     flops: int = 0
-    replayable: bool = True  # under a CUDA graph
+    capturable: bool = True  # under a CUDA graph
     read: Run | None = None  # reads the weight once; a shared CPU's bandwidth drifts within a run
 
 
@@ -66,7 +66,7 @@ def _on(rivals: Mapping[str, Callable[..., Any]], *inputs: Any) -> dict[str, Run
 
 
 def _routing_error(router: Router, x: Tensor, result: tuple[Tensor, Tensor]) -> float:
-    """The error of the mixing weights, laid out by expert, so that a wrong expert counts."""
+    """The error of the top-k weights, laid out by expert, so that a wrong expert counts."""
 
     def dense(weights: Tensor, ids: Tensor) -> Tensor:
         zeros = x.new_zeros((len(x), router.model.experts), dtype=torch.float64)

@@ -192,7 +192,7 @@ def _warm_all(jobs: list[Job], until: float) -> None:
 def tune(
     models: Sequence[Model], tokens: Sequence[int], device: str, output: Path, until: float
 ) -> None:
-    """Tune the routers and heads of `models`, and write the card's table beside `output`."""
+    """Tune the routers and heads of `models`, and write the GPU's table beside `output`."""
     place, bf16, kernel = bench.device_named(device), torch.bfloat16, "auto"
     if device != "cuda":
         kernel = "triton"

@@ -21,7 +21,7 @@ from tqdm import tqdm
 from benchmarks.shapes import MODELS, TOKENS, Model
 from fxprecision.ir import dtypes
 from fxprecision.ir.spec import Spec
-from fxprecision.kernels.gpu import cards, launch, tiles
+from fxprecision.kernels.gpu import hardware, launch, tiles
 from fxprecision.kernels.problem import Problem
 from fxprecision.kernels.tails.table import tail_named
 
@@ -123,18 +123,18 @@ def after_cublas(case: Case) -> Case:
     return case._replace(name=case.name.replace("/M=", "/after-cublas/M="), named=named)
 
 
-def unchecked(case: Case, card: cards.Card) -> launch.TritonKernel:
+def unchecked(case: Case, gpu: hardware.Gpu) -> launch.TritonKernel:
     """The best generated kernel for `case`, without the check on first use, which needs a GPU."""
     problem = Problem.of(*case[1:])
-    tile = next(tile for tile in tiles.candidates(problem, card) if tile != tiles.VENDOR)
-    return launch.TritonKernel(problem, tile, card)
+    tile = next(tile for tile in tiles.candidates(problem, gpu) if tile != tiles.CUBLAS)
+    return launch.TritonKernel(problem, tile, gpu)
 
 
 def compiled(case: Case, target: str) -> Iterator[tuple[launch.Launch, tiles.Tile, Any]]:
     """Build each launch of `case`."""
     from benchmarks import absent_gpu
 
-    kernel = unchecked(case, cards.CARDS[target])
+    kernel = unchecked(case, hardware.GPUS[target])
     for each in kernel.prepare(case.x, case.weight, case.named)[0]:
         with absent_gpu.pretending(target):
             binary = each.build()
@@ -144,16 +144,16 @@ def compiled(case: Case, target: str) -> Iterator[tuple[launch.Launch, tiles.Til
 def rows(case: Case, target: str) -> list[dict[str, Any]]:
     from benchmarks import binaries
 
-    card, built = cards.CARDS[target], list(compiled(case, target))
+    gpu, built = hardware.GPUS[target], list(compiled(case, target))
     return [
         {
             "name": case.name + (f"/{each.kernel.__name__}" if i else ""),
             "tile": "one row" if i else str(tile),
             **binaries.resources(binary),
             "launches": len(built),
-            "shared_limit": card.shared_bytes,
+            "shared_limit": gpu.shared_bytes,
             "programs": math.prod(each.grid),
-            "multiprocessors": card.multiprocessors,
+            "multiprocessors": gpu.multiprocessors,
         }
         for i, (each, tile, binary) in enumerate(built)
     ]
@@ -161,7 +161,7 @@ def rows(case: Case, target: str) -> list[dict[str, Any]]:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--target", choices=list(cards.CARDS), default="sm_90")
+    parser.add_argument("--target", choices=list(hardware.GPUS), default="sm_90")
     parser.add_argument("--only", default="", metavar="REGEX", help="rows whose name matches")
     parser.add_argument("--json", action="store_true")
     arguments = parser.parse_args()

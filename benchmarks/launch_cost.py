@@ -16,7 +16,7 @@ from benchmarks.shapes import MOE_MODELS
 from fxprecision.ir.spec import Spec
 from fxprecision.kernels import dispatch, timing
 from fxprecision.kernels.gpu import launch
-from fxprecision.kernels.gpu.cards import CARDS
+from fxprecision.kernels.gpu.hardware import GPUS
 
 TARGET = "sm_90"
 
@@ -42,7 +42,7 @@ def main() -> None:
 
     def choose(tail: str, spec: Spec, *operands: Any) -> tuple[Any, bool]:
         case = kernel_report.Case("", tail, spec, *operands)
-        chosen.append((kernel_report.unchecked(case, CARDS[TARGET]), operands))
+        chosen.append((kernel_report.unchecked(case, GPUS[TARGET]), operands))
         return chosen[-1][0], True
 
     with absent_gpu.pretending(TARGET), mock.patch.object(dispatch, "_choose", choose):

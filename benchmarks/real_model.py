@@ -18,6 +18,7 @@ from fxprecision.binding import wrapper
 from fxprecision.ir import steps
 from fxprecision.ir.spec import decode
 from fxprecision.kernels import dispatch, timing
+from fxprecision.report.bound import bindings_in
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
@@ -95,7 +96,7 @@ def overhead(loaded: loading.Loaded, ids: Tensor) -> None:
         cache.crop(-1)
 
     with fxprecision.apply(model):
-        bindings = wrapper.bindings_in(model)
+        bindings = bindings_in(model)
     times: dict[str, list[float]] = {"plain": [], "bound": []}
     for _ in range(200):
         for name, chosen in (("plain", []), ("bound", bindings)):

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from benchmarks.shapes import Router
 from fxprecision.ir.spec import Spec
-from fxprecision.kernels.gpu import cards, cublas
+from fxprecision.kernels.gpu import cublas, hardware
 from fxprecision.kernels.problem import Problem
 
 FUSED_TOP_K = "cuBLAS and one top-k kernel"
@@ -25,7 +25,7 @@ def cublas_then_top_k(router: Router, x: Tensor) -> Callable[[], Any]:
     if model.selection_bias:
         named["selection_bias"] = router.selection_bias
     problem = Problem.of("route", Spec(routing=model.routing()), x, router.weight, named)
-    kernel = cublas.CublasKernel(problem, cards.card_of(x.device))
+    kernel = cublas.CublasKernel(problem, hardware.gpu_of(x.device))
     return lambda: kernel(x, router.weight, named)[:2]
 
 

@@ -95,7 +95,7 @@ def measure(contest: Contest, device: str, ceilings: dict[str, float], seconds: 
     moving = walls.pop("", contest.bytes / ceilings["bytes_per_us"])
     for name, wall in walls.items():
         rivals[name]["wall_us"] = wall
-        if device == "cuda" and contest.replayable:
+        if device == "cuda" and contest.capturable:
             try:
                 rivals[name] |= timing.graph_times(contest.runs[name], wall)
             except Exception as error:

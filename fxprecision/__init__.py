@@ -12,26 +12,30 @@ import importlib.util
 import sys
 from typing import TYPE_CHECKING, Any
 
+from fxprecision import released
+
 if TYPE_CHECKING:
     from fxprecision.audit.comparison import compare
-    from fxprecision.engines.applying import apply
-    from fxprecision.errors import CoverageError, PolicyError
-    from fxprecision.frontends.explanation import explain
-    from fxprecision.frontends.inductor_pass import InductorPass
-    from fxprecision.frontends.routing_replay import record_routing, replay_routing
-    from fxprecision.frontends.verification import verify, watch
+    from fxprecision.binding.applying import apply
+    from fxprecision.compiler.inductor_pass import InductorPass
+    from fxprecision.coverage.verification import verify, watch
+    from fxprecision.errors import CoverageError, KernelWarning, PolicyError, PrecisionWarning
     from fxprecision.kernels.dispatch import warm_up
     from fxprecision.ops.functional import linear, log_probs, route
     from fxprecision.policy.model import Policy
+    from fxprecision.replay.routing import record_routing, replay_routing
     from fxprecision.semantics.annotation import annotate
+    from fxprecision.tracing.explanation import explain
 
 __version__ = "0.3.0"
 
 __all__ = [
     "CoverageError",
     "InductorPass",
+    "KernelWarning",
     "Policy",
     "PolicyError",
+    "PrecisionWarning",
     "annotate",
     "apply",
     "compare",
@@ -46,30 +50,32 @@ __all__ = [
     "watch",
 ]
 
-_HOMES = {
+_MODULES = {
     "CoverageError": "errors",
-    "InductorPass": "frontends.inductor_pass",
+    "InductorPass": "compiler.inductor_pass",
+    "KernelWarning": "errors",
     "Policy": "policy.model",
     "PolicyError": "errors",
+    "PrecisionWarning": "errors",
     "annotate": "semantics.annotation",
-    "apply": "engines.applying",
+    "apply": "binding.applying",
     "compare": "audit.comparison",
-    "explain": "frontends.explanation",
+    "explain": "tracing.explanation",
     "linear": "ops.functional",
     "log_probs": "ops.functional",
-    "record_routing": "frontends.routing_replay",
-    "replay_routing": "frontends.routing_replay",
+    "record_routing": "replay.routing",
+    "replay_routing": "replay.routing",
     "warm_up": "kernels.dispatch",
-    "watch": "frontends.verification",
+    "watch": "coverage.verification",
     "route": "ops.functional",
-    "verify": "frontends.verification",
+    "verify": "coverage.verification",
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in _MODULES:
         raise AttributeError(f"module 'fxprecision' has no attribute {name!r}")
-    value = getattr(importlib.import_module(f"fxprecision.{_HOMES[name]}"), name)
+    value = getattr(importlib.import_module(f"fxprecision.{_MODULES[name]}"), name)
     globals()[name] = value
     return value
 
@@ -101,6 +107,7 @@ class _AfterTorch:
         return spec
 
 
+released.install()
 if "torch" not in sys.modules:
     sys.meta_path.insert(0, _AfterTorch())  # type: ignore[arg-type]
 elif not getattr(sys.modules["torch"].__spec__, "_initializing", False):

@@ -7,8 +7,8 @@ from typing import Any
 from torch.fx import GraphModule
 
 from fxprecision import torch_private
+from fxprecision.compiler import dynamo
 from fxprecision.errors import suggest
-from fxprecision.frontends import dynamo
 from fxprecision.ir.spec import KERNELS
 from fxprecision.ops import witness
 from fxprecision.passes.context import Context
@@ -37,7 +37,7 @@ def _with_witness(compiled: Callable[..., Any], context: Context) -> Callable[..
     ]
 
     def run(*arguments: Any) -> Any:
-        for listener in witness.replay_listeners:
+        for listener in witness.graph_listeners:
             for position, spec in sites:
                 listener(torch_private.local_shard(arguments[position]), spec)
         return compiled(*arguments)

@@ -9,6 +9,7 @@ from typing import Annotated, Any
 
 import typer
 
+from fxprecision import __version__
 from fxprecision.errors import InputError, PolicyError, PrecisionWarning
 
 app = typer.Typer(
@@ -42,6 +43,21 @@ def _run(work: Callable[[Any], tuple[str, int]]) -> None:
         raise typer.Exit(2) from None
     print(output)
     raise typer.Exit(status)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"fxprecision {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version and exit.")
+    ] = False,
+) -> None:
+    """Takes the options that come before a command."""
 
 
 @app.command()
@@ -135,7 +151,7 @@ def tune(
 def bench(
     model: Model,
     tune: Annotated[
-        bool, typer.Option("--tune", help="Store the fastest tiles for this card.")
+        bool, typer.Option("--tune", help="Store the fastest tiles for this GPU.")
     ] = False,
     tokens: Annotated[
         list[int] | None, typer.Option(min=1, help="A token count to time. Repeat it.")

@@ -92,7 +92,7 @@ def size_hint(size: Any) -> Any:
 
 
 def faking(tensors: list[Tensor]) -> contextlib.AbstractContextManager[Any]:
-    """Return the mode in which calls on these stand-ins run."""
+    """Return the mode in which calls on these fake tensors run."""
     shards = [local_shard(tensor) for tensor in tensors]
     return next(
         (t.fake_mode for t in shards if isinstance(t, FakeTensor)), contextlib.nullcontext()
@@ -184,15 +184,6 @@ def user_line() -> tuple[str, int]:
     while frame.f_back is not None and not is_users(frame.f_code):
         frame = frame.f_back
     return frame.f_code.co_filename, frame.f_lineno
-
-
-@constant
-def traced_user_line() -> str:
-    """The same for the code that Dynamo is tracing, as `file:line`."""
-    translator = _translator().output.current_tx
-    while translator.parent is not None and not is_users(translator.f_code):
-        translator = translator.parent
-    return f"{os.path.basename(translator.f_code.co_filename)}:{translator.lineno}"
 
 
 def in_backward() -> bool:

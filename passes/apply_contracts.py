@@ -13,21 +13,21 @@ from fxprecision.semantics import contracts
 
 
 def apply_contracts(context: Context) -> None:
-    terms = contracts.terms_of(context.policy)
-    for node in [node for graph in context.graphs for node in graph.nodes] if terms else ():
+    op_contracts = contracts.by_op(context.policy)
+    for node in [node for graph in context.graphs for node in graph.nodes] if op_contracts else ():
         call = nodes.call_of(node)
-        if call.name not in terms:
+        if call.name not in op_contracts:
             continue
         try:
-            mismatches = contracts.mismatches(terms[call.name], call, nodes.tensor_of)
+            mismatches = contracts.mismatches(op_contracts[call.name], call, nodes.tensor_of)
         except PolicyError as error:
             line = nodes.source_line(node)
             raise PolicyError(f"{error} (called at {line})" if line else str(error)) from None
         for argument, value, held, wanted in mismatches:
             exact = dtypes.holds(wanted, nodes.operand(value, node).holder())
-            stand_in = nodes.retyped(nodes.tensor_of(value), wanted)
-            converted = nodes.insert(node, "to" if exact else cast, (value, wanted), stand_in)
-            call = contracts.replaced(terms[call.name], call, argument, converted)
+            fake = nodes.retyped(nodes.tensor_of(value), wanted)
+            converted = nodes.insert(node, "to" if exact else cast, (value, wanted), fake)
+            call = contracts.replaced(op_contracts[call.name], call, argument, converted)
             change = f"{argument!r} from {dtypes.name(held)} to {dtypes.name(wanted)}"
             loss = "" if exact else ", which loses bits"
             note = f"the contract of {call.name} casts {change}{loss}"

@@ -115,7 +115,7 @@ class _GraphRegion(Region):
         return node
 
     def _left(self, call: Call) -> Any:
-        """Past the last step on the mixing weights, they take their old dtype at once."""
+        """Past the last step on the top-k weights, they take their old dtype at once."""
         return lambda v: v if call.in_place and v is call.args[0] else self.restored(v)
 
     def _record(self, removed: Node) -> None:
@@ -158,16 +158,16 @@ class _GraphRegion(Region):
 
     def convert(self, value: Any, dtype: torch.dtype, firmly: bool) -> Node:
         if (value, dtype) not in self._converted:
-            stand_in = nodes.retyped(tensor_of(value), dtype)
-            target = cast if firmly and not sharded.is_sharded(stand_in) else "to"
-            self._converted[value, dtype] = nodes.insert(self._at, target, (value, dtype), stand_in)
+            fake = nodes.retyped(tensor_of(value), dtype)
+            target = cast if firmly and not sharded.is_sharded(fake) else "to"
+            self._converted[value, dtype] = nodes.insert(self._at, target, (value, dtype), fake)
         return self._converted[value, dtype]
 
     def distinct(self, value: Any, device: Any) -> Node:
-        stand_in = tensor_of(value)
+        fake = tensor_of(value)
         if device is not None:
-            return nodes.insert(self._at, "to", (value, device), stand_in.to(device))
-        return nodes.insert(self._at, "clone", (value,), stand_in)
+            return nodes.insert(self._at, "to", (value, device), fake.to(device))
+        return nodes.insert(self._at, "clone", (value,), fake)
 
     def unrounded_bias(self, value: Any) -> Node | None:
         if not isinstance(value, Node) or value is not self._found.bias:

@@ -10,7 +10,7 @@ from fxprecision.passes.graph.view import GraphView
 from fxprecision.policy.model import Policy, Rule
 from fxprecision.report.sites import Site, Suspect
 from fxprecision.report.tables import Report
-from fxprecision.semantics.products import Gemm
+from fxprecision.semantics.matmuls import Gemm
 
 
 @dataclass
@@ -30,8 +30,8 @@ class Found:
     lowered: bool = False  # whether `gemm` is our op
 
 
-class Respelt(NamedTuple):
-    """A product of the model's, and the plain spelling that stands in for it on trial."""
+class Canonicalised(NamedTuple):
+    """A matmul of the model's, and the plain form that stands in for it on trial."""
 
     old: Node
     new: Node  # what its readers now read
@@ -51,7 +51,7 @@ class Context:
     only: Found | None = None  # the one site that a pass may rewrite, when the runner retries it
     suspects: list[Suspect] = field(default_factory=list)
     dismissed: list[str] = field(default_factory=list)  # weights under `annotate(None)`
-    respelt: list[Respelt] = field(default_factory=list)
+    canonicalised: list[Canonicalised] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 

@@ -17,8 +17,8 @@ from fxprecision.passes.graph.nodes import call_of, tensor_of
 from fxprecision.passes.graph.structure import Reach, Structure
 from fxprecision.policy.model import ROLES
 from fxprecision.report.sites import SPLIT, Site, Suspect
-from fxprecision.semantics import annotation, calls, contracts, names, products, region
-from fxprecision.semantics.products import Gemm
+from fxprecision.semantics import annotation, calls, contracts, matmuls, names, region
+from fxprecision.semantics.matmuls import Gemm
 from fxprecision.torch_private import is_wrapper, local_shard
 
 _LOGITS_ARGUMENT = re.compile(r"logit|gating|score", re.I)
@@ -26,7 +26,7 @@ _LOGITS_ARGUMENT = re.compile(r"logit|gating|score", re.I)
 
 def detect_sites(context: Context) -> None:
     backward = boundaries.function_graphs(context.graphs, forward=False)
-    replaced = {each.old for each in context.respelt}
+    replaced = {each.old for each in context.canonicalised}
     for graph in (graph for graph in context.graphs if graph not in backward):
         facts = Structure(graph, context.view)
         for node in (node for node in graph.nodes if node not in replaced):
@@ -46,14 +46,14 @@ def _candidate(context: Context, facts: Structure, node: Node) -> Found | None:
     bound = call.name == "fxprecision::linear" and nodes.spec_of(node).role in ROLES
     if marked == annotation.COPIED or not nodes.is_float(node) or node in facts.weights:
         return None
-    parts = Gemm(*call.args[:3], False) if bound else products.gemm(call, tensor_of)  # type: ignore[call-arg]
+    parts = Gemm(*call.args[:3], False) if bound else matmuls.gemm(call, tensor_of)  # type: ignore[call-arg]
     if parts is not None:
         leaf = facts.weights.get(parts.weight)
         if leaf is None and (marked or bound):
             leaf = nodes.operand(parts.weight, node).base
         x, weight = (nodes.operand(n, node).holder() for n in parts[:2])
         shape = tuple(tensor_of(parts.weight).shape)[:: -1 if parts.transposed else 1]
-    else:  # a quantised kernel, or a product that no `linear` can spell
+    else:  # a quantised kernel, or a matmul that no `linear` can spell
         stored = [leaf for n in node.all_input_nodes if (leaf := facts.matrix_behind(n))]
         odd = call.name in calls.GEMMS and [leaf for leaf in stored if tensor_of(leaf).dim() == 2]
         leaf = next((n for n in stored if _is_quantised(context, n)), odd[0] if odd else None)
@@ -186,12 +186,12 @@ def _router_evidence(context: Context, facts: Structure, found: Found, reach: Re
             if not any(map(_feeds_gemm, found.selections)):
                 return []  # a classifier that picks its answer
         return [f"its logits reach {' and '.join(kinds)}"]
-    terms = contracts.terms_of(context.policy)
+    op_contracts = contracts.by_op(context.policy)
     for end in reach.ends:
         call = call_of(end)
-        if call.name in terms:
-            for name in filter(_LOGITS_ARGUMENT.search, terms[call.name].names):
-                if contracts.value_of(terms[call.name], call, name) in reach.path:
+        if call.name in op_contracts:
+            for name in filter(_LOGITS_ARGUMENT.search, op_contracts[call.name].names):
+                if contracts.value_of(op_contracts[call.name], call, name) in reach.path:
                     return [f"it feeds {name!r} of {call.name}"]
         elif _gathers_columns(end, reach):
             ids = next(n for n in reversed(end.all_input_nodes) if not nodes.is_float(n))
@@ -234,9 +234,7 @@ def _describe(context: Context, facts: Structure, found: Found) -> None:
         label = type(stored).__name__ if kind in dtypes.FLOATS else dtypes.name(kind)
         found.obstacle = f"its weight is quantised ({label}), and is never forced to a float"
     elif found.parts is None:
-        found.obstacle = (
-            f"this {call_of(found.gemm).name} is no plain product; write it as F.linear"
-        )
+        found.obstacle = f"this {call_of(found.gemm).name} is no plain matmul; write it as F.linear"
     elif any(tensor_of(n).dtype not in dtypes.FLOATS for n in found.parts[:2]):
         found.obstacle = "its operands are not 16, 32 or 64-bit floats"
     elif reason := sharded.objection(*map(tensor_of, found.parts[:3])):

@@ -107,7 +107,7 @@ class _Way:
             like = tensor_of(value)
             if not sharded.is_sharded(like):  # a DTensor cannot be made with symbolic sizes
                 like = like.new_empty((*tensor_of(view).shape[:-1], last))
-            value = nodes.replay(view, value, before, like, last=last)
+            value = nodes.repeat(view, value, before, like, last=last)
         return value
 
 
@@ -177,13 +177,14 @@ def _drop_logsumexp(difference: logsumexp_matching.Difference, gathered: Node) -
 
 def _fuse(found: Found) -> None:
     op, spec = found.gemm, nodes.spec_of(found.gemm)
-    if spec.out_dtype != "float32":
-        raise _Kept("the fused loss has no dtype but float32")
+    chain = [dtypes.BY_NAME[spec.out_dtype]]
+    if reason := label_ops.objection(chain):
+        raise _Kept(reason)
     way, end, loss, difference = _end_of(op, spec.steps)
     call = call_of(end)
     target: Any
     if call.name == loss:
-        target, arguments = label_ops.label_loss, _loss_arguments(end)
+        target, arguments = label_ops.label_loss, _loss_arguments(end, chain)
     elif call.name in calls.GATHERS and loss != "cross_entropy":
         target, arguments = label_ops.gathered_log_probs, _gather_arguments(end)
     else:
@@ -227,14 +228,16 @@ def _detach_sizes(passed: list[Node]) -> None:
         del passed[0]
 
 
-def _loss_arguments(node: Node) -> tuple[Any, ...]:
+def _loss_arguments(node: Node, chain: list[torch.dtype]) -> tuple[Any, ...]:
     call = call_of(node)
     labels = calls.argument(call, 1, "target")
-    unsupported = {"weight": 2, "size_average": 3, "reduce": 5}
-    if any(calls.argument(call, i, name) is not None for name, i in unsupported.items()):
-        raise _Kept("the loss has class weights or a deprecated argument")
-    if nodes.is_float(labels) or calls.argument(call, 7, "label_smoothing", 0.0) != 0:
-        raise _Kept("the loss has soft labels or label smoothing")
+    soft = nodes.is_float(labels) or calls.argument(call, 7, "label_smoothing", 0.0) != 0
+    if reason := label_ops.objection(chain, calls.argument(call, 2, "weight") is not None, soft):
+        raise _Kept(reason)
+    if any(
+        calls.argument(call, *each) is not None for each in ((3, "size_average"), (5, "reduce"))
+    ):
+        raise _Kept("the loss has a deprecated argument")
     if tensor_of(calls.argument(call, 0, "input")).dim() != 2:
         raise _Kept("the loss does not take the logits as [tokens, vocabulary]")
     ignored = calls.argument(call, 4, "ignore_index", -100)

@@ -11,7 +11,7 @@ import torch
 from fxprecision.ir import dtypes
 from fxprecision.ir.spec import Spec
 from fxprecision.kernels import dispatch
-from fxprecision.kernels.gpu import cards, tiles
+from fxprecision.kernels.gpu import hardware, tiles
 from fxprecision.ops import label_ops
 from fxprecision.passes.context import Context, Found
 from fxprecision.passes.graph import nodes
@@ -57,7 +57,7 @@ def _describe(found: Found, spec: Spec, device: torch.device) -> None:
         site.kernel = "Triton on CUDA, C++ on CPU"
     else:
         site.kernel = dispatch.family(spec, device, x, weight)
-        if site.kernel == dispatch.TRITON and (reason := cards.card_of(device).objection()):
+        if site.kernel == dispatch.TRITON and (reason := hardware.gpu_of(device).objection()):
             site.kernel = dispatch.TorchKernel(tail, spec, reason).name
     if device.type in ("cuda", "meta") and site.role == "lm_head":
         _note_cublas(site, spec, tail, tiles.cublas_allowed(spec, x, weight))
@@ -77,4 +77,4 @@ def _note_cublas(site: Site, spec: Spec, tail: str, allowed: bool) -> None:
     bare = tail == "store" and not spec.steps and spec.out_dtype == "float32"
     if allowed and (spec.autotune or bare):
         when = "where it is faster" if spec.autotune else f"above {tiles.CUBLAS_FROM // 2} tokens"
-        site.notes.append(f"on CUDA the vendor GEMM (cuBLAS) runs {when}; its error may reach 2e-5")
+        site.notes.append(f"on CUDA cuBLAS runs {when}; its error may reach 2e-5")

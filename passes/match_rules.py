@@ -63,11 +63,11 @@ def _doubt(context: Context, found: Found) -> str | None:
     ):
         return None
     advice = "bind the policy to the model with fxprecision.apply(model, policy=...)"
-    homes = view.homes(found.leaf)
-    if not homes:
+    owners = view.owners(found.leaf)
+    if not owners:
         return f"the policy names layers, but this {site.role} is in no module in sight; {advice}"
     present = {id(tensor) for tensor in view.tensors.values()}
-    kind = type(homes[0].module)
+    kind = type(owners[0].module)
     for other in view.lookalikes(found.leaf):
         path = module_path(other.name)
         last_words = {p.rpartition(".")[2].rstrip("0123456789") for p in (path, site.module)}

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 
 from fxprecision.passes.apply_contracts import apply_contracts
 from fxprecision.passes.apply_policy import apply_policy
+from fxprecision.passes.canonicalise import canonicalise, restore_forms
 from fxprecision.passes.context import Context
 from fxprecision.passes.detect_sites import detect_sites
 from fxprecision.passes.fold_casts import fold_casts
@@ -17,12 +18,11 @@ from fxprecision.passes.graph import nodes, verifier
 from fxprecision.passes.graph.snapshot import Snapshot
 from fxprecision.passes.lower import lower
 from fxprecision.passes.match_rules import match_rules
-from fxprecision.passes.respell import respell, settle_spellings
 from fxprecision.report.dumps import Dump
 
 Pass = Callable[[Context], None]
 
-ANALYSIS: tuple[Pass, ...] = (respell, detect_sites, match_rules, settle_spellings)
+ANALYSIS: tuple[Pass, ...] = (canonicalise, detect_sites, match_rules, restore_forms)
 FUSIONS: tuple[Pass, ...] = (fold_casts, fuse_epilogues, fuse_routing, fuse_log_probs, lower)
 REWRITES: tuple[Pass, ...] = (apply_policy, apply_contracts, *FUSIONS)
 PASSES = ANALYSIS + REWRITES

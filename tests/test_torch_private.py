@@ -1,8 +1,15 @@
 """One test for each private torch API, so that a new release breaks here first."""
 
+import ast
+import re
+import threading
+import uuid
+from pathlib import Path
+
 import pytest
 import torch
 from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.overrides import TorchFunctionMode
 from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils.checkpoint import checkpoint
@@ -10,6 +17,15 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from fxprecision import torch_private as private
 from tests.support.helpers import BF16, head, randn
+
+
+def test_each_entry_is_used_by_a_test_here():
+    entries = set(private.__all__)
+    for node in ast.parse(Path(private.__file__).read_text()).body:
+        targets = node.targets if isinstance(node, ast.Assign) else [node]
+        entries |= {getattr(each, "name", getattr(each, "id", "_")) for each in targets}
+    used = set(re.findall(r"private\.(\w+)", Path(__file__).read_text()))
+    assert {name for name in entries - used if len(name) > 1 and name[0] != "_"} == set()
 
 
 def seen_by_backend(look, function, *inputs, **options):
@@ -221,3 +237,173 @@ def test_blocks_that_a_backward_pass_repeats():
     checkpoint(lambda x: x + look(), x, use_reentrant=False)
     Noting.apply(x, look)
     assert counts == [0, 1, 1]
+
+
+def test_a_repeat_can_be_wrapped():
+    order = []
+
+    def wrap(repeat, *arguments):
+        order.append("wrap")
+        return repeat(*arguments)
+
+    def look():
+        order.append("body")
+        for block, _ in private.recomputers():
+            private.around_repeat(block, wrap)
+        return 1
+
+    x = torch.ones(1, requires_grad=True)
+    checkpoint(lambda x: (x + look()).sin(), x, use_reentrant=False).backward()
+    Noting.apply(x, look).backward()
+    assert order == ["body", "wrap", "body"] * 2
+
+
+def test_autograd_can_be_stepped_under_and_its_transforms_seen():
+    x, seen = torch.ones(1, requires_grad=True), []
+    with private.below_autograd():
+        assert not torch.ops.aten.neg.default(x).requires_grad
+
+    def function(x):
+        seen.append((private.transforms_active(), private.is_proxying()))
+        return x.sum()
+
+    function(x)
+    torch.func.grad(function)(x)
+    with torch.autograd.forward_ad.dual_level():
+        function(x)
+    make_fx(function)(x)
+    assert seen == [(False, False), (True, False), (True, False), (False, True)]
+
+
+def test_symbolic_sizes_and_their_fake_mode():
+    def look(graph):
+        (x,) = [v for n in graph.nodes if torch.is_tensor(v := n.meta.get("example_value"))][:1]
+        with private.faking([x]):
+            assert private.is_fake(torch.ones(1))
+        return type(x.shape[0]), private.size_hint(x.shape[0])
+
+    assert seen_by_backend(look, lambda x: x + 1, torch.ones(5), dynamic=True) == [
+        (torch.SymInt, 5)
+    ]
+
+
+def test_a_frame_that_is_passed_through_leaves_its_callees_compiled():
+    def callee(x):
+        return x + 1
+
+    def outer(x):
+        return callee(x * 2) * 3
+
+    private.pass_through(outer)
+    assert seen_by_backend(len_of, outer, torch.ones(1)) == [3]
+
+
+def test_a_mode_sees_a_checkpoint_and_knows_when_it_is_inside_one():
+    class Counting(TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            result = func(*args, **(kwargs or {}))
+            return result + 10 if private.is_checkpoint(func) else result
+
+    def function(x):
+        with Counting():
+            inner = checkpoint(lambda x: x + int(private.in_nested_graph()), x, use_reentrant=False)
+        return inner + 100 * int(private.in_nested_graph())
+
+    assert torch.compile(function, backend="eager", fullgraph=True)(torch.zeros(1)) == 11
+
+
+def test_what_follows_a_graph_break_and_the_last_compilation():
+    def function(x):
+        x = x.tanh()
+        private.graph_break()
+        return (x @ x).sigmoid()
+
+    words = seen_by_backend(lambda _: private.words_after_break(), function, torch.ones(1))[0]
+    assert ({"@", "sigmoid"} <= words, "tanh" in words) == (True, False)
+    seen = []
+    with torch._dynamo.config.patch(recompile_limit=2):
+        run = torch.compile(
+            lambda x: -x, backend=lambda m, _: seen.append(private.is_last_compilation()) or m
+        )
+        run(torch.ones(1)), run(torch.ones(1, dtype=BF16))
+    assert seen == [False, True]
+
+
+def test_the_running_compiled_call_can_be_given_work_for_its_end():
+    model, order = head(randn(4, 8)), []
+
+    def look(_):
+        target, at_the_end = private.outermost_compiled_call()
+        at_the_end.append(lambda: order.append("end"))
+        return target, list(order)
+
+    assert seen_by_backend(look, model, randn(2, 8)) == [(model, [])]
+    assert (order, private.outermost_compiled_call()) == (["end"], None)
+
+
+def test_only_generates_own_compilation_counts_as_decoding():
+    model = nn.Linear(1, 1)
+    model._compiled_call = None  # as `generate` leaves it; test_later_edits.py runs the real one
+    assert private.compiles_only_decoding(model)
+    model.compile(backend="eager")
+    assert not private.compiles_only_decoding(model)
+
+
+def test_a_stance_holds_for_one_thread():
+    graphs = []
+    function = torch.compile(lambda x: -x, backend=lambda m, _: graphs.append(m) or m)
+    with private.stance_of_this_thread("force_eager"):
+        function(torch.ones(1))
+        assert not graphs
+        other = threading.Thread(target=function, args=(torch.ones(1),))
+        other.start()
+        other.join()
+    assert len(graphs) == 1
+
+
+def test_a_wrapper_subclass_reaches_the_dispatcher_and_a_mode_sees_its_ops():
+    class Wrapper(torch.Tensor):
+        __torch_function__ = private.no_torch_function
+
+        @classmethod
+        def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
+            return torch.full((1,), 7.0)
+
+    class Seeing(private.TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            self.last = func
+            return func(*args, **(kwargs or {}))
+
+    wrapper = private.wrapper_subclass(Wrapper, torch.ones(2, 3), BF16)
+    with Seeing() as mode:
+        result = wrapper.neg()
+    assert (wrapper.shape, wrapper.dtype, result, mode.last) == (
+        (2, 3),
+        BF16,
+        7,
+        torch.ops.aten.neg.default,
+    )
+
+
+def test_the_parts_of_modules_and_tensors():
+    model = nn.Sequential(nn.Linear(2, 2))
+    layer = private.child_of(model, "0")
+    assert (layer, private.child_of(model, "1")) == (model[0], None)
+    assert private.own_tensor(layer, "weight") is layer.weight
+    assert private.own_tensor(layer, "nothing") is None
+    assert private.base_of(layer.weight[0]) is layer.weight
+    assert private.is_users(len_of.__code__)
+    assert not private.is_users(nn.Linear.forward.__code__)
+
+
+def test_inductor_calls_a_custom_pass_on_the_graph_before_autograd():
+    class Pass(private.CustomGraphPass):
+        def __call__(self, graph):
+            self.targets = [node.target for node in graph.nodes]
+
+        def uuid(self):
+            return uuid.uuid4().hex  # no cache may skip it
+
+    own = Pass()
+    torch.compile(lambda x: x.t(), options={"pre_grad_custom_pass": own})(torch.ones(1, 2))
+    assert "t" in own.targets

@@ -56,8 +56,8 @@ def shapes_of(context: Context, kernel: str) -> dict[Shape, list[str]]:
 def _rivals(shape: Shape, x: Tensor, weight: Tensor, named: dict[str, Tensor]) -> dict[str, Any]:
     """Each other way to write the GEMM, followed by the site's steps in eager torch ops."""
 
-    def finished(product: Callable[[], Tensor]) -> Any:
-        logits = steps.run(shape.spec.steps, product(), named.get("bias"))
+    def finished(matmul: Callable[[], Tensor]) -> Any:
+        logits = steps.run(shape.spec.steps, matmul(), named.get("bias"))
         if (routing := shape.spec.routing) is None:
             return logits
         ids = reference.ranking(routing, logits, named.get("selection_bias")).topk(routing.top_k)[1]
@@ -65,18 +65,18 @@ def _rivals(shape: Shape, x: Tensor, weight: Tensor, named: dict[str, Tensor]) -
         return steps.run(routing.final, chosen)
 
     narrow = (x.bfloat16(), weight.bfloat16())
-    products: dict[str, Callable[[], Tensor]] = {
+    matmuls: dict[str, Callable[[], Tensor]] = {
         "bf16": lambda: F.linear(*narrow),
         "upcast": lambda: F.linear(x.float(), weight.float()),
     }
     if x.is_cuda and x.dtype == weight.dtype in dtypes.HALVES:
-        products[OUT_DTYPE] = lambda: torch.mm(x, weight.T, out_dtype=torch.float32)
-    return {name: functools.partial(finished, product) for name, product in products.items()}
+        matmuls[OUT_DTYPE] = lambda: torch.mm(x, weight.T, out_dtype=torch.float32)
+    return {name: functools.partial(finished, matmul) for name, matmul in matmuls.items()}
 
 
 def _error(shape: Shape, x: Tensor, weight: Tensor, named: dict[str, Tensor], got: Any) -> float:
     spec = shape.spec.replace(accumulate="float64")
-    want = steps.run(spec.steps, reference.product(x[:_CHECKED], weight, spec), named.get("bias"))
+    want = steps.run(spec.steps, reference.matmul(x[:_CHECKED], weight, spec), named.get("bias"))
     if spec.routing:
         got, ids = got[0], got[1][:_CHECKED]
         want = reference.chosen_values(spec.routing, want, named.get("selection_bias"), ids)

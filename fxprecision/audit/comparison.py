@@ -11,8 +11,8 @@ from torch import nn
 from fxprecision.audit import text
 from fxprecision.audit.measurement import UNCHANGED, Measurement
 from fxprecision.audit.verdict import percent, verdict
-from fxprecision.frontends import recording
 from fxprecision.policy.model import ROLES, Policy
+from fxprecision.tracing import recording
 
 DEFAULT_POLICIES = ("bf16", "accurate")
 OCTAVES = (-8, 10)  # the range of the margin histogram, in powers of two

@@ -16,10 +16,11 @@ from fxprecision.audit import whole_model
 from fxprecision.audit.tallies import LogitErrors, Rate
 from fxprecision.audit.text import Batch
 from fxprecision.audit.verdict import percent
+from fxprecision.binding import placement
 from fxprecision.errors import InputError
-from fxprecision.frontends import placement, recording
-from fxprecision.frontends.routing_replay import record_routing, replay_routing
 from fxprecision.policy.model import Policy
+from fxprecision.replay.routing import record_routing, replay_routing
+from fxprecision.tracing import recording
 
 CLIP = 0.2  # PPO's usual range for the importance ratio
 

@@ -12,8 +12,8 @@ import torch
 from torch import nn
 
 from fxprecision.errors import InputError, first_line, suggest
-from fxprecision.frontends import recording
 from fxprecision.ir import dtypes
+from fxprecision.tracing import recording
 
 _AUTO_CLASSES = ("AutoModelForCausalLM", "AutoModelForSeq2SeqLM", "AutoModelForImageTextToText")
 

@@ -10,13 +10,14 @@ from torch import Tensor, nn
 
 from fxprecision import torch_private
 from fxprecision.audit import whole_model
-from fxprecision.audit.replay import Outcome, Replay, modules_of
+from fxprecision.audit.rerun import Outcome, Rerun, modules_of
 from fxprecision.audit.tallies import LogitErrors, Rate, Share, Spread
 from fxprecision.audit.text import Batch
+from fxprecision.binding import placement
 from fxprecision.errors import InputError, first_line
-from fxprecision.frontends import placement, recording
 from fxprecision.passes.context import Found
 from fxprecision.policy.model import ROLES, Policy, rule_for
+from fxprecision.tracing import recording
 
 UNCHANGED = "unchanged"
 _WIDE = dict.fromkeys(("compute_dtype", "output_dtype", "bias_dtype"), "float64")
@@ -78,14 +79,14 @@ class Measurement:
             if found.site.weight not in self.found:
                 continue
             rule = rule_for(FLOAT64, found.site.role, found.site.module)
-            want = Replay(recorder, found, FLOAT64, rule, fused=False).run()
+            want = Rerun(recorder, found, FLOAT64, rule, fused=False).run()
             tied = self._note_margins(found, want)
             for name, policy in self.policies.items():
                 rule = rule_for(policy, found.site.role, found.site.module)
-                replay = Replay(recorder, found, policy, rule, fused=True)
-                got, tally = replay.run(), self.sites[found.site.weight, name]
+                rerun = Rerun(recorder, found, policy, rule, fused=True)
+                got, tally = rerun.run(), self.sites[found.site.weight, name]
                 if first and self.end_to_end:
-                    tally.milliseconds += replay.milliseconds()
+                    tally.milliseconds += rerun.milliseconds()
                 if got.logits is not None and want.logits is not None:
                     changed = tally.logits.add(got.logits, want.logits, labels)
                     self._note_examples(name, batch, found, changed, got, want)

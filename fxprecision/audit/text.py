@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fxprecision.audit.loading import Loaded
 from fxprecision.errors import InputError
-from fxprecision.frontends import recording
+from fxprecision.tracing import recording
 
 SAMPLE = Path(__file__).with_name("sample.txt")
 _BLOCK = 1 << 14  # characters

@@ -11,15 +11,15 @@ from torch import Tensor, nn
 from fxprecision import torch_private
 from fxprecision.audit import loading
 from fxprecision.errors import InputError, PolicyError, first_line
-from fxprecision.frontends import explanation, recording
-from fxprecision.frontends.findings import rounded_biases, unmatched_rules
-from fxprecision.frontends.recording import Inputs
 from fxprecision.ir import dtypes
 from fxprecision.passes.context import Context
+from fxprecision.passes.findings import rounded_biases, unmatched_rules
 from fxprecision.policy.model import Policy
 from fxprecision.report.sites import NO_RULE
 from fxprecision.report.tables import Report, shared_name
 from fxprecision.semantics.names import family
+from fxprecision.tracing import explanation, recording
+from fxprecision.tracing.recording import Inputs
 
 _SMALL_MODEL = 50_000_000  # parameters; such a model simply gets zeros for weights
 _SMALL_TENSOR = 1 << 20

@@ -9,9 +9,9 @@ from torch import Tensor, nn
 
 from fxprecision import torch_private
 from fxprecision.binding import wrapper
-from fxprecision.frontends import recording
-from fxprecision.frontends.routing_replay import record_routing
 from fxprecision.ir import dtypes
+from fxprecision.replay.routing import record_routing
+from fxprecision.tracing import recording
 
 
 class Run(NamedTuple):

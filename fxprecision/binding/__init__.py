@@ -1,1 +1,1 @@
-"""What a bound model runs, in eager and compiled code alike."""
+"""`apply`, its handle, and the code that a bound model runs."""

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from fxprecision import torch_private
+from fxprecision.binding.facts import Choice, selection_sizes
 from fxprecision.binding.memory import Memory
-from fxprecision.binding.sites import BoundSite, Choice
+from fxprecision.binding.sites import BoundSite
 from fxprecision.ops.rules import entry
 from fxprecision.ops.steering import given_ids, steer
 from fxprecision.semantics import calls
@@ -46,19 +47,31 @@ def unmasked(memory: Memory, call: Call) -> Call:
     return Call(call.name, (call.args[0], mask & free, *call.args[2:]), rest, call.in_place)
 
 
-def selected(memory: Memory, call: Call, line: str, run: Callable[[Call], Any]) -> Any:
+def _slots(memory: Memory, call: Call, width: int, count: int) -> tuple[int, int] | None:
+    """Return the first slot of the router's choice that a selection fills, and how many."""
+    site: Any = memory.site
+    for i, known in enumerate(site.choice.selections):
+        alike = known.width is None or (known.width == width and known.count == count)
+        if known.name == call.name and alike:
+            turn = memory.turn_of(f"selection {i}")
+            slots = known.turns[turn] if turn < len(known.turns) else None
+            fits = slots is None or "sort" in call.name or slots[1] == count
+            if fits and (turn < len(known.turns) or not any(known.turns)):
+                return slots
+    if width == site.choice.experts and site.choice.top_k:
+        raise ValueError(
+            f"cannot record or replay {site.name}: it takes {count} of {width} experts in a "
+            f"{call.name} that the example run did not make; call fxprecision.apply in the mode "
+            "and with the top_k with which the model now runs"
+        )
+    return None
+
+
+def selected(memory: Memory, call: Call, run: Callable[[Call], Any]) -> Any:
     """Run a selection. If it is the router's choice, its tape has the last word."""
     site: Any = memory.site
     source, result = calls.argument(call, 0, "input"), run(call)
-    turns = site.choice.selections.get(line)
-    if turns is None:
-        if source.dim() > 0 and source.shape[-1] == site.choice.experts and site.choice.top_k:
-            raise ValueError(
-                f"cannot record or replay {site.name}: it selects at {line}, which the example "
-                "run did not; call fxprecision.apply in the mode in which the model now runs"
-            )
-        return result
-    slots = turns[memory.turn_of(line) % len(turns)]
+    slots = _slots(memory, call, *selection_sizes(call, source, result))
     paired = not isinstance(result, Tensor)
     own = result[1] if paired else result
     if slots is None:

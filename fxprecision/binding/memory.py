@@ -28,7 +28,7 @@ class Memory:
         self.tags, self.origins = tags, origins
         self.site: BoundSite | None = None  # whose GEMM ran last
         self.original: torch.dtype | None = None  # the dtype that the model gave that GEMM
-        self.lines: list[str] = []  # of the counted calls since then
+        self.counted: list[str] = []  # the keys of the calls since then that `turn_of` counted
         self.read: torch.dtype | None = None  # a dtype that was just read from a site's value
         self.given: Tensor | None = None  # the ids that the last router is to replay
         self.grouped = False  # whether that router has picked groups
@@ -38,10 +38,10 @@ class Memory:
         twin.site, twin.original, twin.given = self.site, self.original, self.given
         return twin
 
-    def turn_of(self, line: str) -> int:
-        """Return how many counted calls this line has made since the GEMM, and count one more."""
-        turn = len([each for each in self.lines if each == line])
-        self.lines = [*self.lines, line]
+    def turn_of(self, key: str) -> int:
+        """Return how many calls of this kind there were since the GEMM, and count one more."""
+        turn = len([each for each in self.counted if each == key])
+        self.counted = [*self.counted, key]
         return turn
 
     def tag(self, value: Any) -> Tag | None:
@@ -49,7 +49,7 @@ class Memory:
             if held() is value and value is not None:
                 return tag
         # Dynamo unpacks `a, b = tensor` without telling the mode; the parts are views.
-        if self.site is not None and self.site.unpacks and torch.compiler.is_compiling():
+        if self.site is not None and self.site.facts.unpacks and torch.compiler.is_compiling():
             base = torch_private.base_of(value) if isinstance(value, Tensor) else None
             return None if base is None else self.tag(base)
         return None

@@ -1,4 +1,4 @@
-"""Putting our GEMM in the place of any product of a site's weight."""
+"""Putting our GEMM in the place of any matmul of a site's weight."""
 
 from typing import Any
 
@@ -9,22 +9,15 @@ from torch import Tensor, nn
 from fxprecision import torch_private
 from fxprecision.binding import choosing, operands
 from fxprecision.binding.memory import Origin
-from fxprecision.binding.operands import tensor_of
 from fxprecision.binding.sites import BoundSite, recipe_key
 from fxprecision.ir import dtypes
 from fxprecision.ir.spec import Spec
-from fxprecision.ops import gemm, label_ops, sharded
-from fxprecision.semantics import calls, products, region
-from fxprecision.semantics.calls import Call
+from fxprecision.ops import label_ops, sharded
+from fxprecision.semantics import calls, matmuls, region
+from fxprecision.semantics.calls import Call, autocast_dtype, tensor_of
 from fxprecision.semantics.region import Tag
 
 Scope = Any  # `scope.Scope`, which calls this module
-
-
-def autocast_dtype(x: Tensor) -> torch.dtype | None:
-    kind = x.device.type
-    on = kind != "meta" and x.dtype != torch.float64 and torch.is_autocast_enabled(kind)
-    return torch.get_autocast_dtype(kind) if on else None
 
 
 def _weight(scope: Scope, value: Any) -> Origin | None:
@@ -39,20 +32,13 @@ def opened_plainly(scope: Scope, x: Any, weight: Any, bias: Any = None) -> Tenso
     origin = _weight(scope, weight)
     if origin is None or origin.site is None or x.dtype != weight.dtype or scope.tag(x):
         return None
-    site = origin.site
-    if not (x.dtype in dtypes.FLOATS and weight.dim() == 2 and site.recipes):
+    if not (x.dtype in dtypes.FLOATS and weight.dim() == 2 and origin.site.recipes):
         return None
-    if site.needs_only_its_gemm != x.dtype or site.tape or scope.memory.site or bias is not None:
-        return _opened(scope, site, x.dtype, x, weight, bias)
-    # In the cold caches of a decode step, the rule and the dispatcher each cost more than the GEMM.
-    scope.idle = len(scope.places) == 1 and scope.depth == 1 and not scope.terms
-    seen = torch.is_grad_enabled() or torch_private.is_intercepted() or x.is_meta or x.is_neg()
-    multiply = sharded.linear if seen or torch_private.transforms_active() else gemm.compute
-    return multiply(x, weight, None, site.recipes[recipe_key(x.dtype, x.dtype)].spec)
+    return _opened(scope, origin.site, x.dtype, x, weight, bias)
 
 
 def taken(scope: Scope, call: Call, run: operands.Run) -> Tensor | None:
-    """Return the result under the policy, or None if this is no forward product of a site's."""
+    """Return the result under the policy, or None if this is no forward matmul of a site's."""
     weights = [
         o for o in [_weight(scope, value) for value in calls.operands(call)] if o is not None
     ]
@@ -63,13 +49,13 @@ def taken(scope: Scope, call: Call, run: operands.Run) -> Tensor | None:
         return None if scope.in_backward else _as_written(scope, site, run(call))
     if call.name == "linear_cross_entropy":
         return _loss(scope, call, site, source)
-    found = products.product(call, tensor_of)
+    found = matmuls.matmul(call, tensor_of)
     if found is None:
         if call.kwargs.get("out") is not None and not scope.in_backward:
             site.warn(f"a {call.name} with out= multiplies it; write that as F.linear")
         return None
     side = 1 if _weight(scope, found.operands[1]) is not None else 0
-    x, parts = found.operands[1 - side], products.gemm(call, tensor_of) if side else None
+    x, parts = found.operands[1 - side], matmuls.gemm(call, tensor_of) if side else None
     if _weight(scope, found.operands[side]) is None or (not side and isinstance(x, nn.Parameter)):
         return None
     given = [v for v in calls.operands(call) if isinstance(v, torch.dtype)]
@@ -77,30 +63,30 @@ def taken(scope: Scope, call: Call, run: operands.Run) -> Tensor | None:
     original = (
         given[0] if given else autocast_dtype(x) or (x.dtype if tag is None else tag.original)
     )
-    if original == torch.float64 and source.dtype != torch.float64 and not site.in_float64:
+    if original == torch.float64 and source.dtype != torch.float64 and not site.facts.in_float64:
         return None  # a reader's own
     narrow = scope.operands.origin(x)
     x = scope.restored(x) if narrow is None else narrow.source
     if parts is not None:
         weight = source.t() if parts.transposed else source
         return _checked(scope, site, original, x, weight, parts.bias)
-    plan = products.respelling(found, side, x, found.operands[side])
+    plan = matmuls.canonical_form(found, side, x, found.operands[side])
     if plan is None:
-        site.warn(f"this {call.name} is no plain product; write it as F.linear")
+        site.warn(f"this {call.name} is no plain matmul; write it as F.linear")
         return None
-    x, weight = products.viewed(x, plan.x), products.viewed(source, plan.weight)
+    x, weight = matmuls.viewed(x, plan.x), matmuls.viewed(source, plan.weight)
     logits = _checked(scope, site, original, x, weight, None)
     if logits is None:
         return None
-    tag, result = scope.tag(logits), products.viewed(logits, plan.result)
+    tag, result = scope.tag(logits), matmuls.viewed(logits, plan.result)
     result = result if found.addend is None else (result + found.addend).to(result.dtype)
     scope.mark(result, tag)
     return result
 
 
 def _fits(site: BoundSite, x: Tensor, weight: Tensor, bias: Any) -> bool:
-    """A product along the other axis, as in a backward pass, is not the site's."""
-    if site.hidden is not None and weight.shape[1] != site.hidden:
+    """A matmul along the other axis, as in a backward pass, is not the site's."""
+    if site.facts.hidden is not None and weight.shape[1] != site.facts.hidden:
         return False
     reason = operands.objection(x, weight, bias)
     if reason is not None:
@@ -118,7 +104,7 @@ def _opened(
     scope: Scope, site: BoundSite, original: torch.dtype, x: Tensor, weight: Tensor, bias: Any
 ) -> Tensor:
     memory, recipe = scope.memory, site.recipes[recipe_key(weight.dtype, original)]
-    memory.site, memory.original, memory.lines = site, original, []
+    memory.site, memory.original, memory.counted = site, original, []
     memory.given, memory.grouped = choosing.begin(site, x), False
     logits = sharded.linear(x, weight, bias, recipe.spec)
     memory.mark(logits, Tag(recipe, region.LOGITS, original))
@@ -128,7 +114,7 @@ def _opened(
 def _as_written(scope: Scope, site: BoundSite, logits: Tensor) -> Tensor:
     """Follow the logits of a router with no rule, for the sake of its choice."""
     memory, recipe = scope.memory, region.Recipe("router", "", (logits.dtype,), False, None)
-    memory.site, memory.original, memory.lines = site, logits.dtype, []
+    memory.site, memory.original, memory.counted = site, logits.dtype, []
     memory.given, memory.grouped = choosing.begin(site, logits), False
     memory.mark(logits, Tag(recipe, region.LOGITS, logits.dtype))
     return logits
@@ -136,14 +122,14 @@ def _as_written(scope: Scope, site: BoundSite, logits: Tensor) -> Tensor:
 
 def _loss(scope: Scope, call: Call, site: BoundSite, weight: Tensor) -> Tensor | None:
     """`F.linear_cross_entropy`, which stores no logits either where its options allow."""
-    (x, _, bias, _), labels, options = products.cross_entropy_parts(call)
+    (x, _, bias, _), labels, options = matmuls.cross_entropy_parts(call)
     if weight.dim() != 2 or not _fits(site, x, weight, bias):
         return None
     original = autocast_dtype(x) or x.dtype
     recipe = site.recipes[recipe_key(weight.dtype, original)]
-    plain = "weight" not in options and not options.get("label_smoothing")
-    plain = plain and not labels.is_floating_point() and not sharded.is_sharded(weight)
-    if plain and recipe.chain == (torch.float32,):
+    soft = labels.is_floating_point() or bool(options.get("label_smoothing"))
+    fuses = label_ops.objection(recipe.chain, "weight" in options, soft) is None
+    if fuses and not sharded.is_sharded(weight):
         rest = (options.get("ignore_index", -100), options.get("reduction", "mean"), False, None)
         loss = label_ops.label_loss(x, weight, bias, labels, *rest, recipe.spec)
     else:
@@ -171,9 +157,9 @@ def mended(call: Call) -> Call:
     )
 
 
-def mixed_product(call: Call) -> Tensor | None:
-    """The same for a plain product, which our GEMM takes with its gradient unrounded."""
-    parts = products.gemm(call, tensor_of)
+def mixed_matmul(call: Call) -> Tensor | None:
+    """The same for a plain matmul, which our GEMM takes with its gradient unrounded."""
+    parts = matmuls.gemm(call, tensor_of)
     if parts is None or parts.x.dtype == parts.weight.dtype or autocast_dtype(parts.x):
         return None
     dtype = min(parts.x.dtype, parts.weight.dtype, key=lambda each: each.itemsize)

@@ -13,13 +13,9 @@ from fxprecision.binding.sites import Place
 from fxprecision.ir import dtypes
 from fxprecision.ops import sharded
 from fxprecision.semantics import calls
-from fxprecision.semantics.calls import Call
+from fxprecision.semantics.calls import Call, tensor_of
 
 Run = Callable[[Call], Any]
-
-
-def tensor_of(value: Any) -> Tensor | None:
-    return value if isinstance(value, Tensor) else None
 
 
 class Operands:
@@ -29,9 +25,9 @@ class Operands:
         self.unusual: list[Place] = []
         self.follows_inputs = False
         for place in places:
-            if place.bias_home is not None or not isinstance(place.weight(), nn.Parameter):
+            if place.bias_owner is not None or not isinstance(place.weight(), nn.Parameter):
                 self.unusual.append(place)
-            self.follows_inputs = self.follows_inputs or place.site.widens_input
+            self.follows_inputs = self.follows_inputs or place.site.facts.widens_input
 
     def origin(self, value: Any) -> Origin | None:
         if not isinstance(value, Tensor):
@@ -103,7 +99,7 @@ class Operands:
         source, site = origin.source, origin.site
         stays = device is None or device == source.device
         exact = stays and dtype is not None and dtypes.holds(dtype, source.dtype)
-        if origin.kind == "weight" and exact and site is not None and site.widens_weight:
+        if origin.kind == "weight" and exact and site is not None and site.facts.widens_weight:
             eager = not torch.compiler.is_compiling() and not torch_private.transforms_active()
             if eager and dtype and dtype != source.dtype and not torch_private.is_wrapper(source):
                 return self.memory.note(upcast.deferred(source, dtype), origin)
@@ -120,7 +116,7 @@ def _derives(call: Call, origin: Origin, operand: Tensor, result: Tensor) -> boo
         return False
     if not result.is_floating_point() or origin.site is None or call.name == "embedding":
         return False
-    if call.name in calls.JOINS or call.name in origin.site.derivations:
+    if call.name in calls.JOINS or call.name in origin.site.facts.derivations:
         return True
     return call.name not in calls.VIEWS and result.dim() > 1 and result.shape == operand.shape
 

@@ -1,10 +1,11 @@
-"""The rule of `region` over real tensors: a torch function mode that lasts for one `forward`.
+"""Applying a policy to real tensors: a torch function mode that lasts for one `forward`.
 
-Dynamo traces all of this, which is how a bound policy reaches any backend.
+The mode sees each torch call. It replaces a matmul of a site's weight by our op, tags the result,
+and hands each later call on a tagged value to `semantics.region`, which decides its dtypes.
+Dynamo traces all of this, which is how a bound policy reaches any compile backend.
 """
 
 import functools
-import os
 from collections.abc import Callable
 from typing import Any
 
@@ -12,31 +13,20 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from fxprecision import torch_private
-from fxprecision.binding import choosing, multiplying, shortcuts
+from fxprecision import released, torch_private
+from fxprecision.binding import choosing, facts, multiplying, shortcuts
 from fxprecision.binding.memory import Memory
-from fxprecision.binding.operands import Operands, tensor_of
-from fxprecision.binding.sites import BoundSite, Place
+from fxprecision.binding.operands import Operands
+from fxprecision.binding.sites import Place
 from fxprecision.ir import dtypes
 from fxprecision.ops import sharded
 from fxprecision.ops.cast import cast
 from fxprecision.semantics import calls, contracts, region
-from fxprecision.semantics.calls import Call
-from fxprecision.semantics.contracts import Terms
+from fxprecision.semantics.calls import Call, tensor_of
+from fxprecision.semantics.contracts import OpContract
 from fxprecision.semantics.region import Region, Tag
 
-__all__ = ["BoundSite", "Scope", "line_key", "within"]  # pickles of 0.1.0 look for the first here
-
-
-def line_key(name: str, line: tuple[str, int]) -> str:
-    """Name a call by where it stands, in a form that holds on another machine."""
-    return f"{name} at {os.path.basename(line[0])}:{line[1]}"
-
-
-def _here(call: Call) -> str:
-    if torch.compiler.is_dynamo_compiling():
-        return f"{call.name} at {torch_private.traced_user_line()}"
-    return line_key(call.name, torch_private.user_line())
+__getattr__ = released.forwarder(__name__)
 
 
 def _holds(kinds: tuple[type, ...], args: Any, kwargs: Any) -> bool:
@@ -47,22 +37,34 @@ def _holds(kinds: tuple[type, ...], args: Any, kwargs: Any) -> bool:
 
 
 class Scope(TorchFunctionMode, Region):
-    """`depth` counts the scopes, this one included, that share its memory."""
+    """The policy, for the length of one module's `forward`.
 
-    idle = False  # whether the rest of this forward is known to need nothing
+    Args:
+        places: The sites whose weights this code can reach.
+        op_contracts: The policy's contracts, by the name of their op.
+        memory: What is known of the tensors seen so far.
+        depth: How many nested scopes share that memory, this one included.
+    """
 
     def __init__(
-        self, places: list[Place], terms: dict[str, Terms], memory: Memory, depth: int = 1
+        self,
+        places: list[Place],
+        op_contracts: dict[str, OpContract],
+        memory: Memory,
+        depth: int = 1,
     ) -> None:
-        self.places, self.terms, self.memory, self.depth = places, terms, memory, depth
+        self.places, self.op_contracts, self.memory, self.depth = (
+            places,
+            op_contracts,
+            memory,
+            depth,
+        )
         self.operands = Operands(places, memory)
         self.trains = torch.is_grad_enabled()
         self.in_backward = False
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if self.idle:
-            return func(*args, **kwargs)
         if torch.compiler.is_compiling():
             if torch_private.is_checkpoint(func):
                 return self._checkpoint(func, args, kwargs)
@@ -95,7 +97,7 @@ class Scope(TorchFunctionMode, Region):
     def _may_matter(self, name: str, args: Any, kwargs: Any) -> bool:
         """Whether a call needs a closer look, while no tensor of a site's is alive."""
         operands = self.operands
-        if self.terms or self.in_backward or self.memory.site or operands.unusual:
+        if self.op_contracts or self.in_backward or self.memory.site or operands.unusual:
             return True
         if name in calls.CASTS and operands.follows_inputs:
             return True
@@ -108,18 +110,18 @@ class Scope(TorchFunctionMode, Region):
         ran: list[tuple[Call, Any]] = []
 
         def run(each: Call) -> Any:
-            if each.name in self.terms:
-                terms = self.terms[each.name]
-                for name, value, _, wanted in contracts.mismatches(terms, each, tensor_of):
-                    each = contracts.replaced(terms, each, name, self.convert(value, wanted, True))
+            if each.name in self.op_contracts:
+                op = self.op_contracts[each.name]
+                for name, value, _, wanted in contracts.mismatches(op, each, tensor_of):
+                    each = contracts.replaced(op, each, name, self.convert(value, wanted, True))
             ran.append((each, func(*each.args, **each.kwargs)))
             return ran[-1][1]
 
         call = self._with_the_models_dtypes(call)
-        if call.name in calls.GEMMS and (product := multiplying.taken(self, call, run)) is not None:
-            return product
-        if self.in_backward and (product := multiplying.mixed_product(call)) is not None:
-            return product
+        if call.name in calls.GEMMS and (matmul := multiplying.taken(self, call, run)) is not None:
+            return matmul
+        if self.in_backward and (matmul := multiplying.mixed_matmul(call)) is not None:
+            return matmul
         if all(self.tag(value) is None for value in calls.operands(call)):
             if self.memory.site is not None and call.name in calls.FILLS and call.args:
                 call = region.within_range(call, self.dtype(call.args[0]))
@@ -128,8 +130,7 @@ class Scope(TorchFunctionMode, Region):
         if self.memory.given is not None and call.name == "masked_fill":
             call = choosing.unmasked(self.memory, call)
         elif self.memory.given is not None and call.name in calls.SELECTIONS:
-            line = _here(call)
-            return self.step(call, lambda each: choosing.selected(self.memory, each, line, run))
+            return self.step(call, lambda each: choosing.selected(self.memory, each, run))
         result = self.step(call, run)
         if key is not None and "::" not in call.name:
             first = result[0] if isinstance(result, tuple) and result else result
@@ -141,7 +142,7 @@ class Scope(TorchFunctionMode, Region):
         memory = self.memory
         if not args or memory.given is not None or memory.tag(args[0]) is None:
             return None
-        asks = memory.read is not None or (memory.site is not None and self._asks(memory.site))
+        asks = self._may_be_given_a_read_dtype()
         for value in (*args[1:], *kwargs.values()):
             if (asks and isinstance(value, torch.dtype)) or self.operands.origin(value) is not None:
                 return None
@@ -149,30 +150,40 @@ class Scope(TorchFunctionMode, Region):
         parts = shortcuts.describe(func, args, kwargs, memory.tag)
         return None if parts is None else tuple(parts)
 
-    def _asks(self, site: BoundSite) -> bool:
-        return site.reads_dtype or site.weights_follow_logits
+    def _may_be_given_a_read_dtype(self) -> bool:
+        site = self.memory.site
+        recorded = site is not None and site.facts.dtype_arguments is not None
+        return recorded or self.memory.read is not None
 
     def _with_the_models_dtypes(self, call: Call) -> Call:
-        """`logits.dtype` reads the policy's dtype. Where a call is given that, it means the old."""
+        """Keep `x.to(logits.dtype)` at the dtype that the logits had before the policy.
+
+        Dynamo does not show a mode that `.dtype` was read, so the example run says which calls
+        were given such a dtype.
+        """
         memory = self.memory
-        site, read = memory.site, memory.read
+        site, read, concerned = memory.site, memory.read, self._may_be_given_a_read_dtype()
         if read is not None:
             memory.read = None
-        if site is None or not (read is not None or self._asks(site)):
+        if site is None or not concerned:
             return call
         named = [
             v for v in calls.operands(call) if isinstance(v, torch.dtype) and v in dtypes.FLOATS
         ]
         if not named:
             return call
-        line = _here(call)
-        turns = None if site.asks is None else site.asks.get(line)
-        if turns is not None:
-            took = turns[memory.turn_of(line) % len(turns)]
-        else:  # a line that the recorded run did not reach
-            tag = self.tag(call.args[0]) if call.args else None
-            mixing = tag is not None and tag.phase == region.WEIGHTS and call.name in calls.CASTS
-            took = read == named[0] or (mixing and site.weights_follow_logits)
+        first = tensor_of(call.args[0]) if call.args else None
+        tag, recorded = self.tag(first), site.facts.dtype_arguments or {}
+        phase = None if tag is None or tag.phase == region.DERIVED else tag.phase
+        had = None if first is None else first.dtype if tag is None else tag.original
+        key = facts.dtype_key(call.name, phase, None if had is None else had == memory.original)
+        key = key if key in recorded else call.name  # all that a pickle of 0.2.0 knows of a call
+        turns, turn = recorded.get(key, ()), memory.turn_of(key)
+        if turn < len(turns) or len(set(turns)) == 1:
+            took = turns[turn % len(turns)]
+        else:  # a call that the example run did not make
+            is_weights_cast = phase == region.WEIGHTS and call.name in calls.CASTS
+            took = read == named[0] or (is_weights_cast and site.facts.weights_follow_logits)
         if not took or named[0] == memory.original:
             return call
         call = calls.with_operands(call, lambda v: memory.original if v is named[0] else v)
@@ -181,7 +192,7 @@ class Scope(TorchFunctionMode, Region):
     def _original(self, call: Call, floats: list[Any], lead: Tensor) -> torch.dtype:
         """Dynamo hides `randn_like` from a mode, so its noise is wide and yet has no tag."""
         site = self.memory.site
-        if torch.compiler.is_compiling() and site is not None and site.draws_noise:
+        if torch.compiler.is_compiling() and site is not None and site.facts.draws_noise:
             like = (lead.shape, lead.dtype)
             floats = [v for v in floats if self.tag(v) is not None or (v.shape, v.dtype) != like]
         return super()._original(call, floats, lead)
@@ -195,7 +206,7 @@ class Scope(TorchFunctionMode, Region):
                 continue
             block._fxprecision = True
             known = [(self.tag(value), self.operands.origin(value)) for value in given]
-            state = (self.places, self.terms, self.memory.copy())
+            state = (self.places, self.op_contracts, self.memory.copy())
             backward = torch_private.is_function_node(block)
             torch_private.around_repeat(block, functools.partial(_again, state, backward, known))
 
@@ -204,7 +215,7 @@ class Scope(TorchFunctionMode, Region):
         tags: list[Tag | None] = []
 
         def body(*inner: Any, **named: Any) -> Any:
-            scope = Scope(self.places, self.terms, self.memory.copy())
+            scope = Scope(self.places, self.op_contracts, self.memory.copy())
             result = within(scope, None, args[0], inner, named)
             found = [scope.tag(value) for value in torch_private.tree_leaves(result)]
             torch_private.with_side_effects(tags.extend, found)
@@ -306,8 +317,8 @@ def within(
 
 def _again(state: Any, in_backward: bool, known: list[Any], repeat: Any, *inputs: Any) -> Any:
     """Saved inputs may come back as other objects, so what was known of them goes by position."""
-    places, terms, memory = state
-    scope = Scope(places, terms, memory.copy())
+    places, op_contracts, memory = state
+    scope = Scope(places, op_contracts, memory.copy())
     scope.trains, scope.in_backward = True, in_backward
     for value, (tag, origin) in zip(inputs[::-1], known[::-1], strict=False):
         scope.mark(value, tag)

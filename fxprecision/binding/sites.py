@@ -1,4 +1,4 @@
-"""What a bound model knows of each site. All of it was decided from the recorded run."""
+"""A bound model's sites, and finding their tensors in the model."""
 
 import warnings
 from typing import Any, NamedTuple
@@ -7,6 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from fxprecision import torch_private
+from fxprecision.binding import migrations
+from fxprecision.binding.facts import Choice, Facts
 from fxprecision.errors import PrecisionWarning
 from fxprecision.ir import dtypes
 from fxprecision.policy.model import Policy, Rule
@@ -14,55 +16,40 @@ from fxprecision.report.sites import Site
 from fxprecision.semantics.region import Recipe
 
 Path = tuple[str, ...]  # from a module down to a tensor
-Home = tuple[nn.Module, str]
-
-
-class Choice(NamedTuple):
-    """How a router picks its experts, for recording and replay."""
-
-    experts: int
-    top_k: int
-    # For each line's selections in turn: the first slot that it fills and how many, or None.
-    selections: dict[str, tuple[tuple[int, int] | None, ...]]
-    lifts_mask: bool = False  # whether mixing weights are read from under the mask on groups
-    unsorts: bool = False  # whether the last selection indexes the results of whole sorts
+Owner = tuple[nn.Module, str]
 
 
 class BoundSite:
     """One site of a bound model. It refers to no module, so it keeps none alive.
 
-    The defaults on the class serve pickles of 0.1.0, whose sites have `home` and `bias_home`.
+    Attributes:
+        recipes: The rule, resolved for each `recipe_key`. Empty for a site that is left as it is.
+        site: What reports show of it.
+        choice: How a router chooses, or why that cannot be replayed. None for a head.
+        runs: Its places in the order in which the model's sites run.
+        serves_a_trainer: Whether the trainer's own GEMM on its weight is ours to replace.
+        owners: Only in a pickle of 0.1.0: where its weight and selection bias are kept.
     """
 
     site: Site | None = None
-    hidden: int | None = None
-    in_float64 = False  # whether the model itself multiplies in float64
-    derivations: frozenset[str] = frozenset()  # the calls that made the GEMM's operand of it
-    widens_input = True  # whether the model upcasts x for this GEMM
-    # For each line that names a dtype, whether its calls took that from a site's values.
-    asks: dict[str, tuple[bool, ...]] | None = None
-    reads_dtype = False
-    draws_noise = False  # whether `randn_like` or `rand_like` takes its dtype from the region
-    # The input dtype, if any, at which the model's own code after the GEMM does as the rule would.
-    needs_only_its_gemm: torch.dtype | None = None
-    serves_a_trainer = False  # whether the trainer's own GEMM on its weight is ours to replace
-    choice: Choice | str | None = "it was bound by fxprecision 0.1.0; call apply again"
-    runs: tuple[int, ...] = ()  # its places in the order of the model's sites
+    runs: tuple[int, ...] = ()
+    serves_a_trainer = False
+    owners: tuple[Owner | None, Owner | None]
+    # These are not pickled.
     key: Tensor | None = None  # of its tape, while its choice is recorded or replayed
     tape: Any = None  # the last one, which a late backward pass may still need
     warned: frozenset[str] = frozenset()
-    home: Home
-    bias_home: Home | None
 
     def __init__(self, name: str, policy: Policy, rule: Rule | None) -> None:
-        self.name, self.policy, self.rule = name, policy, rule
-        self.recipes: dict[str, Recipe] = {}  # empty for a site that is left as it is
-        self.widens_weight = False  # whether the model upcasts the weight, for this GEMM alone
-        self.weights_follow_logits = False  # whether mixing weights take the logits' dtype
-        self.unpacks = False  # whether the region iterates over a tensor
+        self.name, self.policy, self.rule, self.facts = name, policy, rule, Facts()
+        self.recipes: dict[str, Recipe] = {}
+        self.choice: Choice | str | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         return {k: v for k, v in vars(self).items() if k not in ("key", "tape", "warned")}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(migrations.of_site(state))
 
     def warn(self, reason: str) -> None:
         """Tell the user, once, that this site has left the policy."""
@@ -83,18 +70,18 @@ class Place(NamedTuple):
     """Where a site's tensors are, for the length of one call. FSDP swaps them even within it."""
 
     site: BoundSite
-    home: Home
-    bias_home: Home | None
+    owner: Owner
+    bias_owner: Owner | None
 
     def weight(self) -> Any:
-        return torch_private.own_tensor(self.home[0], self.home[1])
+        return torch_private.own_tensor(self.owner[0], self.owner[1])
 
     def bias(self) -> Any:
-        home = self.bias_home
-        return None if home is None else torch_private.own_tensor(home[0], home[1])
+        owner = self.bias_owner
+        return None if owner is None else torch_private.own_tensor(owner[0], owner[1])
 
 
-def home_at(module: Any, path: Path | None) -> Home | None:
+def owner_at(module: Any, path: Path | None) -> Owner | None:
     """Follow `path`, also past an adapter or a checkpoint wrapper that has been put around it."""
     if path is None:
         return None
@@ -104,6 +91,16 @@ def home_at(module: Any, path: Path | None) -> Home | None:
         if not isinstance(module, nn.Module):
             return None
     return module, path[-1]
+
+
+def lost_weight(owner: Owner | None) -> str | None:
+    """Return why a site's weight can no longer be followed to its GEMM, if it cannot."""
+    if owner is not None and torch_private.child_of(owner[0], "parametrizations") is not None:
+        if owner[1] in torch_private.child_of(owner[0], "parametrizations"):  # type: ignore[operator]
+            return "its weight has been parametrized"
+    if owner is None or not isinstance(torch_private.own_tensor(owner[0], owner[1]), Tensor):
+        return "its module has been replaced by one without it"
+    return None
 
 
 def recipe_key(weight: torch.dtype, result: torch.dtype) -> str:

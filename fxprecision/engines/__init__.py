@@ -1,1 +1,1 @@
-"""The policy inside other people's engines. Each module loads only where its engine is."""
+"""Running a policy inside other projects: what they share, and a folder for each."""

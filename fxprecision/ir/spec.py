@@ -25,7 +25,7 @@ KERNELS = ("auto", "triton", "torch")
 
 @dataclass(frozen=True)
 class Routing:
-    """From finished logits to expert ids and mixing weights.
+    """From finished logits to expert ids and top-k weights.
 
     Experts are ranked by `choice(logits)`, where a `bias` step adds the selection bias. With
     groups, each scores the sum of its `group_top` best, and experts outside the best `top_groups`
@@ -95,7 +95,7 @@ class Spec:
         return (*self.steps, *(self.routing.all_steps() if self.routing else ()))
 
     def raw(self) -> "Spec":
-        """The spec of the product alone, as accumulated."""
+        """The spec of the matmul alone, as accumulated."""
         return self.replace(steps=(), out_dtype=self.accumulate, routing=None, entropy=False)
 
     def backward(self, operand_casts: tuple[str, ...], out_dtype: str) -> "Spec":
@@ -112,6 +112,10 @@ class Spec:
             autotune=self.autotune,
             role="grad",
         )
+
+    def may_be_a_router(self, columns: int) -> bool:
+        """Whether a GEMM with so many columns may be choosing experts."""
+        return self.role == "router" or columns <= MAX_EXPERTS
 
     def is_backward(self) -> bool:
         return self.role == "grad"

@@ -18,7 +18,7 @@ from fxprecision.ir import dtypes
 from fxprecision.ir.spec import Spec, decode
 from fxprecision.kernels.cpu.launch import Gemm
 from fxprecision.kernels.cpu.softmax import Softmax
-from fxprecision.kernels.gpu import cards, choice, cublas
+from fxprecision.kernels.gpu import choice, cublas, hardware
 from fxprecision.kernels.problem import LAST_BUCKET, Named, Problem, buckets, geometry
 from fxprecision.kernels.tails.table import tail_named
 
@@ -247,7 +247,7 @@ def _choose_on_gpu(
     problem: Problem, device: torch.device, with_cublas: bool, operands: choice.Operands | None
 ) -> tuple[Any, bool]:
     tail, spec = problem.tail, problem.spec
-    if reason := cards.card_of(device).objection():
+    if reason := hardware.gpu_of(device).objection():
         return _fall_back(tail, spec, f"{TRITON} kernels", reason), True
     checked = [kernel for key, kernel in list(_kernels.items()) if device in key]
     chooser = choice.Chooser(problem, device, with_cublas, checked)

@@ -1,4 +1,4 @@
-"""The product and the routing in plain torch ops, from which each tail makes its reference."""
+"""The matmul and the routing in plain torch ops, from which each tail makes its reference."""
 
 import torch
 from torch import Tensor
@@ -22,7 +22,7 @@ def exact_dtype(device: torch.device) -> torch.dtype:
     return torch.float32 if exact else torch.float64
 
 
-def product(x: Tensor, weight: Tensor, spec: Spec) -> Tensor:
+def matmul(x: Tensor, weight: Tensor, spec: Spec) -> Tensor:
     """Return `x @ weight.T` before any step, widening one block of the weight at a time."""
     accumulate = dtypes.BY_NAME[spec.accumulate]
     work = torch.promote_types(accumulate, exact_dtype(x.device))
@@ -77,7 +77,7 @@ def select(
     selection_bias: Tensor | None = None,
     given: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """Return mixing weights and ids. A token keeps its `given` ids unless they are negative."""
+    """Return top-k weights and ids. A token keeps its `given` ids unless they are negative."""
     ids = _best(ranking(routing, logits, selection_bias), routing.top_k)
     ids = ids if given is None else given.where(given >= 0, ids)
     weights = steps.run(routing.final, chosen_values(routing, logits, selection_bias, ids))

@@ -69,7 +69,7 @@ def route(
     ids: Tensor | None = None,
     group_top: int = 2,
 ) -> tuple[Tensor, Tensor]:
-    """Return each token's `top_k` mixing weights and int64 expert ids, best first.
+    """Return each token's `top_k` top-k weights and int64 expert ids, best first.
 
     `scoring` is "softmax", "sigmoid" or "sqrt_softplus", of all logits or, with `score_after`,
     of the chosen ones. `selection_bias` moves the choice but not the weights. With `groups`,

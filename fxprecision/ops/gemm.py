@@ -50,7 +50,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     ctx.spec = decode(inputs[3])
 
 
-def product(spec: Spec, x: Tensor, weight: Tensor) -> Tensor:
+def matmul(spec: Spec, x: Tensor, weight: Tensor) -> Tensor:
     return entry(linear)(x, weight, None, dispatch.encode(spec))
 
 
@@ -63,16 +63,16 @@ def gradients(
         grad = grad.double()
     elif any(step.op not in ("bias", "cast") for step in spec.steps):
         grad = steps.widened(grad)
-    raw = None if steps.is_affine(spec.steps) else product(spec.raw(), rows, weight)
+    raw = None if steps.is_affine(spec.steps) else matmul(spec.raw(), rows, weight)
     grad, at_bias = steps.pull_back(spec.steps, grad, raw, bias)
     grad = with_plain_rows(grad)
     g_x = g_weight = g_bias = None
     if wanted[0]:
         for_x = spec.backward(spec.w_casts, dtypes.name(x.dtype))
-        g_x = product(for_x, grad, weight.t()).view(x.shape)
+        g_x = matmul(for_x, grad, weight.t()).view(x.shape)
     if wanted[1]:
         for_weight = spec.backward(spec.x_casts, dtypes.name(weight.dtype))
-        g_weight = product(for_weight, grad.t(), with_plain_rows(rows).t())
+        g_weight = matmul(for_weight, grad.t(), with_plain_rows(rows).t())
     if bias is not None and at_bias is not None and wanted[2]:
         g_bias = at_bias.sum(0, dtype=torch.promote_types(grad.dtype, torch.float32)).to(bias.dtype)
     return g_x, g_weight, g_bias

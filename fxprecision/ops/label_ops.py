@@ -1,5 +1,6 @@
 """Log-probs and losses of labels, composed from `token_stats`. The passes put these in graphs."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -10,6 +11,23 @@ from fxprecision.ops import gemm, sharded
 from fxprecision.ops.rules import entry
 from fxprecision.ops.token_stats import checked_labels, total_log_prob
 from fxprecision.torch_private import specialised
+
+
+def objection(
+    chain: Sequence[torch.dtype], class_weights: bool = False, soft_labels: bool = False
+) -> str | None:
+    """Return why a head must store its logits for a loss or log-probs, or None if they fuse.
+
+    Args:
+        chain: The dtypes that the rule rounds the logits to, in order.
+        class_weights: Whether the loss weighs its classes.
+        soft_labels: Whether its labels are probabilities, or are smoothed.
+    """
+    if tuple(chain) != (torch.float32,):
+        return "the fused loss has no dtype but float32"
+    if class_weights:
+        return "the loss has class weights"
+    return "the loss has soft labels or label smoothing" if soft_labels else None
 
 
 def _prepared(

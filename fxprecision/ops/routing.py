@@ -1,4 +1,4 @@
-"""`fxprecision::route`: a whole router, from hidden states to mixing weights and expert ids."""
+"""`fxprecision::route`: a whole router, from hidden states to top-k weights and expert ids."""
 
 from typing import Any
 
@@ -86,7 +86,7 @@ def _backward(ctx: Any, g_weights: Tensor, _: Tensor, g_logits: Tensor) -> tuple
     x, weight, bias, selection_bias, ids = ctx.saved_tensors
     spec: Spec = ctx.spec
     routing = routing_of(spec)
-    raw = gemm.product(spec.raw(), x, weight)
+    raw = gemm.matmul(spec.raw(), x, weight)
     logits = steps.run(spec.steps, raw, bias)
     chosen = reference.chosen_values(routing, logits, selection_bias, ids)
     g_chosen, _none = steps.pull_back(routing.final, g_weights.to(chosen.dtype), chosen)

@@ -14,7 +14,7 @@ class Sighting(NamedTuple):
 
 
 watchers: list[list[Sighting]] = []
-replay_listeners: list[Callable[[Tensor, str], None]] = []
+graph_listeners: list[Callable[[Tensor, str], None]] = []
 
 
 def note(weight: Tensor, spec: str) -> None:
@@ -33,10 +33,10 @@ def watch() -> Iterator[list[Sighting]]:
 
 
 @contextlib.contextmanager
-def of_replays(listener: Callable[[Tensor, str], None]) -> Iterator[None]:
+def of_cuda_graphs(listener: Callable[[Tensor, str], None]) -> Iterator[None]:
     """Hear of the sites in a graph that may replay with no Python, as a CUDA graph does."""
-    replay_listeners.append(listener)
+    graph_listeners.append(listener)
     try:
         yield
     finally:
-        replay_listeners.remove(listener)
+        graph_listeners.remove(listener)

@@ -1,4 +1,4 @@
-"""What has been done to each model, written by the frontends and read by `watch`.
+"""What has been done to each model, written by the compiler and by `apply`, and read by `watch`.
 
 It is kept beside the model and not on it, so that compiling leaves the model as it was.
 """

@@ -1,4 +1,4 @@
-"""The many spellings of a torch call, reduced to one. Graph nodes and eager calls share it.
+"""The many forms of a torch call, reduced to one. Graph nodes and eager calls share it.
 
 Dynamo traces this module when it compiles a bound model, so it keeps to plain Python.
 """
@@ -91,7 +91,7 @@ _METHOD_DTYPES = {
 }
 _TYPE_NAMES = {"Float": "float", "Double": "double", "Half": "half", "BFloat16": "bfloat16"}
 
-TensorOf = Callable[[Any], Tensor | None]  # a value's tensor, or a stand-in with its metadata
+TensorOf = Callable[[Any], Tensor | None]  # a value's tensor, or a fake tensor with its metadata
 
 
 class Call(NamedTuple):
@@ -104,7 +104,7 @@ class Call(NamedTuple):
 
 
 @functools.lru_cache(maxsize=4096)
-def _spelling(target: Any) -> str:
+def _canonical_name(target: Any) -> str:
     """Return the one name of `target`, then `_` if it works in place and else a space."""
     if (op := torch_private.op_name(target)) and not op.startswith(("aten::", "prims::")):
         return op + " "
@@ -120,20 +120,20 @@ def _spelling(target: Any) -> str:
 
 def name_of(target: Any) -> str:
     """A first, quick look at an eager call. `parse` may tell more from the arguments."""
-    return _spelling(target)[:-1]
+    return _canonical_name(target)[:-1]
 
 
 @torch_private.constant
-def _constant_spelling(target: Any) -> str:
-    return _spelling(target)
+def _constant_name(target: Any) -> str:
+    return _canonical_name(target)
 
 
 def parse(target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
     """Name a call. `target` is a function, an op or the name of a method."""
     if target is getattr:
         target, args = args[1], args[:1]
-    spelling = _constant_spelling(target)
-    name, in_place = spelling[:-1], spelling[-1] == "_" or kwargs.get("inplace") is True
+    form = _constant_name(target)
+    name, in_place = form[:-1], form[-1] == "_" or kwargs.get("inplace") is True
     if name == "view" and len(args) == 2 and isinstance(args[1], torch.dtype):
         name = "bitcast"
     elif name == "type" and len(args) == 1 and not kwargs:
@@ -145,6 +145,18 @@ def parse(target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
         if all(isinstance(v, (torch.device, str, int, torch.memory_format)) for v in given):
             name = "move"
     return Call(name, args, kwargs, in_place)
+
+
+def tensor_of(value: Any) -> Tensor | None:
+    """The `TensorOf` for an eager call."""
+    return value if isinstance(value, Tensor) else None
+
+
+def autocast_dtype(x: Tensor) -> torch.dtype | None:
+    """Return the dtype in which autocast would run a matmul of `x`, if it is on."""
+    kind = x.device.type
+    on = kind != "meta" and x.dtype != torch.float64 and torch.is_autocast_enabled(kind)
+    return torch.get_autocast_dtype(kind) if on else None
 
 
 def argument(call: Call, position: int, name: str, default: Any = None) -> Any:

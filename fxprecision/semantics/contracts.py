@@ -4,15 +4,17 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fxprecision import torch_private
+from fxprecision import released, torch_private
 from fxprecision.errors import PolicyError, suggest
 from fxprecision.ir import dtypes
 from fxprecision.policy.model import Contract, Policy
 from fxprecision.semantics import calls
 from fxprecision.semantics.calls import Call
 
+__getattr__ = released.forwarder(__name__)
 
-class Terms(NamedTuple):
+
+class OpContract(NamedTuple):
     """A contract, with the argument names of its op."""
 
     contract: Contract
@@ -26,7 +28,7 @@ class Mismatch(NamedTuple):
     wanted: torch.dtype
 
 
-def terms_of(policy: Policy) -> dict[str, Terms]:
+def by_op(policy: Policy) -> dict[str, OpContract]:
     """Return the contracts whose ops are registered in this process, by op name."""
     found = {}
     for contract in policy.contracts:
@@ -38,23 +40,23 @@ def terms_of(policy: Policy) -> dict[str, Terms]:
                 if word not in names:
                     problem = f"{contract.op} has no argument {word!r}; {suggest(word, names)}"
                     raise PolicyError(f"{contract.where}: {problem}")
-        found[contract.op.removeprefix("aten::")] = Terms(contract, tuple(names))
+        found[contract.op.removeprefix("aten::")] = OpContract(contract, tuple(names))
     return found
 
 
-def value_of(terms: Terms, call: Call, name: str) -> Any:
-    return calls.argument(call, terms.names.index(name), name)
+def value_of(op: OpContract, call: Call, name: str) -> Any:
+    return calls.argument(call, op.names.index(name), name)
 
 
-def mismatches(terms: Terms, call: Call, tensor_of: calls.TensorOf) -> list[Mismatch]:
+def mismatches(op: OpContract, call: Call, tensor_of: calls.TensorOf) -> list[Mismatch]:
     """Return what must be cast, or raise if the contract forbids casting. `None` is left alone."""
-    contract, found = terms.contract, []
+    contract, found = op.contract, []
     stated = dict(contract.arguments)
     for name, _ in contract.arguments:
-        value, source = value_of(terms, call, name), name
+        value, source = value_of(op, call, name), name
         while stated.get(source, "").startswith("like:"):
             source = stated[source][5:]
-        tensor, like = tensor_of(value), tensor_of(value_of(terms, call, source))
+        tensor, like = tensor_of(value), tensor_of(value_of(op, call, source))
         if tensor is None or (source not in stated and like is None):
             continue
         wanted = dtypes.BY_NAME[stated[source]] if source in stated else like.dtype  # type: ignore
@@ -70,9 +72,9 @@ def mismatches(terms: Terms, call: Call, tensor_of: calls.TensorOf) -> list[Mism
     return found
 
 
-def replaced(terms: Terms, call: Call, name: str, value: Any) -> Call:
+def replaced(op: OpContract, call: Call, name: str, value: Any) -> Call:
     """Return `call` with another value for one argument."""
-    i = terms.names.index(name)
+    i = op.names.index(name)
     if i < len(call.args):
         return Call(call.name, (*call.args[:i], value, *call.args[i + 1 :]), call.kwargs)
     return Call(call.name, call.args, {**call.kwargs, name: value})

@@ -164,7 +164,7 @@ class Region:
         """Whether `value` is elsewhere than on `device`."""
         tensor: Any = self.tensor(value)
         same = device.type == tensor.device.type and device.index in (None, tensor.device.index)
-        return not same and not tensor.is_meta  # a recorded run's stand-ins have no device
+        return not same and not tensor.is_meta  # a recorded run's fake tensors have no device
 
     def distinct(self, value: Any, device: Any) -> Any:
         """Stand in for a cast that has been removed, whose result was a tensor of its own."""

@@ -65,7 +65,7 @@ def obstacle(context: Context, found: Found) -> str | None:
         n for n, phase in found.region.items() if phase == region.WEIGHTS and nodes.is_float(n)
     ]
     if any(found.region[n] < region.WEIGHTS for n in leaving) and not any(n.users for n in weights):
-        return f"its mixing weights are made outside its graph; {_REMEDY}"
+        return f"its top-k weights are made outside its graph; {_REMEDY}"
     if any(n.args[0] in found.selections for n in leaving if n in weights):
         site.notes.append(
             "the chosen scores leave the graph in their own dtype, and any later step on them is "

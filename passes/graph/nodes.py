@@ -36,7 +36,7 @@ def value_of(node: Any) -> Any:
 
 
 def tensor_of(node: Any) -> Any:
-    """Return a stand-in with the node's dtype and shape, or None if it is no tensor."""
+    """Return a fake tensor with the node's dtype and shape, or None if it is no tensor."""
     value = value_of(node)
     return value if isinstance(value, Tensor) else None
 
@@ -62,7 +62,7 @@ def width(node: Any) -> int | None:
 
 
 def retyped(value: Any, dtype: torch.dtype) -> Any:
-    """Return a stand-in like `value` whose floating tensors have `dtype`."""
+    """Return a fake tensor like `value` whose floating tensors have `dtype`."""
     if isinstance(value, tuple | list):
         return tuple(retyped(item, dtype) for item in value)
     if not isinstance(value, Tensor) or not value.is_floating_point():
@@ -276,12 +276,12 @@ def without_casts(found: Operand, before: Node) -> Node:
     value = found.base
     for node in found.path:
         if not is_cast(node) and call_of(node).name not in calls.COPIES:
-            stand_in = retyped(value_of(node), tensor_of(value).dtype)
-            value = replay(node, value, before, stand_in)
+            fake = retyped(value_of(node), tensor_of(value).dtype)
+            value = repeat(node, value, before, fake)
     return value
 
 
-def replay(view: Node, source: Node, before: Node, value: Any, last: int | None = None) -> Node:
+def repeat(view: Node, source: Node, before: Node, value: Any, last: int | None = None) -> Node:
     """Apply `view` to another tensor, whose last size is `last` if that differs."""
     call = call_of(view)
     if call.name in ("view", "reshape"):  # the new source may have other strides

@@ -8,14 +8,14 @@ from torch.fx import Node, map_arg
 
 from fxprecision.passes.context import Context
 from fxprecision.passes.graph import nodes
-from fxprecision.semantics.products import Gemm
+from fxprecision.semantics.matmuls import Gemm
 
 
 class Was(NamedTuple):
     target: Any
     args: Any
     kwargs: Any
-    value: Any  # the stand-in
+    value: Any  # the fake tensor
 
 
 class Snapshot:

@@ -8,7 +8,7 @@ from torch.fx import Graph, Node
 from fxprecision.passes.graph import nodes
 from fxprecision.passes.graph.nodes import call_of, tensor_of, width
 from fxprecision.passes.graph.view import GraphView
-from fxprecision.semantics import calls, products, region
+from fxprecision.semantics import calls, matmuls, region
 from fxprecision.torch_private import statically_known_true
 
 _POINTWISE = calls.STEPS | calls.SCORINGS | calls.CASTS | {nodes.FIRM_CAST}
@@ -109,7 +109,7 @@ class Structure:
                 if len(sources) != 1 or call.name in calls.SCORINGS - {"dropout"}:
                     return False
                 node = sources[0]
-            gemm = products.gemm(call, tensor_of)
+            gemm = matmuls.gemm(call, tensor_of)
             if gemm is None or not self.weights.get(gemm.weight):
                 return False
             node = gemm.x
@@ -123,7 +123,7 @@ class Structure:
         for each in (node, gemm):
             call = call_of(each)
             ours = call.name == "fxprecision::linear"
-            parts = call.args if ours else products.gemm(call, tensor_of)
+            parts = call.args if ours else matmuls.gemm(call, tensor_of)
             if parts is None or not (ours or self.weights.get(parts[1])):
                 return False
             inputs.append(nodes.operand(parts[0], each).base)

@@ -1,6 +1,6 @@
 """Checking that a pass kept the program's meaning.
 
-Whatever the pass changed is run afresh on fake tensors, so that no stand-in that it made is
+Whatever the pass changed is run afresh on fake tensors, so that no fake tensor that it made is
 trusted. Each value that then leaves a region must have the shape, `requires_grad` and aliasing
 that it had, and either its old dtype or the one that the policy promises.
 """
@@ -33,7 +33,7 @@ class Violation(Exception):
 
 
 def verify(context: Context, before: Snapshot, retypes: bool) -> None:
-    """Raise `Violation`, or else store the fresh stand-ins. Only `retypes` may change a dtype."""
+    """Raise `Violation`, or else store the new fake tensors. Only `retypes` may change a dtype."""
     for graph in context.graphs:
         if any(map(before.changed, graph.nodes)):
             _Check(context, before, retypes).run(graph)
@@ -117,7 +117,7 @@ class _Check:
             return nodes.value_of(node)
         indexed = call.name in ("getitem", "index", "setitem", "index_put")
         masked = indexed and any(t.dtype == torch.bool for t in given)
-        if call.in_place or masked:  # running it would change a stand-in, or make a new symbol
+        if call.in_place or masked:  # running it would change a fake tensor, or make a new symbol
             learns = modes[0] and any(t.requires_grad for t in given)
             if nodes.value_of(node) is None:
                 return None
@@ -152,7 +152,7 @@ class _Check:
                     raise Violation(
                         f"{what} would have the shape {[*new.shape]}, not {[*old.shape]}"
                     )
-                # Dynamo's stand-in shows the state after every write, so it proves nothing then.
+                # Dynamo's fake tensor shows the state after every write, so it proves nothing then.
                 if old.requires_grad != new.requires_grad and not self._is_written(old):
                     raise Violation(
                         f"{what} would {'gain' if new.requires_grad else 'lose'} its gradient"

@@ -1,8 +1,8 @@
 """The one interface through which passes learn of a graph's weights, names and surroundings.
 
 A graph's own names are relative to whichever frame was compiled, and a tied head carries the
-embedding's. So names come from looking the real tensors up in the model. `frontends.views` makes
-a view of each kind of graph, and gives every node a stand-in for `nodes.value_of`.
+embedding's. So names come from looking the real tensors up in the model. `compiler.views` makes
+a view of each kind of graph, and gives every node a fake tensor for `nodes.value_of`.
 """
 
 import re
@@ -17,39 +17,39 @@ from fxprecision.policy.model import any_match
 from fxprecision.semantics.names import without_wrappers
 
 
-class Home(NamedTuple):
+class Owner(NamedTuple):
     """One place where the model keeps a tensor."""
 
     name: str
     module: nn.Module
 
 
-Homes = dict[int, list[Home]]  # by the tensor's id
+Owners = dict[int, list[Owner]]  # by the tensor's id
 
 
-def _is_table(home: Home) -> bool:
-    if type(home.module) is nn.Module:  # exporting keeps a module's path, but not its class
-        return bool(re.search(r"(^|\.)(wte|shared|\w*emb(?!ed_out)\w*)\.weight$", home.name))
-    return "embedding" in type(home.module).__name__.lower()
+def _is_table(owner: Owner) -> bool:
+    if type(owner.module) is nn.Module:  # exporting keeps a module's path, but not its class
+        return bool(re.search(r"(^|\.)(wte|shared|\w*emb(?!ed_out)\w*)\.weight$", owner.name))
+    return "embedding" in type(owner.module).__name__.lower()
 
 
-def homes_in(root: nn.Module) -> Homes:
+def owners_in(root: nn.Module) -> Owners:
     """Return where each parameter and buffer lives; an embedding's place comes last."""
-    homes = defaultdict(list)
+    owners = defaultdict(list)
     for path, module in root.named_modules(remove_duplicate=False):
         for name, tensor in (*module.named_parameters("", False), *module.named_buffers("", False)):
             full = without_wrappers(f"{path}.{name}" if path else name)
-            homes[id(tensor)].append(Home(full, module))
-    for places in homes.values():
-        places.sort(key=lambda home: _is_table(home))
-    return dict(homes)
+            owners[id(tensor)].append(Owner(full, module))
+    for places in owners.values():
+        places.sort(key=lambda owner: _is_table(owner))
+    return dict(owners)
 
 
 class GraphView:
     """Some graphs, the outermost first, with the real tensors behind their inputs."""
 
     whole = False  # the graph is the whole model, run once, so it serves no other layer
-    faithful = True  # stand-ins have their values' device, aliasing and `requires_grad`
+    faithful = True  # fake tensors have their values' device, aliasing and `requires_grad`
     broken = False  # the code goes on, unseen, after the outermost graph
 
     def __init__(
@@ -57,10 +57,10 @@ class GraphView:
         graphs: list[Graph],
         tensors: dict[Node, Tensor],
         roots: list[nn.Module],
-        homes: list[Homes] | None = None,
+        owners: list[Owners] | None = None,
     ) -> None:
         self.graphs, self.tensors, self.roots = graphs, tensors, roots
-        self._homes = [homes_in(root) for root in roots] if homes is None else homes
+        self._owners = [owners_in(root) for root in roots] if owners is None else owners
 
     def later_code_needs_narrow(self) -> bool:
         """Whether the code after a `broken` graph may do more with logits than read them."""
@@ -77,47 +77,54 @@ class GraphView:
         return [
             (
                 root,
-                {h.name for n in self.tensors if self.model_of(n) is homes for h in self.homes(n)},
+                {
+                    h.name
+                    for n in self.tensors
+                    if self.model_of(n) is owners
+                    for h in self.owners(n)
+                },
             )
-            for root, homes in zip(self.roots, self._homes, strict=False)
+            for root, owners in zip(self.roots, self._owners, strict=False)
         ]
 
-    def model_of(self, node: Node) -> Homes:
-        """Return all homes in the model that holds this input."""
+    def model_of(self, node: Node) -> Owners:
+        """Return all owners in the model that holds this input."""
         key = id(self.tensors.get(node))
-        return next((homes for homes in self._homes if key in homes), {})
+        return next((owners for owners in self._owners if key in owners), {})
 
-    def homes(self, node: Node) -> list[Home]:
+    def owners(self, node: Node) -> list[Owner]:
         return self.model_of(node).get(id(self.tensors.get(node)), [])
 
     def is_state(self, node: Node) -> bool:
         """Whether an input is a parameter or a buffer, and no activation."""
-        stand_in = nodes.tensor_of(node)
-        return node.op == "get_attr" or isinstance(stand_in, nn.Parameter) or bool(self.homes(node))
+        fake = nodes.tensor_of(node)
+        return node.op == "get_attr" or isinstance(fake, nn.Parameter) or bool(self.owners(node))
 
     def name(self, node: Node) -> str:
-        if homes := self.homes(node):
-            return homes[0].name
+        if owners := self.owners(node):
+            return owners[0].name
         return re.sub(r"^[lg]_|_$", "", node.name)
 
     def embeddings(self, node: Node) -> list[Tensor]:
         """Return the largest embedding tables of the model that holds this input."""
-        modules = {id(h.module): h.module for homes in self.model_of(node).values() for h in homes}
+        modules = {
+            id(h.module): h.module for owners in self.model_of(node).values() for h in owners
+        }
         tables = [m.weight for m in modules.values() if isinstance(m, nn.Embedding)]
         return [t for t in tables if t.shape[0] == max(other.shape[0] for other in tables)]
 
-    def lookalikes(self, node: Node) -> list[Home]:
-        """Return the homes of other tensors with this input's shape."""
+    def lookalikes(self, node: Node) -> list[Owner]:
+        """Return the owners of other tensors with this input's shape."""
         own = self.tensors.get(node)
         return [
-            homes[0]
-            for key, homes in self.model_of(node).items()
-            if own is not None and key != id(own) and tensor_at(homes[0]).shape == own.shape
+            owners[0]
+            for key, owners in self.model_of(node).items()
+            if own is not None and key != id(own) and tensor_at(owners[0]).shape == own.shape
         ]
 
 
-def tensor_at(home: Home) -> Tensor:
-    return getattr(home.module, home.name.rpartition(".")[2])
+def tensor_at(owner: Owner) -> Tensor:
+    return getattr(owner.module, owner.name.rpartition(".")[2])
 
 
 def names_any(root: nn.Module, patterns: list[str] | tuple[str, ...]) -> bool:

@@ -47,7 +47,7 @@ def test_offloading_keeps_the_policy():
     assert len(fxprecision.verify(model, (ids,)).sites) == 2
 
 
-def test_watch_names_a_product_outside_the_model_and_changes_nothing():
+def test_watch_names_a_matmul_outside_the_model_and_changes_nothing():
     model, ids = bound()
     want = model(ids)
     finding = r"(?s)lm_head\.weight.*test_later_edits\.py"
@@ -98,13 +98,12 @@ class ReadingBlock(Block):
         return x @ self.router.weight.T if other else super().forward(x)
 
 
-def test_a_routers_parent_is_wrapped_only_if_another_branch_could_need_it():
-    x, blocks = randn(4, 128), (Block(FP32), Block(BF16), ReadingBlock(FP32))
+def test_a_routers_parent_is_exact_on_a_branch_that_the_example_did_not_take():
+    x, blocks = randn(4, 128), (Block(BF16), ReadingBlock(FP32))
     for block in blocks:
         fxprecision.apply(torch.nn.Sequential(block), (x,))
-    assert [type(block) in (Block, ReadingBlock) for block in blocks] == [True, False, False]
-    assert blocks[1](x, True).dtype == BF16
-    assert error(blocks[2](x, True), exact(x, blocks[2].router.weight)) < BOUND
+    assert blocks[0](x, True).dtype == BF16
+    assert error(blocks[1](x, True), exact(x, blocks[1].router.weight)) < BOUND
 
 
 class Widening(Router):

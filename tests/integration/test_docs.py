@@ -4,26 +4,49 @@ import re
 
 import pytest
 
-from tests.support.helpers import ROOT
+from tests.support.helpers import FP32, ROOT, slow
 
 _SNIPPET = re.compile(r"^```python\n(.*?)^```", re.S | re.M)
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
-def marked(page):
-    heavy = any("granite" in code for code in _SNIPPET.findall(page.read_text()))
-    return pytest.param(page, id=page.name, marks=[pytest.mark.slow] * heavy)
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+
+
+def run(page, replace=("", "")):
+    names = {"__name__": "__main__"}
+    for code in _SNIPPET.findall(page.read_text()):
+        exec(compile(code.replace(*replace), page.name, "exec"), names)
+    return names
+
+
+@pytest.fixture
+def _with_transformers(tmp_path, monkeypatch):
+    pytest.importorskip("transformers", minversion="5.27")
+    monkeypatch.chdir(tmp_path)
 
 
 @pytest.mark.filterwarnings("ignore::fxprecision.errors.PrecisionWarning")
-@pytest.mark.parametrize("page", [marked(p) for p in PAGES if _SNIPPET.search(p.read_text())])
-def test_snippets_run(page, tmp_path, monkeypatch):
-    pytest.importorskip("transformers", minversion="5.27")
-    monkeypatch.chdir(tmp_path)
-    names = {"__name__": "__main__"}
-    for code in _SNIPPET.findall(page.read_text()):
-        exec(compile(code, page.name, "exec"), names)
-    assert "fxprecision" in names
+@pytest.mark.usefixtures("_with_transformers", "aten_graphs")
+@pytest.mark.parametrize(
+    "page", [p for p in PAGES[1:] if _SNIPPET.search(p.read_text())], ids=lambda page: page.name
+)
+def test_snippets_run(page):
+    assert "fxprecision" in run(page)
+
+
+@pytest.mark.usefixtures("_with_transformers")
+@pytest.mark.parametrize("size", ["small", slow("whole")])
+def test_the_readmes_example(size, tmp_path, capsys):
+    from tests.support import zoo
+
+    assert GRANITE in PAGES[0].read_text()
+    if size == "small":
+        zoo.build("granitemoe", num_hidden_layers=1, vocab_size=19000)[0].save_pretrained(tmp_path)
+    names = run(PAGES[0], (GRANITE, str(tmp_path) if size == "small" else GRANITE))
+    sites = 2 if size == "small" else 25
+    assert names["logits"].dtype == FP32
+    assert f"{sites} of {sites} sites applied" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("page", [*PAGES, ROOT / "CONTRIBUTING.md"], ids=lambda page: page.name)

@@ -197,7 +197,7 @@ def test_a_rounded_selection_bias_is_named(prepare, upcast_again):
 
 
 @pytest.mark.parametrize("write", ["scatter_", "index_add_", "own dtype"])
-def test_mixing_weights_go_back_into_bf16(prepare, write):
+def test_topk_weights_go_back_into_bf16(prepare, write):
     def forward(module, x):
         logits = module.gate(x)
         weights, ids = logits.softmax(-1, dtype=FP32).topk(2)

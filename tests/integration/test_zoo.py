@@ -6,10 +6,10 @@ import pytest
 import torch
 
 import fxprecision
-from fxprecision.frontends import explanation
 from fxprecision.ir import steps
 from fxprecision.policy import model as policy
 from fxprecision.report.sites import NO_GRAPH
+from fxprecision.tracing import explanation
 from tests.support.fuzz import passes_only
 from tests.support.helpers import BOUND, FP32, ROOT, error, exact, slow
 
@@ -180,7 +180,7 @@ def test_values_and_dtypes(name, route, op_calls):
 
 
 def check_head(model, inputs, logits, x):
-    """Compare with what the model's own code makes of its head's product in float64."""
+    """Compare with what the model's own code makes of its head's matmul in float64."""
     head = model.get_output_embeddings()
     hook = head.register_forward_hook(
         lambda *_: exact(x, head.weight, head.bias).view(*logits.shape[:-1], -1)

@@ -10,7 +10,7 @@ import fxprecision
 from fxprecision.ir.spec import Spec
 from fxprecision.ir.steps import BIAS
 from fxprecision.kernels import dispatch
-from fxprecision.kernels.gpu import cards, choice, cublas, selfcheck, source, tiles
+from fxprecision.kernels.gpu import choice, cublas, hardware, selfcheck, source, tiles
 from fxprecision.kernels.problem import Problem
 from fxprecision.ops import label_ops
 from tests.kernels.test_kernels import operands, routed_in_float64
@@ -96,15 +96,15 @@ def test_two_shapes_in_a_row_forward_and_backward(triton_device, served, call, s
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_each_family_of_tiles_keeps_no_grid_from_its_check(triton_device, layout):
     x, weight = map(LAYOUTS[layout], operands(3, 259, 132, triton_device))
-    problem, card = (
+    problem, gpu = (
         Problem.of("store", Spec(kernel="triton"), x, weight, {}),
-        cards.card_of(x.device),
+        hardware.gpu_of(x.device),
     )
-    kinds = {(t.family, t.splits > 1): t for t in tiles.candidates(problem, card)}
+    kinds = {(t.family, t.splits > 1): t for t in tiles.candidates(problem, gpu)}
     kinds["wide"] = tiles.Tile("dot", 64, 128, 64, stages=2)
     kinds["split"] = dataclasses.replace(kinds["wide"], splits=3, span=64)
     for tile in kinds.values():
-        kernel = choice.build(problem, tile, card)
+        kernel = choice.build(problem, tile, gpu)
         selfcheck.check(kernel, x.device)
         for rows in (x, x[1:2]):
             assert error(kernel(rows, weight, {}), exact(rows, weight)) < BOUND

@@ -15,7 +15,7 @@ from fxprecision.errors import KernelWarning
 from fxprecision.ir.spec import Spec
 from fxprecision.ir.steps import Step
 from fxprecision.kernels import dispatch, timing
-from fxprecision.kernels.gpu import cards, source, tiles, tuning
+from fxprecision.kernels.gpu import hardware, source, tiles, tuning
 from fxprecision.kernels.problem import Problem
 from tests.kernels.test_kernels import operands
 from tests.support.helpers import BF16, BOUND, ROOT, error, exact, python
@@ -55,7 +55,7 @@ def test_a_broken_kernel_fails_the_gpu_tests_and_its_benchmark_row(monkeypatch, 
 
     def row():
         runs = {"fxprecision": ours, "fails": lambda: 1 / 0, "bf16": lambda: x @ weight.T}
-        contest = Contest("head", MODELS[0], 2, "bf16", runs, replayable=False)
+        contest = Contest("head", MODELS[0], 2, "bf16", runs, capturable=False)
         return runner.measure(contest, triton_device, {"bytes_per_us": 1, "flops_per_us": 1}, 0)
 
     target = runner.Target("any speed", runner.rows_of("head"), runner.gain_over("bf16"), 0)
@@ -105,8 +105,8 @@ def test_every_kind_of_row_in_the_kernel_report_passes_its_check(triton_device, 
     assert [call.kernel.split(",")[0] for call in served] == ["Triton"] * len(cases)
 
 
-def test_a_card_below_sm_80_takes_torch_ops_with_the_reason(monkeypatch, triton_device):
-    monkeypatch.setattr(cards, "card_of", lambda _: cards.Card("sm_75", 40, 65536))
+def test_a_gpu_below_sm_80_takes_torch_ops_with_the_reason(monkeypatch, triton_device):
+    monkeypatch.setattr(hardware, "gpu_of", lambda _: hardware.Gpu("sm_75", 40, 65536))
     x, weight = operands(3, 5, 40, triton_device)
     with pytest.warns(KernelWarning, match="sm_75 has no bf16 matrix instructions"):
         assert error(fxprecision.linear(x, weight, kernel="triton"), exact(x, weight)) < BOUND
@@ -183,8 +183,8 @@ def test_ranks_get_the_same_bits_from_any_timing_and_a_shipped_table_serves_them
 
 
 def test_tiles_that_0_2_0_timed_still_serve(slowest_first, monkeypatch, tmp_path, triton_device):
-    stored = (ROOT / "tests/released/tiles-interpreter.json").read_bytes()
-    monkeypatch.setattr(cards, "card_of", lambda _: cards.INTERPRETER)
+    stored = (ROOT / "tests/released/0.2.0/tiles-interpreter.json").read_bytes()
+    monkeypatch.setattr(hardware, "gpu_of", lambda _: hardware.INTERPRETER)
     few, more = operands(7, 6, 64, triton_device), operands(40, 70, 256, triton_device)
     defaults = [tile_of(*few), tile_of(*more)]
     tuning.own_table(few[0].device).write_bytes(stored)
@@ -203,13 +203,13 @@ def test_the_default_choice_of_kernel():
     def choice(tokens, n=151936, **fields):
         x, weight = (torch.empty(rows, 2048, dtype=BF16, device="meta") for rows in (tokens, n))
         problem = Problem.of("store", Spec(**fields), x, weight, {})
-        return tiles.candidates(problem, cards.CARDS["sm_90"])
+        return tiles.candidates(problem, hardware.GPUS["sm_90"])
 
-    assert choice(4096, role="lm_head")[0] == tiles.VENDOR
-    assert choice(64, role="lm_head")[-1] == tiles.VENDOR
-    assert choice(4096, role="lm_head", steps=(Step("tanh"),))[0] != tiles.VENDOR
-    assert tiles.VENDOR not in choice(4096, role="lm_head", batch_invariant=True)
-    assert choice(4, 128, role="router")[-1] == choice(4096, 128)[-1] == tiles.VENDOR
+    assert choice(4096, role="lm_head")[0] == tiles.CUBLAS
+    assert choice(64, role="lm_head")[-1] == tiles.CUBLAS
+    assert choice(4096, role="lm_head", steps=(Step("tanh"),))[0] != tiles.CUBLAS
+    assert tiles.CUBLAS not in choice(4096, role="lm_head", batch_invariant=True)
+    assert choice(4, 128, role="router")[-1] == choice(4096, 128)[-1] == tiles.CUBLAS
     routers = [choice(tokens, 128)[0] for tokens in (1, 64, 16384)]
     assert [(t.family, t.splits > 1) for t in routers] == [
         ("fma", False),

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 import fxprecision
 from fxprecision.ir.spec import Routing, Spec
 from fxprecision.ir.steps import BIAS, Step
-from fxprecision.kernels.gpu import cards, choice, launch, source, tiles
+from fxprecision.kernels.gpu import choice, hardware, launch, source, tiles
 from fxprecision.kernels.problem import Problem
 from tests.support.helpers import BF16, BOUND, FP16, FP32, error, exact, randn
 
@@ -66,16 +66,15 @@ def test_the_cpu_kernel_on_a_head_at_a_decode_batch(tokens):
 def test_every_candidate_tile(triton_device, tokens, w_dtype):
     x, weight = operands(tokens, 12, 2880, triton_device, BF16, w_dtype)
     problem = Problem.of("store", Spec(), x, weight, {})
-    card = cards.card_of(x.device)
+    gpu = hardware.gpu_of(x.device)
     kinds = {
-        (t.family, t.splits > 1, t.weight_first, t.m > 1): t
-        for t in tiles.candidates(problem, card)
+        (t.family, t.splits > 1, t.weight_first, t.m > 1): t for t in tiles.candidates(problem, gpu)
     }
     kinds["tiled"] = tiles.Tile("dot", 64, 16, 64, stages=2)
-    if w_dtype == BF16 and card.generation() == 90:
+    if w_dtype == BF16 and gpu.generation() == 90:
         kinds["TMA"] = tiles.Tile("dot", 64, 16, 64, stages=2, tma=True)
     for tile in kinds.values():
-        assert error(choice.build(problem, tile, card)(x, weight, {}), exact(x, weight)) < BOUND
+        assert error(choice.build(problem, tile, gpu)(x, weight, {}), exact(x, weight)) < BOUND
     assert any(tile.splits > 1 for tile in kinds.values())
     assert any(tile.family == "fma" for tile in kinds.values()) == (tokens < 70)
 
@@ -251,13 +250,13 @@ def test_batch_invariance_bit_for_bit(kernel_on, w_dtype):
 @pytest.mark.parametrize("w_dtype", [BF16, FP32], ids=str)
 def test_invariant_tiles_for_every_token_count_give_the_same_bits(triton_device, w_dtype):
     x, weight = operands(33, 40, 700, triton_device, BF16, w_dtype)
-    card, found = cards.card_of(x.device), {}
+    gpu, found = hardware.gpu_of(x.device), {}
     for tokens in (1, 64, 16384):
         problem = Problem.of(
             "store", Spec(batch_invariant=True), x[:1].expand(tokens, -1), weight, {}
         )
-        for tile in tiles.candidates(problem, card)[:2]:
-            found[tile] = choice.build(problem, tile, card)(x, weight, {})
+        for tile in tiles.candidates(problem, gpu)[:2]:
+            found[tile] = choice.build(problem, tile, gpu)(x, weight, {})
     assert {tile.splits > 1 for tile in found} == {True, False}
     assert all(torch.equal(result, next(iter(found.values()))) for result in found.values())
 
@@ -273,7 +272,7 @@ def test_offsets_are_64_bit_for_16384_by_151936_logits(triton_device):
     tile = tiles.Tile("dot", 128, 128, 64, warps=8)
     first_row = m - tile.m
     assert first_row * n > 2**31
-    text = source.generate(problem, tile, cards.INTERPRETER).replace(
+    text = source.generate(problem, tile, hardware.INTERPRETER).replace(
         "loops.place(M, N, 128, 128)", f"tl.program_id(0) + {first_row}, {n - tile.n}"
     )
     text = text.replace("OUT + rows * N", f"OUT + (rows * N - {first_row * n})")

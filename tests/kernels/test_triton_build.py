@@ -25,7 +25,7 @@ _WIDE = (
         *(slow(target, "wide") for target in _OTHER_TARGETS),
     ],
 )
-def test_kernels_build_within_each_cards_limits(target, sample):
+def test_kernels_build_within_each_gpus_limits(target, sample):
     wanted, least = {"wide": (_WIDE, 11), "narrow": (_NARROW, 4)}[sample]
     report = python(
         "-m", "benchmarks.kernel_report", "--target", target, "--json", "--only", wanted
@@ -62,7 +62,7 @@ from fxprecision.kernels.gpu import tiles
 
 cases, candidates = {c.name: c for c in kernel_report.cases()}, tiles.candidates
 for name, flush in (("head", 4), ("head", 0), ("router-gemm/fp32", 0)):
-    ours = lambda *a: (tile for tile in candidates(*a) if tile != tiles.VENDOR)
+    ours = lambda *a: (tile for tile in candidates(*a) if tile != tiles.CUBLAS)
     tiles.candidates = lambda *a: [dataclasses.replace(next(ours(*a)), flush=flush)]
     _, tile, binary = next(kernel_report.compiled(cases[f"deepseek-v3/{name}/M=4096"], "sm_90"))
     loop = binaries.main_loop(binaries.sass(binary))
@@ -82,7 +82,7 @@ _LAUNCHES = """
 import torch
 from benchmarks import absent_gpu, kernel_report, launch_cost
 from fxprecision.ir.spec import Routing, Spec
-from fxprecision.kernels.gpu import cards, selfcheck
+from fxprecision.kernels.gpu import GPUs, selfcheck
 
 def launched(call, *arguments):
     absent_gpu.launches.clear()
@@ -109,7 +109,7 @@ with absent_gpu.pretending(launch_cost.TARGET):
     binaries = set()
     for tail, spec, *operands in forms:
         case = kernel_report.Case("", tail, spec, *operands)
-        kernel = kernel_report.unchecked(case, cards.CARDS[launch_cost.TARGET])
+        kernel = kernel_report.unchecked(case, hardware.GPUS[launch_cost.TARGET])
         ours = launched(kernel, *operands)
         assert ours == launched(kernel, *operands)
         assert ours == launched(launch_cost.through_the_jit, kernel, *operands)
@@ -119,7 +119,7 @@ with absent_gpu.pretending(launch_cost.TARGET):
     for n in (528, 2048):  # one kernel and equal strides, but each call has its own grid
         operands = (pool[:448].view(4, 112)[:, :100], torch.zeros(n, 112).bfloat16()[:, :100], {})
         case = kernel_report.Case("", "store", Spec(batch_invariant=True), *operands)
-        kernel = kernel if n == 2048 else kernel_report.unchecked(case, cards.CARDS["sm_90"])
+        kernel = kernel if n == 2048 else kernel_report.unchecked(case, hardware.GPUS["sm_90"])
         assert launched(kernel, *operands)[0][1][0] * kernel.tile.n >= n
 print(len(binaries))
 """

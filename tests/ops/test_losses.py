@@ -57,10 +57,10 @@ def test_a_scalar_loss_multiplies_each_active_token_three_times_and_no_more(op_c
     loss = rewritten(model, x, labels)[0]
     before = len(op_calls)
     loss.backward()
-    products = [call for call in op_calls if call.tail != "stats_grad"]
+    matmuls = [call for call in op_calls if call.tail != "stats_grad"]
     assert len(op_calls) == before
     assert (
-        sum(call.x.numel() * len(call.weight) for call in products)
+        sum(call.x.numel() * len(call.weight) for call in matmuls)
         == 3 * 90 * 32 * (labels >= 0).sum()
     )
     assert max(len(call.x) for call in op_calls if call.tail == "stats") <= 300 // 4

@@ -74,9 +74,9 @@ SPELLINGS = {
 }
 
 
-@pytest.mark.parametrize("spelling", SPELLINGS)
-def test_every_spelling_becomes_one_op_with_no_cast_left(spelling):
-    model = head(randn(40, 32), lambda m, x: SPELLINGS[spelling](x, m.lm_head.weight))
+@pytest.mark.parametrize("form", SPELLINGS)
+def test_every_form_becomes_one_op_with_no_cast_left(form):
+    model = head(randn(40, 32), lambda m, x: SPELLINGS[form](x, m.lm_head.weight))
     x = randn(5, 32)
     out, calls, _ = rewritten(model, x)
     assert error(out, exact(x, model.lm_head.weight)) < BOUND
@@ -233,4 +233,4 @@ def test_fake_cuda_tensors_lower_to_triton_with_no_weight_upcast(tmp_path, aten_
     assert [t for t in targets if t != "aten.t.default"] == ["fxprecision.linear.inference"] * 2
     report = next(tmp_path.glob("*/report.txt")).read_text()
     assert "Triton" in report
-    assert "vendor GEMM" in report
+    assert "cuBLAS" in report

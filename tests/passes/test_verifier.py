@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from fxprecision.frontends import dynamo
+from fxprecision.compiler import dynamo
 from fxprecision.passes import runner
 from fxprecision.passes.graph import nodes
 from tests.support.helpers import BOUND, FP32, error, exact, head, randn

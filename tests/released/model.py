@@ -18,7 +18,7 @@ PRESETS = "accurate bf16 fp32-lm-head glm-4.5 native-lm-head nemotron-h reproduc
 
 
 class Experts(nn.Module):
-    """Enough calls for the binding to pause here, and to hand the mixing weights over."""
+    """Enough calls for the binding to pause here, and to hand the top-k weights over."""
 
     def __init__(self):
         super().__init__()

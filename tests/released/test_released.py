@@ -1,4 +1,4 @@
-"""What users stored with 0.1.0 opens whole, and what they imported stays where it was."""
+"""What users stored with each release opens whole, and what they imported stays where it was."""
 
 import dataclasses
 import importlib
@@ -6,8 +6,10 @@ import json
 
 import pytest
 import torch
+from typer.testing import CliRunner
 
 import fxprecision
+from fxprecision import cli
 from fxprecision.ir.spec import Spec, decode
 from fxprecision.policy import model as policies
 from tests.released.model import HERE, Ops
@@ -16,37 +18,62 @@ from tests.support.helpers import BOUND, FP32, error, python, slow
 TOKENS = torch.arange(12)
 
 
-def check(got, compiled=False):
-    for ours, stored in zip(got, torch.load(HERE / "values.pt"), strict=True):
+@pytest.fixture(params=["0.1.0", "0.2.0"])
+def stored(request):
+    return HERE / request.param
+
+
+def check(got, folder, compiled=False):
+    for ours, stored in zip(got, torch.load(folder / "values.pt"), strict=True):
         assert ours.dtype == stored.dtype
         # Inductor skips bf16 roundings between the sites.
         assert error(ours, stored) <= (0.02 if compiled else BOUND) * ours.is_floating_point()
 
 
-@pytest.mark.parametrize("backend", [None, "aot_eager", slow("inductor"), "fxprecision"])
+@pytest.mark.parametrize("backend", [None, slow("aot_eager"), slow("inductor"), "fxprecision"])
 @pytest.mark.parametrize("file", ["bound.pt", "exported.pt2"])
-def test_stored_models_give_their_values(file, backend):
+@pytest.mark.usefixtures("aten_graphs")
+def test_stored_models_give_their_values(stored, file, backend):
     if file == "bound.pt":
-        model = Ops(torch.load(HERE / file, weights_only=False))
+        model = Ops(torch.load(stored / file, weights_only=False))
     else:
-        model = torch.export.load(HERE / file).module()
+        model = torch.export.load(stored / file).module()
     got = (torch.compile(model, backend=backend) if backend else model)(TOKENS)
-    check(got, compiled=backend in ("inductor", "fxprecision"))
+    check(got, stored, compiled=backend == "inductor")
 
 
-def test_a_stored_binding_verifies_saves_again_and_comes_off(tmp_path):
-    model = torch.load(HERE / "bound.pt", weights_only=False)
+def test_a_stored_binding_verifies_saves_again_and_comes_off(stored, tmp_path):
+    model = torch.load(stored / "bound.pt", weights_only=False)
     assert len(fxprecision.verify(model, (TOKENS,)).sites) == 2
     torch.save(model, tmp_path / "again.pt")
-    check(Ops(torch.load(tmp_path / "again.pt", weights_only=False))(TOKENS))
+    check(Ops(torch.load(tmp_path / "again.pt", weights_only=False))(TOKENS), stored)
     fxprecision.apply(model, (TOKENS,)).remove()
     assert model.layer.gate(model.embed(TOKENS)).dtype != FP32
 
 
-def test_fingerprints():
-    for name, stored in json.loads((HERE / "fingerprints.json").read_text()).items():
+@pytest.mark.parametrize("backend", [None, "eager"])
+@torch.no_grad()
+def test_a_stored_router_records_and_replays_the_stored_ids(backend):
+    model, x, free, ids, other, replayed = torch.load(HERE / "0.2.0/routing.pt", weights_only=False)
+    run = torch.compile(model, backend=backend) if backend else model
+    with fxprecision.record_routing(model) as routing:
+        torch.testing.assert_close(run(x), free, rtol=0, atol=0)
+    assert torch.equal(routing.ids, ids)
+    with fxprecision.replay_routing(model, ids):
+        torch.testing.assert_close(run(other), replayed, rtol=0, atol=0)
+    assert not torch.equal(model(other)[1], replayed[1])
+
+
+def test_fingerprints(stored):
+    for name, fingerprint in json.loads((stored / "fingerprints.json").read_text()).items():
         source = HERE / f"{name}.yaml" if name == "every-field" else name
-        assert fxprecision.Policy.load(source).fingerprint == stored
+        assert fxprecision.Policy.load(source).fingerprint == fingerprint
+
+
+def test_every_public_name_still_imports(stored):
+    names = json.loads((stored / "names.json").read_text())
+    assert set(names) < set(fxprecision.__all__)
+    assert all(callable(getattr(fxprecision, name)) for name in fxprecision.__all__)
 
 
 def test_a_new_rule_field_counts_only_away_from_its_default():
@@ -63,12 +90,21 @@ def test_a_spec_of_a_later_schema_is_refused():
         decode(json.dumps({**json.loads(Spec().encode()), "schema": 99}))
 
 
-@pytest.mark.parametrize(
-    "path", ["backend.backend", "errors.PrecisionWarning", "errors.KernelWarning"]
-)
+PATHS = """backend.backend errors.PrecisionWarning errors.KernelWarning frontends.handle.Handle
+    frontends.verification.Watch frontends.routing_replay.Routing engines.applying.apply"""
+
+
+@pytest.mark.parametrize("path", PATHS.split())
 def test_names_stay_importable(path):
-    module, name = path.split(".")
+    module, _, name = path.rpartition(".")
     assert callable(getattr(importlib.import_module(f"fxprecision.{module}"), name))
+    with pytest.raises(AttributeError):
+        importlib.import_module(f"fxprecision.{module}").never_released  # noqa: B018
+
+
+def test_the_command_tells_its_version():
+    result = CliRunner().invoke(cli.app, ["--version"])
+    assert (result.exit_code, result.output) == (0, f"fxprecision {fxprecision.__version__}\n")
 
 
 def test_importing_the_package_is_light_and_enough_to_load_an_export():
@@ -76,6 +112,6 @@ def test_importing_the_package_is_light_and_enough_to_load_an_export():
 import sys, fxprecision.cli
 assert "torch" not in sys.modules
 import torch
-print(torch.export.load({str(HERE / "exported.pt2")!r}).module()(torch.arange(12))[0].dtype)
+print(torch.export.load({str(HERE / "0.1.0/exported.pt2")!r}).module()(torch.arange(12))[0].dtype)
 """
     assert python("-c", code, env={"TORCH_LOGS": "+fxprecision"}).stdout.strip() == "torch.float32"

@@ -16,8 +16,8 @@ import warnings
 import torch
 
 import fxprecision
+from fxprecision.compiler import dynamo
 from fxprecision.errors import PrecisionWarning
-from fxprecision.frontends import dynamo
 from fxprecision.passes.graph import nodes
 from tests.support import programs
 from tests.support.helpers import BF16, FP32, error
@@ -47,9 +47,9 @@ def _inexact(program, got, plain, want):
         if not torch.equal(results[3], want[0][3]):
             return "other experts"
         rounded = want[0][2].to(plain[0][2].dtype)
-        # Exact mixing weights, rounded once, differ from float64's rounding in a tie or two.
+        # Exact top-k weights, rounded once, differ from float64's rounding in a tie or two.
         if error(results[2], rounded) > (2e-6 if rounded.dtype == FP32 else 1.2e-3):
-            return f"mixing weights off by {error(results[2], rounded):.1e}"
+            return f"top-k weights off by {error(results[2], rounded):.1e}"
     elif results[0].dtype != FP32 or error(results[0], want[0][0]) > 2e-6:
         return f"{results[0].dtype} off by {error(results[0], want[0][0]):.1e}"
     for ours, unchanged, exact in zip(
@@ -71,7 +71,7 @@ def _changed(program, got, plain):
     if program.role == "router" and [got[0][i].dtype for i in (0, 2)] != [
         plain[0][i].dtype for i in (0, 2)
     ]:
-        return f"the stream and mixing weights are {got[0][0].dtype} and {got[0][2].dtype}"
+        return f"the stream and top-k weights are {got[0][0].dtype} and {got[0][2].dtype}"
     return None
 
 

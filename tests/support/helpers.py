@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from fxprecision import torch_private
-from fxprecision.frontends import dynamo
+from fxprecision.compiler import dynamo
 from fxprecision.passes.graph import nodes
 
 BOUND = 2e-6
@@ -134,6 +134,11 @@ def router(weight, forward=_logits_and_best, **extra):
 
 def head(weight, forward=lambda module, x: module.lm_head(x), **extra):
     return Site("lm_head", weight, forward, **extra)
+
+
+def mixed(module, weights, ids):
+    """What the chosen experts give, where each is one row of `module.experts`."""
+    return (module.experts[ids] * weights[..., None]).sum(-2)
 
 
 class Block(nn.Module):

@@ -1,6 +1,6 @@
 """Seeded router and head programs, written in every way that models write them.
 
-A program is Python source that combines a spelling of the GEMM, steps, a selection, mixing and a
+A program is Python source that combines a form of the GEMM, steps, a selection, mixing and a
 loss. The same source runs in float64 as its own reference, where `WIDE` is float64 too.
 """
 

@@ -3,8 +3,8 @@
 import functools
 import re
 
-from fxprecision.frontends import explanation
 from fxprecision.policy import model as policy
+from fxprecision.tracing import explanation
 from tests.support import zoo
 
 

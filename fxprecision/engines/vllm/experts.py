@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from fxprecision import torch_private
-from fxprecision.engines.vllm import seams
+from fxprecision.engines.vllm import hooks
 from fxprecision.errors import PolicyError
 from fxprecision.ir import dtypes
 from fxprecision.policy.model import Policy
@@ -24,7 +24,7 @@ def contracted_dtype(policy: Policy) -> tuple[torch.dtype, bool] | None:
     vLLM calls its expert kernels inside one opaque op, and often not as torch ops at all. So only
     a contract on that op's logits can be kept, and any other is refused.
     """
-    contracts.terms_of(policy)
+    contracts.by_op(policy)
     found = None
     for contract in policy.contracts:
         wanted = dict(contract.arguments)
@@ -37,9 +37,9 @@ def contracted_dtype(policy: Policy) -> tuple[torch.dtype, bool] | None:
         elif wanted.keys() != {_LOGITS} or wanted[_LOGITS] not in dtypes.BY_NAME:
             reason = f"only a dtype for {_LOGITS!r} can be held there"
         else:
-            terms = dtypes.BY_NAME[wanted[_LOGITS]], contract.on_mismatch == "cast"
-            if found in (None, terms):
-                found = terms
+            stated = dtypes.BY_NAME[wanted[_LOGITS]], contract.on_mismatch == "cast"
+            if found in (None, stated):
+                found = stated
                 continue
             reason = "another contract says otherwise of the same logits"
         raise PolicyError(f"{contract.where}: the contract on {contract.op} cannot hold: {reason}")
@@ -53,7 +53,7 @@ def follow_the_gates(
 
     A layer builds its gate just before its experts. The gate's own `out_dtype` decides nothing.
     """
-    gate, config, experts = (seams.find(*s) for s in (seams.GATE, seams.MOE_CONFIG, seams.EXPERTS))
+    gate, config, experts = (hooks.find(*s) for s in (hooks.GATE, hooks.MOE_CONFIG, hooks.EXPERTS))
     build_gate = gate.__init__
     finish_config = config.__post_init__
     supports = experts.is_supported_config

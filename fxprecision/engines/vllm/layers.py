@@ -14,19 +14,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fxprecision.binding import forwards
+from fxprecision.engines.governed import Governed
 from fxprecision.errors import PolicyError
 from fxprecision.ir import dtypes
-from fxprecision.ir.spec import decode
-from fxprecision.kernels import dispatch, reference
-from fxprecision.kernels.gpu import tuning
-from fxprecision.kernels.problem import Problem, bucket, buckets
-from fxprecision.ops.gemm import as_rows, linear
-from fxprecision.ops.rules import entry
-from fxprecision.policy.model import Rule
-from fxprecision.report.sites import Site
-from fxprecision.semantics import region
+from fxprecision.ops.gemm import as_rows
 
-VLLMS = "vLLM's"
 _gates: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 _indices = itertools.count()  # in the order of building, so a cached graph finds the same gates
 
@@ -34,54 +27,6 @@ _indices = itertools.count()  # in the order of building, so a cached graph find
 def is_quantised(layer: Any) -> bool:
     kinds = type(layer.quant_method).__mro__
     return not any(kind.__name__.startswith("Unquantized") for kind in kinds)
-
-
-class Governed:
-    """One site under its rule. `kernels` are those that have really run it."""
-
-    def __init__(self, site: Site, rule: Rule, fingerprint: str, kernel: str) -> None:
-        self.site, self.rule, self.kernels = site, rule, list[str]()
-        weight, result = (dtypes.BY_NAME[site.before[part]] for part in ("weight", "logits"))
-        recipe = region.make_recipe(rule, fingerprint, weight, result)
-        self.spec, self.chain = decode(recipe.spec).replace(kernel=kernel), recipe.chain
-        self.bias_dtype, self._text = recipe.bias_dtype, self.spec.encode()
-        self._tuned: dict[int, bool] = {}
-        self._seen: set[tuple[int, bool]] = set()
-
-    def is_plain(self, x: Tensor, weight: Tensor, out_dtype: torch.dtype) -> bool:
-        """Whether the rule asks a GPU for no more than this product, summed in fp32."""
-        spec = self.spec
-        rounds = spec.x_roundings(x.dtype) or spec.w_roundings(weight.dtype)
-        free = spec.kernel == "auto" and not spec.batch_invariant and not spec.needs_float64()
-        return x.is_cuda and free and not rounds and self.chain[0] == out_dtype
-
-    def is_tuned_faster(self, x: Tensor, weight: Tensor) -> bool:
-        """Whether `bench --tune` found our kernel ahead of `mm(out_dtype=)` at this size."""
-        if not self._tuned:
-            problem = Problem.of("store", self.spec, x, weight, {})
-            for size in buckets():
-                self._tuned[size] = tuning.beats_cublas(problem.with_tokens(size), x.device)
-        return self._tuned[bucket(len(x))]
-
-    def run(
-        self, x: Tensor, weight: Tensor, bias: Any, theirs: Callable[[], Tensor] | None
-    ) -> Tensor:
-        """Return the GEMM's result in the first dtype of the rule's chain."""
-        if (kind := (bucket(len(x)), theirs is None)) in self._seen:
-            return entry(linear)(x, weight, bias, self._text) if theirs is None else theirs()
-        if theirs is not None and any(self._tuned.values()):
-            # Ours serves other token counts, and `warm_up` knows only the sites that have run.
-            entry(linear)(x, weight, bias, self._text)
-        with dispatch.observed() as served:
-            logits = entry(linear)(x, weight, bias, self._text) if theirs is None else theirs()
-        if logits.dtype != self.chain[0]:
-            raise RuntimeError(f"vLLM's kernel gave {self.site.weight} logits in {logits.dtype}")
-        self._seen.add(kind)
-        self.kernels += [call.kernel for call in served] if theirs is None else [VLLMS]
-        return logits
-
-    def finished(self, logits: Tensor) -> Tensor:
-        return reference.rounded(logits, list(self.chain[1:]))
 
 
 def _swap(layer: Any, overrides: type) -> None:
@@ -93,7 +38,7 @@ def _swap(layer: Any, overrides: type) -> None:
 def _subclass(base: type, overrides: type) -> type:
     """A subclass with the methods of `overrides`, in which `stock` is the class as it was."""
     methods = {name: value for name, value in vars(overrides).items() if callable(value)}
-    return type(base.__name__, (base,), {**methods, "__module__": base.__module__, "stock": base})
+    return forwards.subclass(base, {**methods, "stock": base})
 
 
 def gate_kernel(gate: Any, x: Tensor, bias: Tensor | None) -> Callable[[], Tensor] | None:
@@ -106,7 +51,7 @@ def gate_kernel(gate: Any, x: Tensor, bias: Tensor | None) -> Callable[[], Tenso
     ):
         return None
     if weight.dtype == torch.bfloat16 and getattr(gate, "allow_cublas_router_gemm", False):
-        # Tuning compares with the vendor GEMM, which vLLM replaces by a faster one for few tokens.
+        # Tuning compares with cuBLAS, which vLLM replaces by a faster one for few tokens.
         special = getattr(gate, "allow_ll_bf16_gemm", False) and len(x) <= gate.LL_BF16_MAX_TOKENS
         if not special and governed.is_tuned_faster(x, weight):
             return None
@@ -179,9 +124,8 @@ class _Head:
             raise PolicyError(f"{governed.site.weight} has been replaced by a quantised head")
         weight, theirs = lm_head.weight, None
         if x.dtype == weight.dtype in dtypes.HALVES and self.head_dtype in (x.dtype, torch.float32):
-            lax = x.dtype == torch.float16 and torch.backends.cuda.matmul.allow_fp16_accumulation
             wide = self.head_dtype == torch.float32
-            if governed.is_plain(x, weight, self.head_dtype) and not lax:
+            if governed.is_plain(x, weight, self.head_dtype):
                 if not (wide and governed.is_tuned_faster(x, weight)):
                     theirs = functools.partial(
                         self.stock._apply_head, self, lm_head, x, embedding_bias

@@ -9,9 +9,8 @@ import importlib
 import os
 from typing import Any
 
+from fxprecision.engines.vllm.hooks import KEY
 from fxprecision.errors import PolicyError
-
-KEY = "fxprecision"
 
 
 def is_wanted(config: Any = None) -> bool:
@@ -33,7 +32,9 @@ def register() -> None:
     @functools.wraps(finish_config)
     def with_the_policy(self: Any, *arguments: Any) -> None:
         if is_wanted(self) and self.model_config is not None:
-            importlib.import_module("fxprecision.engines.vllm.settings").resolve_into(self)
+            from fxprecision.engines.vllm import settings
+
+            settings.resolve_into(self)
         finish_config(self, *arguments)
 
     with_the_policy.looks_for_a_policy = True  # type: ignore[attr-defined]
@@ -42,13 +43,15 @@ def register() -> None:
         wrapper = importlib.import_module("vllm.v1.worker.worker_base").WorkerWrapperBase
         init_device = wrapper.init_device
     except (ImportError, AttributeError):
-        return  # `resolve_into` names the missing seam if a policy is given
+        return  # `resolve_into` names the missing hook if a policy is given
 
     @functools.wraps(init_device)
     def with_the_sites(self: Any, *arguments: Any, **named: Any) -> Any:
         result = init_device(self, *arguments, **named)
         if is_wanted(self.vllm_config):
-            importlib.import_module("fxprecision.engines.vllm.worker").govern(self.worker)
+            from fxprecision.engines.vllm import worker
+
+            worker.govern(self.worker)
         return result
 
     wrapper.init_device = with_the_sites

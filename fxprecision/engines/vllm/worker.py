@@ -8,19 +8,18 @@ from typing import Any
 import torch
 from torch import nn
 
-from fxprecision.engines.vllm import experts, layers, seams, settings
-from fxprecision.engines.vllm.layers import Governed
+from fxprecision.engines.governed import QUANTISED, Governed, govern_site
+from fxprecision.engines.vllm import experts, hooks, layers, settings
 from fxprecision.errors import CoverageError, PolicyError
-from fxprecision.frontends.findings import unmatched_rules
 from fxprecision.ir import dtypes
 from fxprecision.kernels import dispatch
+from fxprecision.passes.findings import unmatched_rules
 from fxprecision.policy.model import rule_for
 from fxprecision.report.dumps import Dump
 from fxprecision.report.sites import Site
 from fxprecision.report.tables import Report
 from fxprecision.semantics import names, selection_bias
 
-_QUANTISED = "its weight is quantised, and is never forced to a float"
 _current: list["Governor"] = []  # the one at work in this process, while its models are built
 
 
@@ -30,8 +29,9 @@ def _log() -> Any:
 
 class Governor:
     def __init__(self, config: Any) -> None:
-        self.policy, self._kernel, self._dump = settings.resolve_into(config)
-        seams.check()
+        self._settings = settings.resolve_into(config)
+        self.policy = self._settings.policy
+        hooks.check()
         self._dtype = config.model_config.dtype
         self._contract = experts.contracted_dtype(self.policy)
         self.sites: dict[nn.Module, tuple[Site, Governed | None]] = {}
@@ -54,21 +54,10 @@ class Governor:
         shape = (0, 0) if quantised else tuple(layer.weight.shape)
         before = {part: dtypes.name(dtype) for part, dtype in held.items()}
         site = Site(role, f"{path}.weight", path, [f"vLLM's {type(layer).__name__}"], shape, before)  # type: ignore[arg-type]
-        if (rule := rule_for(self.policy, role, path)) is None:
-            return site, None
-        site.rule = f"rule {self.policy.rules.index(rule) + 1}"
-        if quantised:
-            site.skip(_QUANTISED)
-            return site, None
-        governed = Governed(site, rule, self.policy.fingerprint, self._kernel)
-        if role == "router":
+        governed = govern_site(site, self._settings, "vLLM", quantised)
+        if governed is not None and role == "router":
             self._fit_for_experts(governed)
-        site.status, site.reason, site.op = "applied", None, "linear"
-        site.after = {
-            "input": dtypes.name([self._dtype, *governed.spec.x_roundings(self._dtype)][-1]),
-            "weight": dtypes.name([weight, *governed.spec.w_roundings(weight)][-1]),
-            "logits": dtypes.name(governed.chain[-1]),
-        }
+            site.after["logits"] = dtypes.name(governed.chain[-1])
         return site, governed
 
     def _fit_for_experts(self, governed: Governed) -> None:
@@ -95,7 +84,7 @@ class Governor:
 
     def adopt(self, model: nn.Module) -> None:
         """Govern a model that has been built, before its weights are loaded."""
-        gate_class, head_class = seams.find(*seams.GATE), seams.find(*seams.HEAD)
+        gate_class, head_class = hooks.find(*hooks.GATE), hooks.find(*hooks.HEAD)
         paths = {module: path for path, module in model.named_modules()}
         for module, path in paths.items():
             if isinstance(module, gate_class) and module not in self.sites:
@@ -105,12 +94,12 @@ class Governor:
                     layers.govern_gate(module, found[1])
             elif isinstance(module, head_class) and module not in self.sites:
                 self._adopt_head(model, module, path)
-        for runner in (m for m in paths if isinstance(m, seams.find(*seams.RUNNER))):
+        for runner in (m for m in paths if isinstance(m, hooks.find(*hooks.RUNNER))):
             self._adopt_experts(model, runner, paths[runner])
 
     def _adopt_head(self, model: nn.Module, processor: Any, path: str) -> None:
         """A processor has no name for `targets`, so it takes that of the head beside it."""
-        parent, table = path.rpartition(".")[0], seams.find(*seams.TABLE)
+        parent, table = path.rpartition(".")[0], hooks.find(*hooks.TABLE)
         found = model.get_submodule(parent).named_modules(remove_duplicate=False)
         tables = [(name, module) for name, module in found if isinstance(module, table)]
         last_stage = importlib.import_module("vllm.distributed").get_pp_group().is_last_rank
@@ -153,7 +142,7 @@ class Governor:
 
     def _gate_of(self, model: nn.Module, runner: nn.Module, path: str) -> tuple[Any, str]:
         """Return the gate of the nearest block with one and no other experts, and that block."""
-        gate_class, runner_class = seams.find(*seams.GATE), seams.find(*seams.RUNNER)
+        gate_class, runner_class = hooks.find(*hooks.GATE), hooks.find(*hooks.RUNNER)
         block = own = path.rpartition(".")[0]
         while block:
             inside = list(model.get_submodule(block).modules())
@@ -180,7 +169,7 @@ class Governor:
             raise CoverageError(dict.fromkeys(findings))
         wrappers = {getattr(module, "base_layer", None): module for module in model.modules()}
         for module, (site, governed) in self.sites.items():
-            if site.reason == _QUANTISED:
+            if site.reason == QUANTISED:
                 self.say(f"{site.weight} is skipped: {site.reason}")
             elif governed is not None and site.role == "lm_head":
                 layers.finish_after(wrappers.get(module, module), governed)
@@ -224,14 +213,14 @@ class Governor:
             dispatch.warm_up(worker.vllm_config.scheduler_config.max_num_batched_tokens)
         report = self.report()
         _log().info("fxprecision: %s", report)
-        if self._dump:
-            Dump(self._dump).report(report)
+        if self._settings.dump:
+            Dump(self._settings.dump).report(report)
 
 
 @functools.cache
 def _hook_model_building() -> None:
-    module = importlib.import_module(seams.BUILT[0])
-    record = seams.find(*seams.BUILT)
+    module = importlib.import_module(hooks.BUILT[0])
+    record = hooks.find(*hooks.BUILT)
 
     @functools.wraps(record)
     def adopt_then_record(model: nn.Module) -> None:
@@ -239,7 +228,7 @@ def _hook_model_building() -> None:
             governor.adopt(model)
         record(model)  # which notes each tensor's dtype, for reloading
 
-    setattr(module, seams.BUILT[1], adopt_then_record)
+    setattr(module, hooks.BUILT[1], adopt_then_record)
     experts.follow_the_gates(
         lambda gate: _current[0].logits_dtype(gate) if _current else None,
         lambda note: _current[0].say(note) if _current else None,

@@ -33,10 +33,10 @@ class Softmax:
     def __call__(self, x: Tensor, weight: Tensor, named: Named) -> Any:
         if not self._gradient:
             return self._stats(x, weight, named)
-        sums = named["sums"] if "sums" in named else self._product(x, weight)
+        sums = named["sums"] if "sums" in named else self._matmul(x, weight)
         return StatsGrad().of_sums(self._grad, self._spec, sums, named)
 
-    def _product(self, x: Tensor, weight: Tensor, out: Tensor | None = None) -> Tensor:
+    def _matmul(self, x: Tensor, weight: Tensor, out: Tensor | None = None) -> Tensor:
         if out is None or out.is_contiguous():
             return self._gemm(x, weight, {}, out)
         return out.copy_(self._gemm(x, weight, {}))
@@ -45,7 +45,7 @@ class Softmax:
         states = x.new_zeros((len(x), 4), dtype=torch.float64)  # `Running` in softmax.h
         states[:, 0] = torch.finfo(torch.float32).min
         held = contiguous({k: v for k, v in named.items() if k != "keep"} | {"states": states})
-        for rows, span, sums in tiles_of(self._product, x, weight, named.get("keep")):
+        for rows, span, sums in tiles_of(self._matmul, x, weight, named.get("keep")):
             own = {name: held[name][rows] for name in _PER_ROW if name in held}
             pointers = (sums.data_ptr(), *addresses(held, ("bias",)), *addresses(own, _PER_ROW))
             sizes = (*sums.shape, sums.stride(0), span.start, torch.get_num_threads())

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fxprecision.kernels.gpu import cards, cublas, launch, selfcheck, tiles, tuning
-from fxprecision.kernels.gpu.cards import Card
+from fxprecision.kernels.gpu import cublas, hardware, launch, selfcheck, tiles, tuning
+from fxprecision.kernels.gpu.hardware import Gpu
 from fxprecision.kernels.gpu.tiles import Tile
 from fxprecision.kernels.problem import Named, Problem
 
@@ -22,16 +22,16 @@ class Capturing(Exception):
     """A kernel cannot be checked or timed now, since that waits for the GPU."""
 
 
-def build(problem: Problem, tile: Tile, card: Card) -> Any:
+def build(problem: Problem, tile: Tile, gpu: Gpu) -> Any:
     """Return the kernel of one tile, not yet checked."""
-    if tile == tiles.VENDOR:
-        return cublas.CublasKernel(problem, card)
-    return launch.TritonKernel(problem, tile, card)
+    if tile == tiles.CUBLAS:
+        return cublas.CublasKernel(problem, gpu)
+    return launch.TritonKernel(problem, tile, gpu)
 
 
 def _identity(problem: Problem, tile: Tile) -> tuple[Problem, Tile]:
     """Buckets that agree in this run the same binaries, and share one kernel and its check."""
-    if tile == tiles.VENDOR and not problem.spec.has_coarse_gradient():
+    if tile == tiles.CUBLAS and not problem.spec.has_coarse_gradient():
         return problem, tile  # cuBLAS picks its algorithm by the size, and the error goes with it
     span = 0 if problem.sums_tokens() else tile.span
     return problem.with_tokens(0), dataclasses.replace(tile, span=span)
@@ -43,7 +43,7 @@ class Chooser:
     def __init__(
         self, problem: Problem, device: torch.device, with_cublas: bool, checked: Iterable[Any]
     ) -> None:
-        self._problem, self._device, self._card = problem, device, cards.card_of(device)
+        self._problem, self._device, self._gpu = problem, device, hardware.gpu_of(device)
         self._with_cublas = with_cublas
         self._checked = {_identity(k.problem, k.tile): k for k in checked if hasattr(k, "tile")}
 
@@ -53,8 +53,8 @@ class Chooser:
         Timing uses the caller's `operands`, or seeded ones of the same sizes.
         """
         problem, device = self._problem, self._device
-        options = tiles.candidates(problem, self._card)
-        options = [tile for tile in options if tile != tiles.VENDOR or self._with_cublas]
+        options = tiles.candidates(problem, self._gpu)
+        options = [tile for tile in options if tile != tiles.CUBLAS or self._with_cublas]
         tuned = [] if retune else tuning.remembered(problem, device, options)
         tile, kernel = self._first_of([*tuned, *tuning.untimed(problem, device, options)])
         if tuned or not (retune or problem.spec.autotune) or len(options) == 1:
@@ -63,9 +63,9 @@ class Chooser:
 
     def _first_of(self, ranking: list[Tile]) -> tuple[Tile, Any]:
         """cuBLAS gives way where it misses its bound. A fault of our own kernel is raised."""
-        if ranking[0] == tiles.VENDOR and (kernel := self._tried(tiles.VENDOR)):
-            return tiles.VENDOR, kernel
-        tile = next(tile for tile in ranking if tile != tiles.VENDOR)
+        if ranking[0] == tiles.CUBLAS and (kernel := self._tried(tiles.CUBLAS)):
+            return tiles.CUBLAS, kernel
+        tile = next(tile for tile in ranking if tile != tiles.CUBLAS)
         return tile, self._ready(tile)
 
     def _fastest(
@@ -94,7 +94,7 @@ class Chooser:
         identity = _identity(self._problem, tile)
         if identity not in self._checked:
             self._refuse_in_capture()
-            kernel = build(self._problem, tile, self._card)
+            kernel = build(self._problem, tile, self._gpu)
             selfcheck.check(kernel, self._device)
             _log.debug("%s: %s", self._problem, tile)
             self._checked[identity] = kernel

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fxprecision.kernels import reference
 from fxprecision.kernels.gpu import tiles
-from fxprecision.kernels.gpu.cards import Card
+from fxprecision.kernels.gpu.hardware import Gpu
 from fxprecision.kernels.gpu.launch import TritonKernel
 from fxprecision.kernels.problem import ALIGNMENT, Named, Problem, round_up
 from fxprecision.kernels.tails.base import LIVE_UNIT
@@ -23,23 +23,23 @@ def sums_in_fp32(weight: Tensor) -> bool:
     return weight.is_cuda and not lax
 
 
-def tail_alone(problem: Problem, card: Card) -> TritonKernel:
+def tail_alone(problem: Problem, gpu: Gpu) -> TritonKernel:
     """Return the kernel that runs the problem's tail on an operand `sums`, fp32 [M, N]."""
     operands = {name: dtype for name, dtype in problem.operands if name != "keep"}
     operands["sums"] = torch.float32
     given = dataclasses.replace(problem, operands=tuple(sorted(operands.items())))
-    return TritonKernel(given, tiles.GIVEN, card)
+    return TritonKernel(given, tiles.GIVEN, gpu)
 
 
 class CublasKernel:
     """`torch.mm(out_dtype=float32)`, then the tail in one launch unless there is none to run."""
 
-    tile = tiles.VENDOR
+    tile = tiles.CUBLAS
 
-    def __init__(self, problem: Problem, card: Card) -> None:
+    def __init__(self, problem: Problem, gpu: Gpu) -> None:
         self.problem, self._x_roundings = problem, problem.spec.x_roundings(problem.x_dtype)
         alone = tiles.is_bare(problem) or problem.has("into")
-        self._finish = None if alone else tail_alone(problem, card)
+        self._finish = None if alone else tail_alone(problem, gpu)
         self.name = f"{self.tile}{'' if alone else ', then Triton'}"
 
     def __call__(self, x: Tensor, weight: Tensor, named: Named) -> Any:

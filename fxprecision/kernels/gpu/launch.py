@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from fxprecision.kernels.gpu import source, tiles
-from fxprecision.kernels.gpu.cards import Card
+from fxprecision.kernels.gpu.hardware import Gpu
 from fxprecision.kernels.gpu.tiles import Tile
 from fxprecision.kernels.problem import ALIGNMENT, Layout, Named, Problem, round_up
 from fxprecision.kernels.tails.table import tail_named
@@ -82,25 +82,25 @@ class TritonKernel:
     device, so calls are safe across streams and under CUDA graph capture.
     """
 
-    def __init__(self, problem: Problem, tile: Tile, card: Card) -> None:
-        self.problem, self.tile, self._card = problem, tile, card
+    def __init__(self, problem: Problem, tile: Tile, gpu: Gpu) -> None:
+        self.problem, self.tile, self._gpu = problem, tile, gpu
         self.name = f"Triton, {tile}"
         self._tail = tail_named(problem.tail)
-        self._module = load(source.generate(problem, tile, card))
+        self._module = load(source.generate(problem, tile, gpu))
         self._two = tile.family != "given" and tiles.needs_finish(problem, tile)
-        self._merged = tiles.merge_shape(problem, tile, card)[0] if self._tail.sweeps else 0
+        self._merged = tiles.merge_shape(problem, tile, gpu)[0] if self._tail.sweeps else 0
         self._width = tiles.finish_width(problem)
         self._in_loop = source.loop_operands(problem)
         # Contraction into FMAs depends on a tile's code, and so would the bits.
         options: dict[str, Any] = {"enable_fp_fusion": not problem.spec.batch_invariant}
         self._merge_options = {**options, "num_warps": 4, "num_stages": 1}
         self._gemm_options = {**options, "num_warps": tile.warps, "num_stages": tile.stages}
-        if card.generation() and (not self._tail.splits or card.name == "sm_100"):
+        if gpu.generation() and (not self._tail.splits or gpu.name == "sm_100"):
             # Unless told its true limit, ptxas spills a little to fit one more program.
-            self._gemm_options["maxnreg"] = min(255, _REGISTERS // (tile.warps * card.lanes))
-        warps = tiles.finish_warps(problem, card)
+            self._gemm_options["maxnreg"] = min(255, _REGISTERS // (tile.warps * gpu.lanes))
+        warps = tiles.finish_warps(problem, gpu)
         self._finish_options = {**options, "num_warps": warps, "num_stages": 1}
-        if card.dependent_launch and self._two:
+        if gpu.dependent_launch and self._two:
             self._finish_options["launch_pdl"] = True
         self._binaries: dict[tuple[Any, ...], list[Any]] = {}
 
@@ -122,7 +122,7 @@ class TritonKernel:
         Only binaries are kept, and a grid is always the call's own. AMD's JIT also specialises on
         the size of each storage, and so is asked every time.
         """
-        if not self._card.generation():
+        if not self._gpu.generation():
             return [None] * len(launches)
         form = launches[0].form
         if (binaries := self._binaries.get(form)) is None:
@@ -143,7 +143,7 @@ class TritonKernel:
         results = self._tail.allocate(problem.spec, x, n)
         if not self._tail.sweeps:
             return self._launches(x, weight, given, results), results
-        count = tiles.sweep_parts(problem, self.tile, m, self._card)
+        count = tiles.sweep_parts(problem, self.tile, m, self._gpu)
         parts = results["out"].new_empty((count, 4, m))
         grid, arguments = (-(-m // self._merged), 1), (parts, results["out"], m, count)
         merge = Launch(self._module.merge, grid, arguments, self._merge_options)

@@ -59,7 +59,7 @@ def trial_for(kernel: Any, device: torch.device) -> tuple[Tensor, Tensor, Named]
     """
     problem, tile = kernel.problem, kernel.tile
     whole = tail_named(problem.tail).routes
-    if tile == tiles.VENDOR:  # its error grows with K, and is largest where tiles fill the card
+    if tile == tiles.CUBLAS:  # its error grows with K, and is largest where tiles fill the GPU
         n = problem.n if whole else _fewer(problem.n, 2048)
         return operands_for(problem, device, min(problem.m, 2048), n, problem.k)
     m = tile.m + 3 * (problem.m > tile.m)
@@ -92,7 +92,7 @@ def _limit(kernel: Any) -> float:
         return 4e-3
     if kernel.problem.tail == "stats_grad":  # two bf16 planes keep 16 bits
         return 4e-5
-    if kernel.tile == tiles.VENDOR:
+    if kernel.tile == tiles.CUBLAS:
         return spec.cublas_bound()
     return 4e-5 if spec.fp32_terms < 3 else 1e-5
 

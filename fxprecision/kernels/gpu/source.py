@@ -11,7 +11,7 @@ import torch
 
 from fxprecision.ir import dtypes
 from fxprecision.kernels.gpu import tiles
-from fxprecision.kernels.gpu.cards import Card
+from fxprecision.kernels.gpu.hardware import Gpu
 from fxprecision.kernels.gpu.tiles import Tile
 from fxprecision.kernels.problem import ALIGNMENT, Problem, power_of_two
 from fxprecision.kernels.tails.base import Fragment
@@ -29,23 +29,23 @@ _ROWS_2D = "rows, live = row[:, None], row[:, None] < M"
 _COLUMNS_2D = "cols, real = col[None, :], col_ok[None, :]"
 
 
-def generate(problem: Problem, tile: Tile, card: Card) -> str:
+def generate(problem: Problem, tile: Tile, gpu: Gpu) -> str:
     tail = tail_named(problem.tail)
     results = tail.allocate(problem.spec, torch.empty(0, device="meta"), problem.n)
     named = [name.upper() for name in (*dict(problem.operands), *results)]
     named += ["sums_row"] * (problem.has("sums") or problem.has("keep"))
     if tile.family == "given":
-        kernels = {"finish": ([*named, "M", "N"], _finish(problem, tile, card))}
+        kernels = {"finish": ([*named, "M", "N"], _finish(problem, tile, gpu))}
     elif not tiles.needs_finish(problem, tile):
-        kernels = {"gemm": (["X", "W", *named, *SIZES], _gemm(problem, tile, card))}
+        kernels = {"gemm": (["X", "W", *named, *SIZES], _gemm(problem, tile, gpu))}
     else:
         first = ["X", "W", *(name.upper() for name in loop_operands(problem)), "PARTS", *SIZES]
         kernels = {
-            "gemm": (first, _gemm(problem, tile, card)),
-            "finish": (["PARTS", *named, "M", "N"], _finish(problem, tile, card)),
+            "gemm": (first, _gemm(problem, tile, gpu)),
+            "finish": (["PARTS", *named, "M", "N"], _finish(problem, tile, gpu)),
         }
     if tail.sweeps:
-        height, width = tiles.merge_shape(problem, tile, card)
+        height, width = tiles.merge_shape(problem, tile, gpu)
         constants = f"{height}, {width}, {problem.spec.entropy}"
         body = [f"device.merge_stats(PARTS, OUT, M, count, {constants})"]
         kernels["merge"] = (["PARTS", "OUT", "M", "count"], body)
@@ -101,7 +101,7 @@ def _all_experts(problem: Problem, width: int) -> list[str]:
     ]
 
 
-def _gemm(problem: Problem, tile: Tile, card: Card) -> list[str]:
+def _gemm(problem: Problem, tile: Tile, gpu: Gpu) -> list[str]:
     tail = tail_named(problem.tail)
     fragment, sums = tail.fragment(problem), _sums(problem, tile)
     if tail.sweeps:
@@ -126,18 +126,18 @@ def _gemm(problem: Problem, tile: Tile, card: Card) -> list[str]:
     if not tiles.needs_finish(problem, tile):
         return [*lines, *fragment.loads, *fragment.body]
     return [
-        *["tl.extra.cuda.gdc_launch_dependents()"] * card.dependent_launch,
+        *["tl.extra.cuda.gdc_launch_dependents()"] * gpu.dependent_launch,
         *lines,
         "part = tl.program_id(1).to(tl.int64)",
         "tl.store(PARTS + (part * M + rows) * N + cols, z, mask=live & real)",
     ]
 
 
-def _finish(problem: Problem, tile: Tile, card: Card) -> list[str]:
+def _finish(problem: Problem, tile: Tile, gpu: Gpu) -> list[str]:
     """With dependent launch this starts beside `gemm`, and waits only once it needs the sums."""
     tail, width = tail_named(problem.tail), tiles.finish_width(problem)
     fragment, given = tail.fragment(problem), tile.family == "given"
-    wait = ["tl.extra.cuda.gdc_wait()"] * (card.dependent_launch and not given)
+    wait = ["tl.extra.cuda.gdc_wait()"] * (gpu.dependent_launch and not given)
     parts, stride = ("SUMS", "sums_row") if given else ("PARTS", "N")
     return [
         f"first_row, first_col = tl.program_id(0), tl.program_id(1) * {width}",

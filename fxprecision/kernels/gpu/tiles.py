@@ -11,12 +11,12 @@ import torch
 from fxprecision.ir import dtypes
 from fxprecision.ir.spec import Spec
 from fxprecision.ir.steps import present
-from fxprecision.kernels.gpu.cards import Card
+from fxprecision.kernels.gpu.hardware import Gpu
 from fxprecision.kernels.problem import ALIGNMENT, IN_ROWS, Problem, power_of_two
 from fxprecision.kernels.tails.base import CHUNK
 from fxprecision.kernels.tails.table import tail_named
 
-# Rough rates of a current data-centre card, per microsecond. Only their ratios matter.
+# Rough rates of a current data-centre GPU, per microsecond. Only their ratios matter.
 _MEMORY_BYTES = 3.0e6
 _BYTES_PER_MULTIPROCESSOR = 6.0e4
 _FLOPS_PER_MULTIPROCESSOR = 5.5e6
@@ -55,7 +55,7 @@ class Tile:
         return self.k, self.flush, self.span, self.weight_first, first >= 64
 
 
-VENDOR, GIVEN = Tile("vendor"), Tile("given")
+CUBLAS, GIVEN = Tile("vendor"), Tile("given")
 CUBLAS_FROM = 256  # the first bucket at which it is the default for a bare head
 
 
@@ -94,8 +94,8 @@ def finish_width(problem: Problem) -> int:
     return max(16, min(2048 if problem.has("sums") else 256, power_of_two(problem.n)))
 
 
-def finish_warps(problem: Problem, card: Card) -> int:
-    return min(8, max(1, finish_width(problem) // (16 * card.lanes)))
+def finish_warps(problem: Problem, gpu: Gpu) -> int:
+    return min(8, max(1, finish_width(problem) // (16 * gpu.lanes)))
 
 
 def sums_apart(problem: Problem) -> bool:
@@ -103,60 +103,60 @@ def sums_apart(problem: Problem) -> bool:
     return problem.spec.fp32_terms == 3 and problem.terms() != (1, 1)
 
 
-def sweep_parts(problem: Problem, tile: Tile, tokens: int, card: Card) -> int:
-    """Programs along the vocabulary: enough to fill the card and to share x through L2.
+def sweep_parts(problem: Problem, tile: Tile, tokens: int, gpu: Gpu) -> int:
+    """Programs along the vocabulary: enough to fill the GPU and to share x through L2.
 
     One token has the most. They fix the order of a sum, so batch invariance always takes those.
     """
     if tile == GIVEN:
         return math.ceil(problem.n / finish_width(problem))
     columns, down = math.ceil(problem.n / tile.n), math.ceil(tokens / tile.m)
-    wanted = max(16, 2 * card.multiprocessors // (1 if problem.spec.batch_invariant else down))
+    wanted = max(16, 2 * gpu.multiprocessors // (1 if problem.spec.batch_invariant else down))
     return math.ceil(columns / math.ceil(columns / wanted))
 
 
-def merge_shape(problem: Problem, tile: Tile, card: Card) -> tuple[int, int]:
+def merge_shape(problem: Problem, tile: Tile, gpu: Gpu) -> tuple[int, int]:
     """The tokens and the parts that one program of `merge` holds."""
-    parts = max(2, power_of_two(sweep_parts(problem, tile, 1, card)))
+    parts = max(2, power_of_two(sweep_parts(problem, tile, 1, gpu)))
     return min(128, max(1, 1024 // parts)), parts
 
 
-def candidates(problem: Problem, card: Card) -> list[Tile]:
+def candidates(problem: Problem, gpu: Gpu) -> list[Tile]:
     """Return every tile worth timing, the default first."""
     if problem.has("sums"):
         return [GIVEN]
-    ranked = _ranked(problem, card)
+    ranked = _ranked(problem, gpu)
     if tail_named(problem.tail).of_a_loss:
         # One default for every token count, so that a single training step warms a loss. With
         # few tokens the weight's bytes set the time, whatever the tile's height.
-        default = _ranked(problem.with_tokens(CHUNK), card)[0]
+        default = _ranked(problem.with_tokens(CHUNK), gpu)[0]
         others = [] if problem.spec.batch_invariant else ranked
         ranked = list(dict.fromkeys([default, *others]))
     if cublas_allowed(problem.spec, problem.x_dtype, problem.w_dtype):
-        ranked.insert(0 if _cublas_first(problem) else len(ranked), VENDOR)
+        ranked.insert(0 if _cublas_first(problem) else len(ranked), CUBLAS)
     return ranked
 
 
-def _ranked(problem: Problem, card: Card) -> list[Tile]:
-    ranked = sorted(_dot_tiles(problem, card), key=lambda tile: _cost(problem, tile, card))[:8]
-    if _takes_tma(problem, card):
+def _ranked(problem: Problem, gpu: Gpu) -> list[Tile]:
+    ranked = sorted(_dot_tiles(problem, gpu), key=lambda tile: _cost(problem, tile, gpu))[:8]
+    if _takes_tma(problem, gpu):
         ranked[:0] = [dataclasses.replace(t, tma=True) for t in ranked[:3] if not t.routes]
-    if fma := _fma_tiles(problem, card):
+    if fma := _fma_tiles(problem, gpu):
         at = 0 if problem.m <= 4 or fma[0].routes else 1
         ranked[at:at] = fma
     return ranked
 
 
-def _takes_tma(problem: Problem, card: Card) -> bool:
+def _takes_tma(problem: Problem, gpu: Gpu) -> bool:
     """Descriptors shorten a loop but cost the host time, which only a long launch hides."""
     plain = problem.x_dtype == problem.w_dtype in dtypes.HALVES and not problem.has("x_low")
     plain = plain and problem.operand_dtypes() == (problem.x_dtype, problem.w_dtype)
     in_rows = problem.x_layout == problem.w_layout == IN_ROWS
     long = problem.m * problem.n * problem.k >= 1 << 35
-    return card.generation() == 90 and plain and in_rows and long
+    return gpu.generation() == 90 and plain and in_rows and long
 
 
-def _fma_tiles(problem: Problem, card: Card) -> list[Tile]:
+def _fma_tiles(problem: Problem, gpu: Gpu) -> list[Tile]:
     """One token for each program, then tiles that read each expert once for many tokens."""
     spec = problem.spec
     if problem.m > 32 or problem.n > 1024 or problem.tail not in ("store", "route"):
@@ -166,7 +166,7 @@ def _fma_tiles(problem: Problem, card: Card) -> list[Tile]:
 
     def tile(m: int, n: int, values: int, routes: bool = False) -> Tile:
         k = max(16, min(power_of_two(problem.k), values // (m * n)))
-        warps = min(512 // card.lanes, max(1, m * n * k // (32 * card.lanes)))
+        warps = min(512 // gpu.lanes, max(1, m * n * k // (32 * gpu.lanes)))
         return Tile("fma", m, n, k, warps, routes=routes)
 
     width = problem.lanes_for_experts()
@@ -175,7 +175,7 @@ def _fma_tiles(problem: Problem, card: Card) -> list[Tile]:
     if problem.m <= 16 and spec.routing and small:
         found.append(tile(1, width, 16384, routes=True))
     elif problem.m <= 16:
-        found.append(tile(1, 1 if problem.n * problem.m <= 8 * card.multiprocessors else 2, 8192))
+        found.append(tile(1, 1 if problem.n * problem.m <= 8 * gpu.multiprocessors else 2, 8192))
     heights = {problem.m, max(2, problem.m // 2)} if problem.m > 1 else set()
     return found + [tile(m, n, 8192) for m in sorted(heights, reverse=True) for n in (1, 2)]
 
@@ -205,7 +205,7 @@ def _cuts(problem: Problem, k: int) -> Iterator[tuple[int, int]]:
             yield math.ceil(steps / count), flush
 
 
-def _dot_tiles(problem: Problem, card: Card) -> Iterator[Tile]:
+def _dot_tiles(problem: Problem, gpu: Gpu) -> Iterator[Tile]:
     invariant = problem.spec.batch_invariant
     x_terms, w_terms = problem.terms()
     exact_fp32 = not problem.on_tensor_cores()
@@ -219,10 +219,10 @@ def _dot_tiles(problem: Problem, card: Card) -> Iterator[Tile]:
         weight_first = not exact_fp32 and (invariant or split_weight or m < 64)
         if (n < max(64, m) and weight_first) or n > max(64, power_of_two(problem.n)):
             continue
-        warps = _warps(problem, m, n, k, weight_first, card)
-        spare = card.shared_bytes - _staging_bytes(problem, m, n, k, weight_first)
+        warps = _warps(problem, m, n, k, weight_first, gpu)
+        spare = gpu.shared_bytes - _staging_bytes(problem, m, n, k, weight_first)
         stage_bytes = k * (m * problem.x_dtype.itemsize + n * problem.w_dtype.itemsize)
-        stages = min(2 if card.lanes == 64 else 4, spare // stage_bytes)
+        stages = min(2 if gpu.lanes == 64 else 4, spare // stage_bytes)
         if not warps or stages < 2:
             continue
         fits = problem.lanes_for_experts() <= n and m * n <= 32 * 32 * warps
@@ -242,16 +242,16 @@ def _staging_bytes(problem: Problem, m: int, n: int, k: int, weight_first: bool)
     return 4096 + 2 * k * n * w_terms * (w_terms > 1 or w_dtype != problem.w_dtype)
 
 
-def _warps(problem: Problem, m: int, n: int, k: int, weight_first: bool, card: Card) -> int:
+def _warps(problem: Problem, m: int, n: int, k: int, weight_first: bool, gpu: Gpu) -> int:
     """Return the fewest warps whose registers hold the tile, or 0 if it is too large."""
     x_terms, w_terms = problem.terms()
     tail = tail_named(problem.tail)
-    hopper = card.name == "sm_90"  # other cards also hold the operands in registers
+    hopper = gpu.name == "sm_90"  # other GPUs also hold the operands in registers
     segments = problem.spec.batch_invariant and x_terms * w_terms > 1
     tiles = 2 + sums_apart(problem) + segments + tail.accumulators + problem.has("keep")
     tiles += (tail.sweeps or problem.has("into")) and not hopper
     tiles += tail.sweeps and weight_first and hopper  # a token's sums then lie across the warps
-    tiles += card.name == "sm_100" and problem.n % ALIGNMENT != 0  # it stores one value at a time
+    tiles += gpu.name == "sm_100" and problem.n % ALIGNMENT != 0  # it stores one value at a time
     words = tiles * m * n
     x_dtype, w_dtype = problem.operand_dtypes()
     for rows, terms, converted in (
@@ -265,15 +265,15 @@ def _warps(problem: Problem, m: int, n: int, k: int, weight_first: bool, card: C
     budget = 160 if hopper else 128
     if not problem.on_tensor_cores():
         budget = 40
-    elif card.name == "sm_80" and min(x_terms, w_terms) > 1 and not weight_first:
+    elif gpu.name == "sm_80" and min(x_terms, w_terms) > 1 and not weight_first:
         budget = 100  # 128x32 spills
     for warps in (4, 8):
         if words <= budget * 32 * warps and (warps == 4 or (n if weight_first else m) >= 128):
-            return warps if card.lanes == 32 else 4
+            return warps if gpu.lanes == 32 else 4
     return 0
 
 
-def _cost(problem: Problem, tile: Tile, card: Card) -> float:
+def _cost(problem: Problem, tile: Tile, gpu: Gpu) -> float:
     """Estimated microseconds: the slower of the busiest multiprocessor and of device memory."""
     planes = 1 + problem.has("x_low")
     x_size, w_size = problem.x_dtype.itemsize, problem.w_dtype.itemsize
@@ -284,7 +284,7 @@ def _cost(problem: Problem, tile: Tile, card: Card) -> float:
     between = tile.flush if problem.terms() == (1, 1) else 1  # steps, for each move of the sums
     compute = flops / _FLOPS_PER_MULTIPROCESSOR + tile.m * tile.n / 2.2e5 / between + 0.03
     step = max(loaded / _BYTES_PER_MULTIPROCESSOR, compute) * (1 + 0.5 / tile.stages)
-    busiest = math.ceil(programs / card.multiprocessors) * (steps * step + 0.5)
+    busiest = math.ceil(programs / gpu.multiprocessors) * (steps * step + 0.5)
     memory = problem.k * (problem.m * x_size + problem.n * w_size) / _MEMORY_BYTES
     time = max(busiest, memory) + 0.05 * busiest
     if needs_finish(problem, tile):

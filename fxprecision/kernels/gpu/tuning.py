@@ -1,4 +1,4 @@
-"""Tables of timed tiles: one that the package ships for a card, and one that the user made.
+"""Tables of timed tiles: one that the package ships for a GPU, and one that the user made.
 
 A table maps a problem's key to its tiles, fastest first. The key covers the kernels' source, so
 that a change to them leaves no stale winner in use. A release whose tiles still mean the same is
@@ -50,8 +50,8 @@ def key_of(problem: Problem) -> str:
 
 
 def table_name(device: torch.device) -> str:
-    card = torch.cuda.get_device_name(device) if device.type == "cuda" else "interpreter"
-    return re.sub(r"\W+", "-", card).strip("-").lower() + ".json"
+    gpu = torch.cuda.get_device_name(device) if device.type == "cuda" else "interpreter"
+    return re.sub(r"\W+", "-", gpu).strip("-").lower() + ".json"
 
 
 def own_table(device: torch.device) -> Path:
@@ -81,7 +81,7 @@ def _ranking(path: Path, problem: Problem, allowed: list[Tile]) -> list[Tile]:
 
 
 def untimed(problem: Problem, device: torch.device, candidates: list[Tile]) -> list[Tile]:
-    """Return the candidates in an order that is the same on every machine with this card."""
+    """Return the candidates in an order that is the same on every machine with this GPU."""
     return [*_ranking(SHIPPED / table_name(device), problem, candidates), *candidates]
 
 
@@ -93,7 +93,7 @@ def _has_peers() -> bool:
 
 def open_to_timing(problem: Problem, device: torch.device, candidates: list[Tile]) -> list[Tile]:
     """Ranks that replicate a router must agree in every bit, and their timings may differ."""
-    if not _has_peers() or (problem.n > MAX_EXPERTS and problem.spec.role != "router"):
+    if not _has_peers() or not problem.spec.may_be_a_router(problem.n):
         return candidates
     order = untimed(problem, device, candidates)[0].order()
     return [tile for tile in candidates if tile.order() == order]

@@ -1,4 +1,4 @@
-"""The tail that turns a token's logits into mixing weights and expert ids."""
+"""The tail that turns a token's logits into top-k weights and expert ids."""
 
 from typing import Any, ClassVar
 
@@ -28,7 +28,7 @@ def _some_given(trial: Trial) -> Tensor:
 
 
 class Route(Tail):
-    """Returns mixing weights, ids and logits; the logits have no columns unless they are kept.
+    """Returns top-k weights, ids and logits; the logits have no columns unless they are kept.
 
     `given` ids take the place of the choice, wherever they are not negative.
     """
@@ -68,7 +68,7 @@ class Route(Tail):
         bias, selection_bias = named.pop("bias", None), named.pop("selection_bias", None)
 
         def compute(x: Tensor, given: Tensor | None = None) -> tuple[Tensor, ...]:
-            logits = reference.logits(spec, reference.product(x, weight, spec), bias)
+            logits = reference.logits(spec, reference.matmul(x, weight, spec), bias)
             kept = logits if routing.keep_logits else logits.new_empty((len(x), 0))
             return *reference.select(routing, logits, selection_bias, given), kept
 

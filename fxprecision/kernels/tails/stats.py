@@ -13,7 +13,7 @@ from fxprecision.kernels.problem import ALIGNMENT, LAST_BUCKET, Named, Problem, 
 from fxprecision.kernels.tails import base
 from fxprecision.kernels.tails.base import CHUNK, LIVE, Fragment, Operand, Tail, Trial
 
-Product = Callable[..., Tensor]  # from x and a block of the weight to their sums, in `out` if given
+Matmul = Callable[..., Tensor]  # from x and a block of the weight to their sums, in `out` if given
 
 # A tile of logits that stays in a CPU's cache. Rows a power of two apart would evict each other.
 ROWS, COLUMNS = 1056, 1008
@@ -38,7 +38,7 @@ def _height(sums: Tensor) -> int:
 
 
 def tiles_of(
-    product: Product, x: Tensor, weight: Tensor, keep: Tensor | None
+    matmul: Matmul, x: Tensor, weight: Tensor, keep: Tensor | None
 ) -> Iterator[tuple[slice, slice, Tensor]]:
     """Yield the rows, columns and raw sums of one tile at a time, each row from left to right.
 
@@ -46,11 +46,11 @@ def tiles_of(
     """
     width = COLUMNS * max(1, ROWS // max(1, len(x)))
     if keep is not None:
-        product(x, weight, keep)
+        matmul(x, weight, keep)
     for first in range(0, len(x), ROWS):
         for start in range(0, len(weight), width):
             rows, span = slice(first, first + ROWS), slice(start, start + width)
-            yield rows, span, product(x[rows], weight[span]) if keep is None else keep[rows, span]
+            yield rows, span, matmul(x[rows], weight[span]) if keep is None else keep[rows, span]
 
 
 class _LossTail(Tail):
@@ -81,8 +81,8 @@ class Stats(_LossTail):
         return CHUNK if problem.has("keep") else LAST_BUCKET
 
     def reference(self, spec: Spec, x: Tensor, weight: Tensor, **named: Tensor) -> Tensor:
-        def product(x: Tensor, block: Tensor, out: Tensor | None = None) -> Tensor:
-            sums = reference.product(x, block, spec)
+        def matmul(x: Tensor, block: Tensor, out: Tensor | None = None) -> Tensor:
+            sums = reference.matmul(x, block, spec)
             return sums if out is None else out.copy_(sums)
 
         bias = named.pop("bias", None)
@@ -90,7 +90,7 @@ class Stats(_LossTail):
 
         def compute(x: Tensor, labels: Tensor, **own: Tensor) -> Tensor:
             parts: dict[int, list[Tensor]] = {}
-            for rows, span, sums in tiles_of(product, x, weight, own.get("keep")):
+            for rows, span, sums in tiles_of(matmul, x, weight, own.get("keep")):
                 each = own["per_token"][rows] if "per_token" in own else None
                 logits = _logits(spec, sums, None if bias is None else bias[span], each)
                 part = softmax_stats.of_logits(logits, labels[rows] - span.start)
@@ -162,7 +162,7 @@ class StatsGrad(_LossTail):
         return tuple(plane[:, :n] for plane in results.values())
 
     def reference(self, spec: Spec, x: Tensor, weight: Tensor, **named: Tensor) -> tuple[Tensor]:
-        sums = named["sums"] if "sums" in named else reference.product(x, weight, spec)
+        sums = named["sums"] if "sums" in named else reference.matmul(x, weight, spec)
         (grad,) = self.of_sums(softmax_stats.logit_grad, spec, sums, named)
         if "live_rows" in named:
             dead = torch.arange(len(x), device=x.device) >= named["live_rows"]

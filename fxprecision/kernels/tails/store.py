@@ -32,7 +32,7 @@ class Store(Tail):
         bias = named.pop("bias", None)
 
         def compute(x: Tensor, per_token: Tensor | None = None) -> Tensor:
-            return reference.logits(spec, reference.product(x, weight, spec), bias, per_token)
+            return reference.logits(spec, reference.matmul(x, weight, spec), bias, per_token)
 
         if spec.batch_invariant and len(x) > 1:
             return torch.cat(base.row_by_row(compute, x, named))
@@ -44,7 +44,7 @@ class Store(Tail):
 
 
 class Accumulate(Tail):
-    """Adds the product to `into`, and returns that: a backward GEMM on one block of a loss.
+    """Adds the matmul to `into`, and returns that: a backward GEMM on one block of a loss.
 
     x is a gradient from `StatsGrad`. Where that split it, `x_low` is its second bf16 plane, laid
     out as x is. The tokens that count lie along x's rows or, for a weight's gradient, along K.
@@ -63,7 +63,7 @@ class Accumulate(Tail):
         super().check_operands(spec, x, weight, named)
         into = named["into"]
         if not into.is_contiguous() or into.dtype != dtypes.BY_NAME[spec.out_dtype]:
-            raise ValueError(f"a product is added only to a contiguous {spec.out_dtype} tensor")
+            raise ValueError(f"a matmul is added only to a contiguous {spec.out_dtype} tensor")
         if named.get("x_low", x).stride() != x.stride():
             raise ValueError("the two planes of a gradient must have the same strides")
 
@@ -78,7 +78,7 @@ class Accumulate(Tail):
             x = x.float() + named["x_low"]
         if "live_depth" in named:  # a kernel may have left the rest unwritten
             x = x.where(torch.arange(x.shape[1], device=x.device) < named["live_depth"], 0.0)
-        return named["into"].add_(reference.product(x, weight, spec))
+        return named["into"].add_(reference.matmul(x, weight, spec))
 
     def fragment(self, problem: Problem) -> Fragment:
         body = [

@@ -6,10 +6,10 @@ from fxprecision.kernels.tails.route import Route
 from fxprecision.kernels.tails.stats import Stats, StatsGrad
 from fxprecision.kernels.tails.store import Accumulate, Store
 
-_TAILS = {tail.name: tail for tail in (Store(), Accumulate(), Route(), Stats(), StatsGrad())}
+TAILS = {tail.name: tail for tail in (Store(), Accumulate(), Route(), Stats(), StatsGrad())}
 
 
 def tail_named(name: str) -> Tail:
-    if name not in _TAILS:
-        raise ValueError(f"unknown tail {name!r}; {suggest(name, _TAILS)}")
-    return _TAILS[name]
+    if name not in TAILS:
+        raise ValueError(f"unknown tail {name!r}; {suggest(name, TAILS)}")
+    return TAILS[name]

@@ -64,7 +64,7 @@ def test_both_paths_and_the_heads_gradient_match_float64(folder, policy):
         assert error(picked(model(ids).logits), picked(exact(seen[-1], weight))) < BOUND
 
 
-def test_a_seam_that_has_moved_is_an_error(folder, monkeypatch):
+def test_a_hook_that_has_moved_is_an_error(folder, monkeypatch):
     trainer = setups.trainer("SFT", folder)
     monkeypatch.delattr("trl.trainer.utils._ChunkedLogProbFunction")
     with pytest.raises(fxprecision.PolicyError, match="_ChunkedLogProbFunction"):

@@ -1,0 +1,174 @@
+"""Putting a wrapper around a module's `forward`, and keeping it there when the module is patched.
+
+The wrapper lives in a subclass with the same name. So it is handed the module that is really
+called, a DataParallel replica too, and nothing refers back to that module. Whatever is later
+assigned to `forward`, on the module or on its class, is wrapped in turn.
+
+A wrapper calls `run` of the binding that it finds on the module, and is inert without one.
+"""
+
+import functools
+import inspect
+import types
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.utils.parametrize import is_parametrized
+
+from fxprecision import torch_private
+from fxprecision.report.bound import ATTRIBUTE
+
+_MARK = "_fxprecision_wrapper"
+
+
+def subclass(base: type, members: dict[str, Any], metaclass: type | None = None) -> Any:
+    """Return a subclass of `base` with `members`, which shows under the name of `base`."""
+    named = {name: getattr(base, name) for name in ("__module__", "__qualname__", "__doc__")}
+    options = {"metaclass": metaclass} if metaclass else {}
+    return types.new_class(base.__name__, (base,), options, lambda own: own.update(named | members))
+
+
+def _call(module: nn.Module, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """The wrapper around a `forward` that is no method, or around the class's if that is None."""
+    forward = functools.partial(type(module).forward, module) if forward is None else forward
+    binding = getattr(module, ATTRIBUTE, None)
+    return (
+        forward(*args, **kwargs) if binding is None else binding.run(module, forward, args, kwargs)
+    )
+
+
+def _is_wrapper(function: Any) -> bool:
+    """`functools.wraps` copies attributes, so the mark is the wrapper's own code."""
+    return inspect.isfunction(function) and vars(function).get(_MARK) is function.__code__
+
+
+def _wrapped(function: Any, base: Any = None) -> Any:
+    """Return a method that runs `function`, or the present `base.forward`, under the binding."""
+
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        inner = functools.partial(function if base is None else base.forward, self)
+        binding = getattr(self, ATTRIBUTE, None)
+        return inner(*args, **kwargs) if binding is None else binding.run(self, inner, args, kwargs)
+
+    if base is None and _is_wrapper(function):
+        return function
+    # Dynamo counts compilations by code object, so each wrapper gets its own.
+    forward.__code__ = forward.__code__.replace()
+    functools.update_wrapper(forward, function)  # `generate` reads its signature
+    vars(forward)[_MARK] = forward.__code__
+    return forward
+
+
+def _as_function(member: Any) -> Callable[..., Any]:
+    """Return a plain function that does what `member` does as an attribute of a class."""
+    if inspect.isfunction(member):
+        return member
+    bind = getattr(member, "__get__", lambda *_: member)
+    return lambda self, *args, **kwargs: bind(self, type(self))(*args, **kwargs)
+
+
+@functools.cache
+def _metaclass(base: Any) -> type:
+    def set_attribute(cls: Any, name: str, value: Any) -> None:
+        is_method = callable(value) or hasattr(value, "__get__")
+        if is_method and "_fxprecision_patches" in vars(cls):
+            cls._fxprecision_patches[name] = value
+        base.__setattr__(cls, name, _wrapped(_as_function(value)) if name == "forward" else value)
+
+    return subclass(base, {"__setattr__": set_attribute})
+
+
+class Classes:
+    """The subclasses of one model. Its layers share them, and no other model does.
+
+    A deep copy keeps the methods that were patched into them. A pickle does not, as for any class.
+    """
+
+    def __init__(self) -> None:
+        self._made: dict[type, Any] = {}
+
+    def __reduce__(self) -> Any:
+        return Classes, ()
+
+    def __deepcopy__(self, memo: Any) -> "Classes":
+        twin = Classes()
+        for base, made in self._made.items():
+            for name, value in made._fxprecision_patches.items():
+                setattr(twin.of(base), name, value)
+        return twin
+
+    def of(self, base: Any) -> Any:
+        def reduce(module: Any, protocol: int) -> Any:
+            if type(module) is not self._made[base]:
+                return base.__reduce_ex__(module, protocol)
+            return blank, (base, self), module.__getstate__()
+
+        def set_attribute(module: Any, name: str, value: Any) -> None:
+            base.__setattr__(module, name, value)
+            if name == "forward" and ATTRIBUTE in vars(module):
+                _wrap_attribute(module)
+
+        if base not in self._made:
+            members = {
+                "forward": _wrapped(base.forward, base),
+                "__reduce_ex__": reduce,
+                "__setattr__": set_attribute,
+                "_fxprecision_patches": {},
+                ATTRIBUTE: None,
+            }
+            self._made[base] = subclass(base, members, _metaclass(type(base)))
+        return self._made[base]
+
+
+OF_OLD_PICKLES = Classes()  # those of 0.2.0 do not say which modules belong to one model
+
+
+def blank(base: type, classes: Classes = OF_OLD_PICKLES) -> nn.Module:
+    """Return a wrapped module for unpickling to fill. Pickles name this function."""
+    return object.__new__(classes.of(base))
+
+
+def _wrap_attribute(module: nn.Module) -> None:
+    """A method stays a method, since accelerate takes one apart and binds it again."""
+    given = vars(module).get("forward")
+    if inspect.ismethod(given) and given.__self__ is module:
+        vars(module)["forward"] = types.MethodType(_wrapped(given.__func__), module)
+    elif getattr(given, "func", None) is not _call:
+        wrapper = functools.partial(_call, module, given)
+        functools.update_wrapper(wrapper, module.forward, ("__name__", "__doc__"), ())
+        vars(module)["forward"] = wrapper
+
+
+def wrap(module: nn.Module, classes: Classes) -> None:
+    """Make each call of the module's `forward` go through its binding."""
+    # Whoever has made a class for this one module expects to find it there.
+    custom = is_parametrized(module) or isinstance(module, torch.fx.GraphModule)
+    if custom or "forward" in vars(module):
+        _wrap_attribute(module)
+    if not custom and not hasattr(type(module), ATTRIBUTE):
+        module.__class__ = classes.of(type(module))
+
+
+def unwrap(module: nn.Module) -> None:
+    """Undo `wrap`. A wrapper that something has since wrapped or patched stays, and is inert."""
+    attributes = vars(module)
+    given: Any = attributes.get("forward")
+    if getattr(given, "func", None) is _call:
+        attributes["forward"] = given.args[1]
+        if given.args[1] is None:
+            del attributes["forward"]
+    elif inspect.ismethod(given) and _is_wrapper(given.__func__):
+        attributes["forward"] = types.MethodType(
+            inspect.unwrap(given.__func__, stop=_is_own), module
+        )
+    if vars(type(module)).get("_fxprecision_patches") == {}:
+        module.__class__ = type(module).__bases__[0]
+
+
+def _is_own(function: Any) -> bool:
+    return not _is_wrapper(function)
+
+
+torch_private.pass_through(_call)

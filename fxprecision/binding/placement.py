@@ -1,0 +1,161 @@
+"""Deciding, from recorded runs, which modules' forwards a policy must wrap."""
+
+import itertools
+import weakref
+from collections import Counter, defaultdict
+
+from torch import nn
+from torch.fx import Node
+
+from fxprecision.binding import reachability, site_facts
+from fxprecision.binding.forwards import Classes
+from fxprecision.binding.sites import BoundSite, Path
+from fxprecision.binding.wrapper import Binding, Planned
+from fxprecision.passes.context import Context, Found
+from fxprecision.passes.graph import nodes
+from fxprecision.semantics import calls, contracts
+from fxprecision.tracing.recording import Recorder
+
+Stack = tuple[str, ...]  # the paths of the forwards that a call runs in, outermost first
+
+# A model that is bound again keeps its subclasses, so that compiled code still fits it.
+_classes: weakref.WeakKeyDictionary[nn.Module, Classes] = weakref.WeakKeyDictionary()
+_WORTH_PAUSING = 12  # calls in a child; fewer cost less under the mode than another wrapper does
+
+
+def plan(model: nn.Module, runs: list[tuple[Recorder, Context]]) -> Planned:
+    """Return the bindings for the sites and contract calls of some runs, none of them in place."""
+    policy, modules = runs[0][1].policy, dict(model.named_modules())
+    classes = _classes.setdefault(model, Classes())
+    bindings: defaultdict[str, Binding] = defaultdict(lambda: Binding(policy, classes))
+    everything = [n for _, run in runs for n in run.graphs[0].nodes if n.meta.get("modules")]
+    op_contracts = contracts.by_op(policy)
+    contracted = [node for node in everything if nodes.call_of(node).name in op_contracts]
+    found = [(recorder, run, each) for recorder, run in runs for each in run.found]
+    spans = [_span(each, contracted) for *_, each in found]
+    sites: dict[str, BoundSite] = {}
+    for order, (recorder, run, each) in enumerate(found):
+        if each.site.weight not in sites:
+            sites[each.site.weight] = site_facts.bound_site(recorder, run, each)
+        site = sites[each.site.weight]
+        site.runs += (order,) * (recorder is runs[0][0] or not site.runs)
+        weights, biases = (_paths(model, run, leaf) for leaf in (each.leaf, each.bias_leaf))
+        # A forward on the way to the GEMM can be called on its own, and one that can reach the
+        # weight may multiply it on a branch that this run did not take.
+        holders = {path for stack in spans[order] for path in stack if path in _stack(each.gemm)}
+        owner = max(set.intersection(*map(_prefixes, spans[order])), key=len, default=("",))
+        holders = (holders - set(owner[:-1])) | _reaching(modules, weights[0])
+        if not _below(owner[-1], weights):
+            holders.add("")
+            spans[order].append(("",))
+        for path in holders:
+            if (own := _below(path, weights)) and site not in bindings[path].sites:
+                bindings[path].sites.append(site)
+                bindings[path].paths.append((own, _below(path, biases)))
+    scopes = _scopes(spans)
+    for path in _continuing(scopes) & set(bindings):
+        bindings[path].joins = True
+    stacks = {stack for node in everything for stack in _prefixes(_stack(node))}
+    scopes += [{stack} for stack in stacks if stack[-1] in bindings]
+    for stack in {_stack(node) for node in contracted}.difference(*scopes):
+        scopes.append({stack})
+        bindings[stack[-1]].op_contracts = op_contracts
+    for binding in bindings.values():
+        binding.op_contracts = op_contracts
+    edges = [(n, user) for *_, each in found for n in each.region for user in n.users]
+    receivers = {path for n, user in edges for path in _stack(user) if path not in _stack(n)}
+    paused = _paused(scopes, everything)
+    for path in paused | ({""} if bindings else set()):
+        bindings[path].receives = path in receivers
+    for name, site in sites.items():
+        site_facts.note_dtypes(site, *next(f for f in found if f[2].site.weight == name), paused)
+    return [(modules[path], binding) for path, binding in bindings.items()]
+
+
+def _paths(model: nn.Module, context: Context, leaf: Node | None) -> list[Path]:
+    """Return every way from the model to a tensor, the one that names it first."""
+    owners = context.view.owners(leaf) if leaf else []
+    return [
+        (*path.split(".") * bool(path), owner.name.rpartition(".")[2])
+        for owner in owners
+        for path, module in model.named_modules(remove_duplicate=False)
+        if module is owner.module
+    ]
+
+
+def _below(module: str, paths: list[Path]) -> Path | None:
+    start = tuple(module.split(".")) if module else ()
+    return next((path[len(start) :] for path in paths if path[: len(start)] == start), None)
+
+
+def _reaching(modules: dict[str, nn.Module], weight: Path) -> set[str]:
+    """Return the module that holds the weight, its parent, and any further up that names it."""
+    way = [".".join(weight[:depth]) for depth in range(len(weight))]
+    way = [
+        p
+        for p in way
+        if p in modules and getattr(modules[p].forward, "__func__", None) is not nn.Module.forward
+    ]
+    holder = next((name for name in weight[-2::-1] if not name.isdigit()), weight[-1])
+    return set(way[-2:]) | {
+        path
+        for i, path in enumerate(way[:-2])
+        if reachability.may_reach(modules[path], [modules[p] for p in way[i + 1 :]], holder)
+    }
+
+
+def _stack(node: Node) -> Stack:
+    return node.meta.get("modules") or ("",)
+
+
+def _prefixes(stack: Stack) -> set[Stack]:
+    return {stack[:length] for length in range(1, len(stack) + 1)}
+
+
+def _scopes(spans: list[list[Stack]]) -> list[set[Stack]]:
+    """Return, for each site, the forwards from the innermost that holds all of it downwards."""
+    owners, scopes = [], []
+    for span in spans:
+        above = [_prefixes(stack) for stack in span]
+        owners.append(max(set.intersection(*above), key=len, default=("",)))
+        scopes.append({stack for stack in set.union(*above) if len(stack) >= len(owners[-1])})
+    for outer, inner in itertools.permutations(range(len(spans)), 2):
+        if owners[inner] in scopes[outer]:  # regions that nest share the outer one's mode
+            scopes[inner] |= _prefixes(owners[inner]) & scopes[outer]
+    return scopes
+
+
+def _continuing(scopes: list[set[Stack]]) -> set[str]:
+    """Return the modules whose forward shares a scope with the one that calls it."""
+    return {stack[-1] for scope in scopes for stack in scope if stack[:-1] in scope}
+
+
+def _paused(scopes: list[set[Stack]], everything: list[Node]) -> set[str]:
+    """Return the modules that are called from a scope but are no part of it."""
+    covered = set().union(*scopes)
+    above_a_scope = set().union(*map(_prefixes, covered))
+    sizes = Counter(stack for node in everything for stack in _prefixes(_stack(node)))
+    return {
+        stack[-1]
+        for stack, size in sizes.items()
+        if stack[:-1] in covered and (size >= _WORTH_PAUSING or stack in above_a_scope)
+    } - _continuing(scopes)
+
+
+def _span(found: Found, contracted: list[Node]) -> list[Stack]:
+    """Return where the site's calls ran, from those that prepare its weight and bias on."""
+    members = [found.gemm]
+    followed = found.site.status == "applied" or site_facts.is_unruled_router(found)
+    if followed and found.parts is not None:
+        members += [
+            *found.region,
+            *(n for n in contracted if set(n.all_input_nodes) & set(found.region)),
+        ]
+        pending = [n for n in (found.parts.weight, found.bias) if n is not None]
+        while pending:
+            node = pending.pop()
+            if node.op != "placeholder" and node not in members:
+                members.append(node)
+                is_cast = nodes.call_of(node).name in calls.CASTS
+                pending += node.all_input_nodes[: 1 if is_cast else None]
+    return [_stack(node) for node in members]

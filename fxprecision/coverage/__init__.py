@@ -1,0 +1,1 @@
+"""`watch` and `verify`: whether a policy held, judged from the ops that really ran."""

@@ -1,0 +1,248 @@
+"""`watch` and `verify`: judging, from what really ran, whether the policy held."""
+
+import contextlib
+import dataclasses
+import warnings
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from fxprecision import torch_private
+from fxprecision.coverage.observer import Observer, Use
+from fxprecision.errors import CoverageError, PrecisionWarning
+from fxprecision.ir import dtypes
+from fxprecision.ir.spec import decode
+from fxprecision.ops import witness
+from fxprecision.passes import findings
+from fxprecision.passes.context import Context
+from fxprecision.passes.graph.view import owners_in
+from fxprecision.policy.model import ROLES, Policy, PolicySource, resolve, rule_for
+from fxprecision.report import ledger
+from fxprecision.report.bound import policy_of, sites_in, weights_in
+from fxprecision.report.sites import NO_RULE, Site, Suspect
+from fxprecision.report.tables import Report
+from fxprecision.semantics import annotation, names
+from fxprecision.tracing import recording
+
+_UNBOUND = "fxprecision.apply(model) covers eager code, other backends and graph breaks"
+_BOUND = (
+    "the binding covers each module's forward; call the module instead, or multiply with "
+    "fxprecision.linear (for a trainer, use fxprecision.apply(trainer))"
+)
+
+
+class _Finding(NamedTuple):
+    """One way in which the policy did not hold. It is about a site's `weight`, or about none."""
+
+    weight: str | None
+    problem: str
+
+    def __str__(self) -> str:
+        return f"{self.weight} {self.problem}" if self.weight else self.problem
+
+
+class Watch:
+    """What `watch` returns. After the block, `report` has each site and the kernel that ran it."""
+
+    report: Report
+
+    def __init__(self, model: nn.Module, policy: "PolicySource | None") -> None:
+        if not isinstance(model, nn.Module):
+            raise TypeError(f"expected a torch.nn.Module, got {type(model).__name__}")
+        self._model = torch_private.uncompiled(model)
+        self._policy = None if policy is None else resolve(policy)
+        self._stack = contextlib.ExitStack()
+
+    def __enter__(self) -> "Watch":
+        self.start()
+        return self
+
+    def __exit__(self, kind: Any, *_: Any) -> None:
+        self.stop()
+        if kind is None:
+            self.judge(None)
+
+    def start(self) -> None:
+        hidden = {name: site.shape[1] for name, site in self._known().items()}
+        self._observer = self._stack.enter_context(Observer(self._model, hidden))
+        self._stack.enter_context(witness.of_cuda_graphs(self._note_graph))
+
+    def stop(self) -> None:
+        self._stack.close()
+
+    def _note_graph(self, weight: Any, spec: str) -> None:
+        self._observer.note_ours(weight, decode(spec), [])
+
+    def policy(self) -> Policy:
+        """The one that was named, or is bound, or was compiled with."""
+        compiled = [e.policy for _, e in ledger.entries_in(self._model) if e.policy is not None]
+        ran = {spec.policy for _, _, spec, _ in self._observer.ours}
+        compiled.sort(key=lambda policy: policy.fingerprint not in ran)
+        return self._policy or policy_of(self._model) or (compiled or [resolve(None)])[0]
+
+    def _known(self) -> dict[str, Site]:
+        """The sites that compiling or binding has found, under their names in this model."""
+        sites = {
+            names.without_wrappers(prefix + name): site
+            for prefix, entry in ledger.entries_in(self._model)
+            for name, site in entry.sites.items()
+        }
+        bound = weights_in(self._model)
+        for key, owners in owners_in(self._model).items():
+            if key in bound and (site := bound[key].site) is not None:
+                sites[owners[0].name] = site
+        return {
+            name: dataclasses.replace(site, weight=name, module=names.module_path(name))
+            for name, site in sites.items()
+        }
+
+    def judge(self, survey: Context | None) -> None:
+        """Set `report`, and raise for any finding. A `survey` tells what a run should have met."""
+        policy, seen = self.policy(), self._observer
+        sites = self._known() | {f.site.weight: f.site for f in (survey.found if survey else ())}
+        ran, kernels, lines = Counter[Any](), dict[str, list[str]](), list[_Finding]()
+        for name, shape, spec, served in seen.ours:
+            if spec.role in ROLES and spec.policy == policy.fingerprint:
+                ran[name or (spec.role, shape[1])] += 1
+            elif spec.role in ROLES and name:
+                problem = f"ran under the policy {spec.policy}, not under {policy.fingerprint}"
+                lines.append(_Finding(name, problem))
+            if name and spec.role in ROLES:
+                sites.setdefault(name, _plain_site(spec.role, name, shape, "one of our ops ran it"))
+                kernels.setdefault(name, []).extend(served)
+        suspects = {suspect.weight: suspect for suspect in (survey.suspects if survey else ())}
+        dismissed = set(survey.dismissed if survey else ())
+        for prefix, entry in ledger.entries_in(self._model):
+            dismissed |= {prefix + name for name in entry.dismissed}
+        for name, use in seen.uses.items():
+            if use.marked == annotation.NEVER or (name in dismissed and name not in sites):
+                continue
+            if name not in sites and (role := self._role_of(name, use)):
+                if survey is None and policy_of(self._model) is None and not ran:
+                    sites[name] = _plain_site(role, name, use.shape, "it ran as one")
+                else:
+                    why = f"it ran in {dtypes.name(use.dtype)}, and is no site"
+                    suspects.setdefault(name, Suspect(role, name, why, use.line))
+            if name in sites and self._covers(policy, sites[name]):
+                lines.append(
+                    self._outside(sites[name], f" ({dtypes.name(use.dtype)} at {use.line})")
+                )
+        others = [
+            str(s)
+            for s in suspects.values()
+            if rule_for(policy, s.role, names.module_path(s.weight))
+        ]
+        if survey is not None:
+            lines += self._not_run(survey, ran, lines)
+            others += findings.unmatched_rules(policy, list(sites.values()))
+            others += findings.rounded_biases(survey)
+            others += map(str, findings.out_of_sight(self._model, survey))
+        lines += [_Finding(None, problem) for problem in others]
+        reported = [
+            self._as_run(policy, site, kernels.get(name), lines) for name, site in sites.items()
+        ]
+        self.report = Report(policy, reported, list(survey.notes) if survey else [])
+        if lines:
+            raise CoverageError(dict.fromkeys(map(str, lines)))
+        if not sites:
+            warnings.warn("fxprecision: no router or head ran", PrecisionWarning, stacklevel=3)
+
+    def _covers(self, policy: Policy, site: Site) -> bool:
+        """A bound site keeps the rule that it got, although a wrapper may have changed its path."""
+        for bound in sites_in(self._model):
+            if bound.policy == policy and site.weight.endswith(bound.name):
+                return bound.rule is not None
+        return rule_for(policy, site.role, site.module) is not None
+
+    def _role_of(self, name: str, use: Use) -> str | None:
+        """Judge a matmul that nothing has claimed by what became of its result."""
+        path, (outputs, hidden) = names.module_path(name), use.shape
+        if use.marked in ROLES or outputs < 2 or "lora" in path.lower():
+            return use.marked
+        tables = [
+            tuple(m.weight.shape) for m in self._model.modules() if isinstance(m, nn.Embedding)
+        ]
+        vocabulary = max(tables, default=(0,))
+        if "matmul" not in use.reached:
+            if use.shape == vocabulary or names.like_a_head(path, outputs, vocabulary[0]):
+                return "lm_head"
+        picked = use.reached & {"topk", "sort", "argsort"} and "matmul" not in use.reached
+        if names.like_a_router(path) and outputs <= hidden:
+            return "router" if use.reached - {"matmul", "spread"} else None
+        return (
+            "router" if picked and outputs < hidden and not names.like_a_classifier(path) else None
+        )
+
+    def _outside(self, site: Site, where: str) -> _Finding:
+        bound = any(site.weight.endswith(each.name) for each in sites_in(self._model))
+        if site.status == "skipped" and site.reason not in (None, NO_RULE):
+            return _Finding(site.weight, f"is skipped{where}: {site.reason}")
+        remedy = _BOUND if bound else _UNBOUND
+        return _Finding(site.weight, f"did not run under the policy{where}; {remedy}")
+
+    def _not_run(self, survey: Context, ran: Counter[Any], told: list[_Finding]) -> list[_Finding]:
+        """A compiler may hide a matmul in code of its own, so each expected call must be ours."""
+        bound, lines = {site.name for site in sites_in(self._model)}, []
+        for found in survey.found:
+            site, stored = found.site, survey.stored(found.leaf)
+            key = next((k for k in (site.weight, (site.role, site.shape[1])) if ran[k] > 0), None)
+            ran[key] -= 1
+            # Another backend's CUDA graph hides our ops, but it was captured through the binding.
+            hidden = site.weight in bound and stored is not None and stored.is_cuda
+            if found.rule and not key and not (hidden and not found.obstacle):
+                if all(finding.weight != site.weight for finding in told):
+                    lines.append(self._outside(site, f" ({site.source})" if site.source else ""))
+        return lines
+
+    def _as_run(
+        self, policy: Policy, site: Site, kernels: list[str] | None, lines: list[_Finding]
+    ) -> Site:
+        site = dataclasses.replace(site, kernel="; ".join(dict.fromkeys(kernels or ())) or None)
+        if finding := next((line for line in lines if line.weight == site.weight), None):
+            site.skip(finding.problem)
+        elif kernels is not None:
+            site.status, site.reason = "applied", None
+            specs = [spec for name, _, spec, _ in self._observer.ours if name == site.weight]
+            if site.op == "route" and not any(spec.routing for spec in specs):
+                site.op, site.fused = "linear", []  # a binding alone fuses no routing
+        return site
+
+
+def _plain_site(role: str, name: str, shape: Any, evidence: str) -> Site:
+    return Site(role, name, names.module_path(name), [evidence], shape, {})
+
+
+def watch(model: nn.Module, *, policy: "PolicySource | None" = None) -> Watch:
+    """Watch any work in a `with` block: training, generation, a backward pass.
+
+    Leaving the block raises `CoverageError` for each matmul of a matched site's weight that ran
+    outside the policy, and for each GEMM that looks like a site but is none. Without `policy`,
+    the one that is bound or was compiled with is checked.
+    """
+    return Watch(model, policy)
+
+
+def verify(
+    model: nn.Module,
+    args: Any = (),
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    policy: "PolicySource | None" = None,
+) -> Report:
+    """`watch` around one example run, which also checks the policy's `targets` and the biases.
+
+    Call this in the grad mode and with the shapes of real use: each can select another compiled
+    graph, or none.
+    """
+    watched, inputs = Watch(model, policy), recording.example_inputs(model, args, kwargs)
+    inner = torch_private.uncompiled(model)
+    with recording.rehearsal(inner, inputs) as (own_args, own_kwargs):
+        watched.start()
+        try:
+            model(*own_args, **own_kwargs)
+        finally:
+            watched.stop()
+    watched.judge(recording.survey(inner, inputs, watched.policy()))
+    return watched.report

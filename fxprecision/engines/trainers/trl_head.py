@@ -1,0 +1,202 @@
+"""TRL's fused head, on our kernels.
+
+TRL takes log-probs from an `autograd.Function` that multiplies slices of the head's weight into a
+bf16 buffer, which no binding can widen. This module replaces that function. It serves the heads of
+bound trainers, and hands every other call to TRL's own.
+"""
+
+import inspect
+import math
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from fxprecision.binding import operands, scope
+from fxprecision.binding.sites import recipe_key
+from fxprecision.errors import PolicyError
+from fxprecision.ir.spec import Spec, decode
+from fxprecision.ir.steps import Step, softcap_steps
+from fxprecision.kernels import reference, softmax_stats
+from fxprecision.ops import label_ops, sharded
+from fxprecision.ops.rules import entry
+from fxprecision.ops.token_stats import checked_labels
+from fxprecision.semantics.calls import autocast_dtype
+from fxprecision.semantics.region import Recipe
+
+_FUNCTION = "_ChunkedLogProbFunction"
+_EXTRAS = ("entropy", "log_sum_sq_probs", "mean_logits", "is_top1")
+_LOGITS_AT_ONCE = 1 << 24
+
+
+class _Head(NamedTuple):
+    """The function's arguments, under TRL's names and in its order."""
+
+    hidden: Tensor
+    weight: Tensor
+    bias: Tensor | None
+    targets: Tensor
+    temperature: float
+    chunk_size: int
+    final_logit_softcapping: float | None
+    logit_scale: float
+    outputs: tuple[str, ...]
+    support_ids: Tensor | None
+    score_ids: Tensor | None
+
+
+def _utils() -> Any:
+    import trl.trainer.utils
+
+    return trl.trainer.utils
+
+
+def _names_the_function(function: Any) -> bool:
+    code = getattr(function, "__code__", None)
+    inner = [c for c in code.co_consts if inspect.iscode(c)] if code else []
+    return any(_FUNCTION in each.co_names for each in (*inner, *filter(None, [code])))
+
+
+def check_hook() -> None:
+    """Raise unless this TRL computes its log-probs where, and as, we expect."""
+    import trl
+
+    utils, problem = _utils(), None
+    function = getattr(utils, _FUNCTION, None)
+    function = getattr(function, "original", function)
+    if function is None or not _names_the_function(getattr(utils, "add_fused_lm_head", None)):
+        problem = f"trl.trainer.utils.add_fused_lm_head no longer calls {_FUNCTION}"
+    elif (found := tuple(inspect.signature(function.forward).parameters)[1:]) != _Head._fields:
+        problem = f"{_FUNCTION} now takes {', '.join(found)}"
+    elif set(getattr(inspect.getmodule(function), "OPTIONAL_OUTPUTS", ())) != set(_EXTRAS):
+        problem = f"{_FUNCTION} has other outputs than {', '.join(_EXTRAS)}"
+    if problem:
+        raise PolicyError(
+            f"cannot bind a trainer of TRL {trl.__version__}: {problem}. Its head would stay in "
+            "bf16; TRL 1.20 is the release that is tested"
+        )
+
+
+def is_used_by(model: Any) -> bool:
+    for module in model.modules():
+        forward = vars(module).get("forward")
+        while forward is not None:
+            if _names_the_function(forward):
+                return True
+            forward = getattr(forward, "__wrapped__", None)
+    return False
+
+
+def install() -> None:
+    utils = _utils()
+    if not isinstance(getattr(utils, _FUNCTION), _Replacement):
+        setattr(utils, _FUNCTION, _Replacement(getattr(utils, _FUNCTION)))
+
+
+class _Replacement:
+    def __init__(self, original: Any) -> None:
+        self.original = original
+
+    def apply(self, *arguments: Any) -> Any:
+        head, running = _Head(*arguments), scope.current()
+        origin = None if running is None else running.operands.origin(head.weight)
+        if running is None or origin is None or not (origin.site and origin.site.serves_a_trainer):
+            return self.original.apply(*arguments)
+        if reason := operands.objection(head.hidden, origin.source, head.bias):
+            origin.site.warn(reason)
+            return self.original.apply(*arguments)
+        result = autocast_dtype(head.hidden) or head.hidden.dtype
+        recipe = origin.site.recipes[recipe_key(origin.source.dtype, result)]
+        return scope.within(
+            None, running, _scored, (head._replace(weight=origin.source), recipe), {}
+        )
+
+
+def _scored(head: _Head, recipe: Recipe) -> tuple[Tensor | None, ...]:
+    """Return the log-probs, the four extras and the scores, with None for what is not asked."""
+    spec = decode(recipe.spec)
+    plain = head.support_ids is None and head.score_ids is None
+    plain = plain and label_ops.objection(recipe.chain) is None
+    nonlinear = {"log_sum_sq_probs", "mean_logits" * bool(head.final_logit_softcapping)}
+    with torch.autocast(head.hidden.device.type, enabled=False):
+        fusable = plain and not nonlinear.intersection(head.outputs)
+        found = _fused(head, recipe, spec) if fusable else _by_chunks(head, recipe)
+    extras = (found[name] if name in head.outputs else None for name in _EXTRAS)
+    return found["log_probs"], *extras, found.get("scores")
+
+
+def _fused(head: _Head, recipe: Recipe, spec: Spec) -> dict[str, Tensor]:
+    x, weight, bias = head[:3]
+    cap, scale = head.final_logit_softcapping, head.logit_scale
+    steps = (
+        *spec.steps,
+        *[Step("mul", scale)] * (scale != 1),
+        *(softcap_steps(cap) if cap else ()),
+    )
+    steps += (Step("div", head.temperature),) * (head.temperature != 1)
+    text = spec.replace(steps=steps, entropy="entropy" in head.outputs).encode()
+    labels = entry(checked_labels)(head.targets, len(weight), None)
+    stats = sharded.stats(x, weight, bias, labels, text)
+    found = {"log_probs": softmax_stats.log_prob(stats), "entropy": softmax_stats.entropy(stats)}
+    with torch.no_grad():
+        if "mean_logits" in head.outputs:
+            rounded = _rounded(weight, spec.w_roundings(weight.dtype))
+            mean = sum(block.sum(0, dtype=torch.float32) for block in rounded) / len(weight)
+            sums = (next(_rounded(x, spec.x_roundings(x.dtype), len(x) or 1)) * mean).sum(-1)
+            sums = sums if bias is None else sums + bias.float().mean()
+            found["mean_logits"] = sums * scale / head.temperature
+        if "is_top1" in head.outputs:
+            best = stats[2] >= stats[0]
+            # The lowest id wins a tie, and only a row whose sum reaches 2 can have one.
+            doubtful = (best & (stats[1] >= math.log(2) - 1e-6)).nonzero()[:, 0]
+            if len(doubtful):
+                some = head._replace(hidden=x[doubtful], targets=labels[doubtful])
+                best[doubtful] = _by_chunks(some, recipe)["is_top1"]
+            found["is_top1"] = best
+    return found
+
+
+def _rounded(matrix: Tensor, chain: list[torch.dtype], rows: int = 4096) -> Any:
+    return (reference.rounded(block, chain) for block in matrix.split(rows))
+
+
+def _by_chunks(head: _Head, recipe: Recipe) -> dict[str, Tensor]:
+    """Any option, from the logits of a few tokens at a time, which a backward pass makes again."""
+    height, parts = max(1, _LOGITS_AT_ONCE // len(head.weight)), []
+    for start in range(0, max(1, len(head.hidden)), height):
+        rows = slice(start, start + height)
+        ids = [None if t is None else t[rows] for t in (head.targets, *head[-2:])]
+        operands = (head.hidden[rows], head.weight, head.bias, *ids)
+        parts.append(checkpoint(_of_logits, *operands, head[4:9], recipe, use_reentrant=False))
+    return {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
+
+
+def _of_logits(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    targets: Tensor,
+    support: Tensor | None,
+    scored: Tensor | None,
+    options: tuple[Any, ...],
+    recipe: Recipe,
+) -> dict[str, Tensor]:
+    temperature, _, cap, scale, outputs = options
+    logits = sharded.linear(x, weight, bias, recipe.spec) * scale
+    logits = torch.tanh(logits / cap) * cap if cap else logits
+    logits = reference.rounded(logits, list(recipe.chain[1:])).float() / temperature
+    whole = allowed = logits.log_softmax(-1)
+    if support is not None:
+        counts = torch.zeros_like(logits).scatter_add(
+            1, support.clamp(min=0), (support >= 0).float()
+        )
+        allowed = logits - logits.masked_fill(counts == 0, -math.inf).logsumexp(-1, keepdim=True)
+    found = {"log_probs": allowed.gather(1, targets[:, None])[:, 0]}
+    if scored is not None:
+        found["scores"] = allowed.gather(1, scored.clamp(min=0)).masked_fill(scored < 0, 0.0)
+    if "entropy" in outputs:
+        found["entropy"] = -(whole.exp() * whole.clamp(min=-1e4)).sum(-1)
+    found["log_sum_sq_probs"] = (2 * whole.detach()).logsumexp(-1)
+    found["mean_logits"], found["is_top1"] = logits.detach().mean(-1), logits.argmax(-1) == targets
+    return found

@@ -1,0 +1,63 @@
+"""Every part of vLLM that the plugin relies on. One that has moved stops the engine."""
+
+import functools
+import importlib
+import inspect
+import re
+from typing import Any
+
+from fxprecision.errors import PolicyError, first_line
+
+KEY = "fxprecision"  # of our options in `additional_config`
+OLDEST = (0, 33)
+_LAYERS, _MOE = "vllm.model_executor.layers", "vllm.model_executor.layers.fused_moe"
+
+# The module, the name in it, and the parameters that a function must begin with.
+WORKER = ("vllm.v1.worker.worker_base", "WorkerWrapperBase.init_device")
+GATE = (f"{_MOE}.router.gate_linear", "GateLinear")
+HEAD = (f"{_LAYERS}.logits_processor", "LogitsProcessor")
+TABLE = (f"{_LAYERS}.vocab_parallel_embedding", "VocabParallelEmbedding")
+RUNNER = (f"{_MOE}.runner.moe_runner", "MoERunner")
+MOE_CONFIG = (f"{_MOE}.config", "FusedMoEConfig")
+EXPERTS = (f"{_MOE}.modular_kernel", "FusedMoEExperts")
+BUILT = ("vllm.model_executor.model_loader.utils", "record_metadata_for_reloading", "model")
+_OTHERS = (
+    (GATE[0], "GateLinear.forward", "self", "x"),
+    (GATE[0], "GateLinear.set_out_dtype", "self", "out_dtype"),
+    (HEAD[0], "LogitsProcessor._apply_head", "self", "lm_head", "hidden_states", "embedding_bias"),
+    (MOE_CONFIG[0], "FusedMoEConfig.router_logits_dtype"),
+    (EXPERTS[0], "FusedMoEExperts.is_supported_config", "cls", "moe_config"),
+)
+
+
+def _version() -> str:
+    return importlib.import_module("vllm").__version__
+
+
+def check_version() -> None:
+    """A build from source may have no number; its hooks then decide alone."""
+    number = re.match(r"(\d+)\.(\d+)(?!\.dev)", _version())
+    if number and tuple(map(int, number.groups())) < OLDEST:
+        wanted = ".".join(map(str, OLDEST))
+        raise PolicyError(f"fxprecision needs vLLM {wanted} or later, but this is {_version()}")
+
+
+def find(module: str, name: str, *parameters: str) -> Any:
+    try:
+        found = functools.reduce(getattr, name.split("."), importlib.import_module(module))
+        taken = tuple(inspect.signature(found).parameters) if parameters else ()  # type: ignore[arg-type]
+    except (ImportError, AttributeError) as error:
+        problem = first_line(error)
+    else:
+        if taken[: len(parameters)] == parameters:
+            return found
+        problem = f"it takes ({', '.join(taken)}), not ({', '.join(parameters)})"
+    raise PolicyError(
+        f"fxprecision cannot apply a policy in vLLM {_version()}: its hook {name} has changed "
+        f"({problem}). vLLM 0.35 is the release that is tested"
+    )
+
+
+def check() -> None:
+    for hook in (GATE, HEAD, TABLE, RUNNER, MOE_CONFIG, EXPERTS, BUILT, *_OTHERS):
+        find(*hook)

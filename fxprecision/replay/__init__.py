@@ -1,0 +1,1 @@
+"""Recording the experts that routers choose, and making them choose given ones."""

@@ -1,0 +1,1 @@
+"""One eager run of a model as a single graph, and `explain`."""

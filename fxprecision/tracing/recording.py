@@ -1,0 +1,263 @@
+"""Recording one eager run of a model as a single FX graph.
+
+Dynamo sees a model in pieces, or not at all. This sees all of it, in the same vocabulary, whatever
+its control flow, and leaves Dynamo's caches alone.
+"""
+
+import contextlib
+import copy
+import dataclasses
+import functools
+import inspect
+import operator
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+import torch.fx.traceback
+from torch import Tensor, nn
+from torch.fx import Graph, Node
+from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakIdKeyDictionary
+
+from fxprecision import torch_private
+from fxprecision.ir import dtypes
+from fxprecision.kernels import dispatch
+from fxprecision.ops import sharded
+from fxprecision.passes import runner
+from fxprecision.passes.context import Context
+from fxprecision.passes.graph.view import GraphView, Owners, owners_in
+from fxprecision.policy.model import Policy
+from fxprecision.report.bound import unbound
+from fxprecision.semantics import calls, contracts, matmuls
+from fxprecision.semantics.calls import Call
+
+Inputs = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+def example_inputs(model: nn.Module, args: Any, kwargs: Mapping[str, Any] | None) -> Inputs:
+    """Return the caller's inputs or, for a Hugging Face model given none, a few tokens."""
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"expected a torch.nn.Module, got {type(model).__name__}")
+    if isinstance(args, Mapping):
+        raise TypeError("args must be a tuple; pass a dict of inputs as kwargs")
+    args = tuple(args) if isinstance(args, Sequence) else (args,)
+    inner = torch_private.uncompiled(model)
+    if args or kwargs:
+        return args, dict(kwargs or {})
+    if getattr(inner, "main_input_name", None) != "input_ids":
+        try:
+            inspect.signature(inner.forward).bind()
+        except TypeError:
+            name = type(inner).__name__
+            raise ValueError(f"{name} needs example inputs: pass args or kwargs") from None
+        return (), {}
+    hugging_face: Any = inner
+    config = hugging_face.config
+    table = hugging_face.get_input_embeddings()
+    device = getattr(getattr(table, "_hf_hook", None), "execution_device", None)  # if offloaded
+    device = next(table.parameters()).device if device is None else device
+    ids = torch.arange(3, 11, device=device)[None] % config.get_text_config().vocab_size
+    inputs = {"input_ids": ids, "use_cache": False}
+    return (), {**inputs, "decoder_input_ids": ids} if config.is_encoder_decoder else inputs
+
+
+@contextlib.contextmanager
+def rehearsal(model: nn.Module, inputs: Inputs) -> Iterator[Inputs]:
+    """Yield inputs for a run that leaves buffers, caches and random state as they were."""
+
+    def own(value: Any) -> Any:
+        if isinstance(value, Tensor):
+            return value.clone().detach().requires_grad_(value.requires_grad and value.is_leaf)
+        return copy.deepcopy(value) if hasattr(value, "get_seq_length") else value  # a KV cache
+
+    owners = [(m, name, b) for m in model.modules() for name, b in m.named_buffers(recurse=False)]
+    # Counters and running statistics are small. A larger buffer is a weight or a table.
+    saved = [(b, b.clone()) for *_, b in owners if b.numel() <= 1 << 20 and not b.is_meta]
+    gpus = {p.device.index for p in model.parameters() if p.is_cuda}
+    try:
+        with torch.random.fork_rng(devices=sorted(gpus)):
+            yield torch_private.tree_map(own, inputs)
+    finally:
+        for module in model.modules():
+            if any(base.__name__ == "FSDPModule" for base in type(module).__mro__):
+                module.reshard()  # type: ignore[operator]  # only a backward pass would do it
+        for module, name, buffer in owners:
+            if getattr(module, name, buffer) is not buffer:
+                setattr(module, name, buffer)
+        for buffer, before in saved:
+            if buffer.shape == before.shape and not torch.equal(buffer, before):
+                buffer.data.copy_(before)
+
+
+class Recorder(TorchFunctionMode):
+    """Builds the graph. A node's `modules` are the paths of the forwards that it ran in."""
+
+    def __init__(
+        self, model: nn.Module, policy: Policy, keep: Callable[[str], bool] | None
+    ) -> None:
+        super().__init__()
+        self.graph, self.model = Graph(), model
+        self.owners = owners_in(model)
+        self._held = [*model.parameters(), *model.buffers()]  # so that no id in `owners` is reused
+        self.inputs: dict[Node, Tensor] = {}
+        self.values: dict[Node, Tensor] = {}  # what the calls in `keep`'s modules read
+        self.dtype_reads: list[tuple[Node, Node]] = []  # each value, and the last call before that
+        self.stack: tuple[str, ...] = ()
+        self._keep, self._op_contracts = keep, contracts.by_op(policy)
+        self._nodes: Any = WeakIdKeyDictionary()
+        self._last_input = self.graph.placeholder("start")
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        call = calls.parse(func, args, kwargs or {})
+        if call.name == "dtype" and (read := self._nodes.get(args[0])) is not None:
+            self.dtype_reads.append((read, next(iter(reversed(self.graph.nodes)))))
+        if call.name in calls.QUERIES:
+            return func(*args, **call.kwargs)
+        given = self.nodes_for((args, call.kwargs))
+        result = self._run(func, call)
+        if not any(isinstance(v, Tensor) for v in (*calls.operands(call), *_items(result))):
+            return result
+        if getattr(func, "__name__", "") == "__get__":
+            func, given = getattr, ((*given[0], func.__self__.__name__), {})
+        name = call.name or "call"
+        node = self.graph.create_node("call_function", func, given[0], given[1], name)
+        node.meta["modules"], node.meta["line"] = self.stack, torch_private.user_line()
+        node.meta["custom"] = dict(torch.fx.traceback.get_current_meta().get("custom", {}))
+        self._register(node, result)
+        return result
+
+    def _run(self, func: Any, call: Call) -> Any:
+        """Run a call, also one that works only once the policy has mended its dtypes."""
+        if call.name in self._op_contracts:
+            op = self._op_contracts[call.name]
+            lenient = op._replace(contract=dataclasses.replace(op.contract, on_mismatch="cast"))
+            for wrong in contracts.mismatches(lenient, call, calls.tensor_of):
+                call = contracts.replaced(op, call, wrong.argument, wrong.value.to(wrong.wanted))
+        elif (gemm := matmuls.gemm(call, calls.tensor_of)) is not None:
+            held = {t.dtype for t in gemm[:3] if t is not None}
+            if len(held) > 1 and held <= set(dtypes.FLOATS) and not calls.autocast_dtype(gemm.x):
+                call = calls.with_operands(
+                    call, lambda v: v.to(gemm.x.dtype) if isinstance(v, Tensor) else v
+                )
+        return func(*call.args, **call.kwargs)
+
+    def outliving(self) -> set[Node]:
+        """Return the nodes whose tensors the model has kept."""
+        return set(self._nodes.values())
+
+    def nodes_for(self, value: Any) -> Any:
+        if isinstance(value, Tensor):
+            return self._node(value)
+        if isinstance(value, list | tuple) and not isinstance(value, torch.Size):
+            items = [self.nodes_for(item) for item in value]
+            return items if isinstance(value, list) else tuple(items)
+        if isinstance(value, dict):
+            return {key: self.nodes_for(item) for key, item in value.items()}
+        return value
+
+    def _node(self, tensor: Tensor) -> Node:
+        node = self._nodes.get(tensor) or self._nodes.get(torch_private.local_shard(tensor))
+        if node is None or (node.op != "placeholder" and isinstance(tensor, nn.Parameter)):
+            with self.graph.inserting_after(self._last_input):
+                node = self._last_input = self.graph.placeholder(f"input{len(self.inputs)}")
+            node.meta["example_value"], self.inputs[node] = _without_values(tensor), tensor
+            self._nodes[tensor] = node
+            if isinstance(tensor, nn.Parameter) and id(tensor) not in self.owners:
+                self.owners.update(owners_in(self.model))  # FSDP swaps them in for the call
+                self._held += self.model.parameters()
+        elif sharded.is_sharded(tensor) and not sharded.is_sharded(node.meta["example_value"]):
+            node = self.graph.create_node("call_method", "from_local", (node,))
+            node.meta["modules"] = self.stack
+            self._register(node, tensor)
+        if self._keep and self.stack and self._keep(self.stack[-1]) and node not in self.values:
+            self.values[node] = tensor if node in self.inputs else tensor.clone()
+        return node
+
+    def _register(self, node: Node, result: Any) -> None:
+        if isinstance(result, Tensor):
+            node.meta["example_value"] = _without_values(result)
+            if self._nodes.get(result) not in self.inputs:  # a weight stays the input that it is
+                self._nodes[result] = self._nodes[torch_private.local_shard(result)] = node
+        elif any(isinstance(item, Tensor) for item in _items(result)):
+            items = [
+                self.graph.call_function(operator.getitem, (node, i)) for i in range(len(result))
+            ]
+            for item, value in zip(items, result, strict=True):
+                item.meta["modules"] = self.stack
+                self._register(item, value)
+            node.meta["example_value"] = tuple(item.meta.get("example_value") for item in items)
+
+
+class RecordedView(GraphView):
+    """One eager run. Its fake tensors have only a shape and a dtype."""
+
+    whole, faithful = True, False
+
+    def __init__(
+        self, graph: Graph, tensors: dict[Node, Tensor], model: nn.Module | None, owners: Owners
+    ) -> None:
+        super().__init__([graph], tensors, [model] if model is not None else [], [owners])
+
+
+def _without_values(tensor: Tensor) -> Tensor:
+    if sharded.is_sharded(tensor):
+        return tensor  # its placements matter
+    empty = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+    if tensor.layout == torch.strided and 0 in tensor.stride():  # an expanded weight is still one
+        empty = empty.as_strided(
+            tensor.shape, [s and t for s, t in zip(tensor.stride(), empty.stride(), strict=True)]
+        )
+    return nn.Parameter(empty, requires_grad=False) if isinstance(tensor, nn.Parameter) else empty
+
+
+def _items(result: Any) -> Sequence[Any]:
+    return result if isinstance(result, tuple | list) else (result,)
+
+
+def record(
+    model: nn.Module, inputs: Inputs, policy: Policy, keep: Callable[[str], bool] | None = None
+) -> tuple[Recorder, Any]:
+    """Run the model as written, without any bound policy; return the record and its output.
+
+    Other threads go on running it as it is set up.
+    """
+    recorder, thread = Recorder(model, policy, keep), threading.get_ident()
+
+    def enter(path: str, *_: Any) -> None:
+        if threading.get_ident() == thread:
+            recorder.stack = (*recorder.stack, path)
+
+    def leave(*_: Any) -> None:
+        if threading.get_ident() == thread:
+            recorder.stack = recorder.stack[:-1]
+
+    torch_private.inline_only(enter, leave)
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(torch_private.stance_of_this_thread("force_eager"))
+        args, kwargs = stack.enter_context(rehearsal(model, inputs))
+        for path, module in model.named_modules():
+            if not isinstance(module, torch.jit.ScriptModule):
+                stack.enter_context(
+                    module.register_forward_pre_hook(functools.partial(enter, path))
+                )
+                stack.enter_context(module.register_forward_hook(leave, prepend=True))
+        with unbound(), torch.no_grad(), dispatch.reference_only(), recorder:
+            output = model(*args, **kwargs)
+    leaves = [v for v in torch_private.tree_leaves(output) if isinstance(v, Tensor)]
+    recorder.graph.output(recorder.nodes_for(leaves))
+    return recorder, output
+
+
+def analysed(model: nn.Module, recorder: Recorder, policy: Policy) -> Context:
+    """Find the sites in a record, and match the policy's rules to them."""
+    context = Context(RecordedView(recorder.graph, recorder.inputs, model, recorder.owners), policy)
+    runner.run(context, runner.ANALYSIS)
+    return context
+
+
+def survey(model: nn.Module, inputs: Inputs, policy: Policy) -> Context:
+    """Return every site of the whole model."""
+    model = torch_private.uncompiled(model)
+    return analysed(model, record(model, inputs, policy)[0], policy)
