@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import copy
 import logging
 import statistics
 import time
@@ -14,11 +15,9 @@ from torch import Tensor
 import fxprecision
 from fxprecision.audit import loading, text
 from fxprecision.audit.gap import cache_argument
-from fxprecision.binding import wrapper
 from fxprecision.ir import steps
 from fxprecision.ir.spec import decode
 from fxprecision.kernels import dispatch, timing
-from fxprecision.report.bound import bindings_in
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
@@ -80,30 +79,28 @@ def generated(loaded: loading.Loaded, _: Tensor) -> None:
     model: Any = loaded.model
     model.compile(backend="fxprecision", dynamic=True)
     prompt = loaded.tokenizer("The capital of France is", return_tensors="pt")
-    with op_calls() as seen:
+    with op_calls() as seen, dispatch.observed() as served:
         out = model.generate(**prompt, max_new_tokens=12, do_sample=False)
-    print(f"{loaded.tokenizer.decode(out[0])!r}, with {len(seen)} calls of our ops")
+    sites, kernels = {weight.data_ptr() for _, _, weight, _ in seen}, {c.kernel for c in served}
+    fallbacks = sum(call.fallback is not None for call in served)
+    print(repr(loaded.tokenizer.decode(out[0])))
+    print(f"{len(seen)} calls at {len(sites)} sites on {', '.join(kernels)}; {fallbacks} fell back")
 
 
 def overhead(loaded: loading.Loaded, ids: Tensor) -> None:
-    """One cached decode step, eager, with and without `apply`, in turns."""
+    """One cached decode step, eager, of the model and of a bound twin on its weights, in turns."""
     model: Any = loaded.model
     keyword = cache_argument(model)
     cache = getattr(model(input_ids=ids[:, :32]), keyword)
-
-    def step() -> None:
-        model(input_ids=ids[:, 32:33], **{keyword: cache})
-        cache.crop(-1)
-
-    with fxprecision.apply(model):
-        bindings = bindings_in(model)
+    twin = copy.deepcopy(model, {id(weight): weight for weight in model.parameters()})
+    fxprecision.apply(twin)
     times: dict[str, list[float]] = {"plain": [], "bound": []}
     for _ in range(200):
-        for name, chosen in (("plain", []), ("bound", bindings)):
-            with wrapper.installed(model, chosen):
-                start = time.perf_counter()
-                step()
-                times[name].append(time.perf_counter() - start)
+        for name, each in (("plain", model), ("bound", twin)):
+            start = time.perf_counter()
+            each(input_ids=ids[:, 32:33], **{keyword: cache})
+            times[name].append(time.perf_counter() - start)
+            cache.crop(-1)
     ratio = statistics.median(bound / plain for plain, bound in zip(*times.values(), strict=True))
     print(f"decode step: {statistics.median(times['plain']) * 1e3:.0f} ms; with apply {ratio:.3f}x")
 

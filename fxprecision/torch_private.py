@@ -162,11 +162,17 @@ def in_nested_graph() -> bool:
 
 @constant
 def in_traced_function() -> bool:
-    """Whether Dynamo is tracing the forward or backward of an `autograd.Function`."""
-    tracer = _translator() and _translator().output.current_tracer
+    """Whether Dynamo is tracing the forward or backward of an `autograd.Function`.
+
+    It does so as part of the caller or, from torch 2.16 on, as a frame after a graph break.
+    """
+    if (translator := _translator()) is None:
+        return False
+    tracer = translator.output.current_tracer
     while tracer is not None and "autograd.Function" not in str(tracer.source_target):
         tracer = tracer.parent
-    return tracer is not None
+    first = translator.f_code.co_varnames[:1] if translator.f_code.co_name == "forward" else ()
+    return tracer is not None or any(is_function_node(translator.f_locals.get(n)) for n in first)
 
 
 graph_break = torch._dynamo.graph_break
@@ -190,6 +196,12 @@ def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
+@constant
+def in_function_forward() -> bool:
+    """Whether an `autograd.Function`'s forward is running, which turns forward-mode off."""
+    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+
+
 def is_function_node(node: Any) -> bool:
     """Whether this is the `ctx`, and so the backward node, of an `autograd.Function`."""
     return isinstance(node, torch.autograd.function.BackwardCFunction)
@@ -202,7 +214,7 @@ def recomputers(stop: Any = None, passes: int = 1) -> Iterator[tuple[Any, tuple[
     function again. The search ends once it has passed `passes` frames of the code `stop`.
     """
     frame: Any = sys._getframe(1)
-    in_a_function = not torch._C._is_fwd_grad_enabled()  # `Function.apply` turns it off
+    in_a_function = in_function_forward()
     while frame is not None and passes:
         code = frame.f_code
         passes -= code is stop

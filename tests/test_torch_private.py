@@ -216,6 +216,10 @@ def test_where_a_call_stands():
     result = Noting.apply(x, private.in_backward)
     result.backward()
     assert (result, x.grad, private.is_function_node(result.grad_fn)) == (0, 1, True)
+    assert (Noting.apply(x, private.in_function_forward), private.in_function_forward()) == (
+        1,
+        False,
+    )
     assert private.user_line()[0] == __file__
     traced = torch.compile(
         lambda x: (Noting.apply(x, private.in_traced_function), private.in_traced_function()),

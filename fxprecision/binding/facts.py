@@ -27,6 +27,8 @@ class Facts(NamedTuple):
     # turn, were given that dtype. Under the policy they must still get the one that they had.
     dtype_arguments: dict[str, tuple[bool, ...]] | None = None
     weights_follow_logits: bool = False  # whether the top-k weights are cast to that dtype
+    # For `binding.gemm_only`: the weight's name and dtype, and the digest of its module's forward.
+    gemm_only: tuple[str, torch.dtype, str] | None = None
 
 
 def dtype_key(name: str, phase: int | None, as_the_logits: bool | None) -> str:

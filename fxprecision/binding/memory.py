@@ -28,6 +28,7 @@ class Memory:
         self.tags, self.origins = tags, origins
         self.site: BoundSite | None = None  # whose GEMM ran last
         self.original: torch.dtype | None = None  # the dtype that the model gave that GEMM
+        self.in_function = False  # whether it ran in an `autograd.Function` that is yet to be met
         self.counted: list[str] = []  # the keys of the calls since then that `turn_of` counted
         self.read: torch.dtype | None = None  # a dtype that was just read from a site's value
         self.given: Tensor | None = None  # the ids that the last router is to replay

@@ -25,18 +25,6 @@ def _weight(scope: Scope, value: Any) -> Origin | None:
     return origin if origin is not None and origin.kind == "weight" else None
 
 
-def opened_plainly(scope: Scope, x: Any, weight: Any, bias: Any = None) -> Tensor | None:
-    """The commonest case in eager code: `linear` on operands that need nothing set aside."""
-    if type(weight) is not nn.Parameter or type(x) is not Tensor or torch_private.any_autocast():
-        return None
-    origin = _weight(scope, weight)
-    if origin is None or origin.site is None or x.dtype != weight.dtype or scope.tag(x):
-        return None
-    if not (x.dtype in dtypes.FLOATS and weight.dim() == 2 and origin.site.recipes):
-        return None
-    return _opened(scope, origin.site, x.dtype, x, weight, bias)
-
-
 def taken(scope: Scope, call: Call, run: operands.Run) -> Tensor | None:
     """Return the result under the policy, or None if this is no forward matmul of a site's."""
     weights = [
@@ -106,6 +94,7 @@ def _opened(
     memory, recipe = scope.memory, site.recipes[recipe_key(weight.dtype, original)]
     memory.site, memory.original, memory.counted = site, original, []
     memory.given, memory.grouped = choosing.begin(site, x), False
+    memory.in_function = scope.trains and torch_private.in_function_forward()
     logits = sharded.linear(x, weight, bias, recipe.spec)
     memory.mark(logits, Tag(recipe, region.LOGITS, original))
     return logits

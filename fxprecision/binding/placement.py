@@ -7,13 +7,14 @@ from collections import Counter, defaultdict
 from torch import nn
 from torch.fx import Node
 
-from fxprecision.binding import reachability, site_facts
+from fxprecision.binding import code_facts, site_facts
 from fxprecision.binding.forwards import Classes
 from fxprecision.binding.sites import BoundSite, Path
 from fxprecision.binding.wrapper import Binding, Planned
+from fxprecision.ir import dtypes
 from fxprecision.passes.context import Context, Found
 from fxprecision.passes.graph import nodes
-from fxprecision.semantics import calls, contracts
+from fxprecision.semantics import calls, contracts, region
 from fxprecision.tracing.recording import Recorder
 
 Stack = tuple[str, ...]  # the paths of the forwards that a call runs in, outermost first
@@ -44,7 +45,8 @@ def plan(model: nn.Module, runs: list[tuple[Recorder, Context]]) -> Planned:
         # weight may multiply it on a branch that this run did not take.
         holders = {path for stack in spans[order] for path in stack if path in _stack(each.gemm)}
         owner = max(set.intersection(*map(_prefixes, spans[order])), key=len, default=("",))
-        holders = (holders - set(owner[:-1])) | _reaching(modules, weights[0])
+        whole = owner[-1] if _hides_the_policy(recorder, each, owner[-1]) else None
+        holders = (holders - set(owner[:-1])) | _reaching(modules, weights[0], whole)
         if not _below(owner[-1], weights):
             holders.add("")
             spans[order].append(("",))
@@ -88,8 +90,24 @@ def _below(module: str, paths: list[Path]) -> Path | None:
     return next((path[len(start) :] for path in paths if path[: len(start)] == start), None)
 
 
-def _reaching(modules: dict[str, nn.Module], weight: Path) -> set[str]:
-    """Return the module that holds the weight, its parent, and any further up that names it."""
+def _hides_the_policy(recorder: Recorder, found: Found, module: str) -> bool:
+    """Whether all that a router's module returns has the dtype that it had with no policy."""
+    if found.site.role != "router" or not found.rule or found.rule.output_dtype != ("float32",):
+        return False
+    for node in recorder.returned.get(module, [None]):
+        if node is None or (
+            nodes.tensor_of(node).dtype in dtypes.HALVES
+            and found.region.get(node) != region.WEIGHTS
+        ):
+            return False
+    return True
+
+
+def _reaching(modules: dict[str, nn.Module], weight: Path, whole: str | None) -> set[str]:
+    """Return the module that holds the weight, its parent, and any further up that names it.
+
+    A parent that only calls the router `whole` is left out, and so pays nothing.
+    """
     way = [".".join(weight[:depth]) for depth in range(len(weight))]
     way = [
         p
@@ -97,11 +115,14 @@ def _reaching(modules: dict[str, nn.Module], weight: Path) -> set[str]:
         if p in modules and getattr(modules[p].forward, "__func__", None) is not nn.Module.forward
     ]
     holder = next((name for name in weight[-2::-1] if not name.isdigit()), weight[-1])
-    return set(way[-2:]) | {
-        path
-        for i, path in enumerate(way[:-2])
-        if reachability.may_reach(modules[path], [modules[p] for p in way[i + 1 :]], holder)
-    }
+    found = set()
+    for i, path in enumerate(way):
+        near, below = i >= len(way) - 2, [modules[p] for p in way[i + 1 :]]
+        but_calls = near and way[i + 1 :] == [whole] and weight[-2] == holder
+        certain = near and not but_calls
+        if certain or code_facts.may_reach(modules[path], below, holder, but_calls):
+            found.add(path)
+    return found
 
 
 def _stack(node: Node) -> Stack:

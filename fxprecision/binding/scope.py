@@ -70,6 +70,8 @@ class Scope(TorchFunctionMode, Region):
                 return self._checkpoint(func, args, kwargs)
             if torch_private.in_traced_function() and self._concerns((*args, *kwargs.values())):
                 torch_private.graph_break()  # in there Dynamo cannot keep the scope's memory
+            if self.memory.in_function and torch.is_grad_enabled() and self._concerns(args):
+                torch_private.graph_break()  # only eager code can reach that function's node
             return self._decide(func, args, kwargs, None)
         name, memory = calls.name_of(func), self.memory
         if name in calls.QUERIES:
@@ -81,9 +83,6 @@ class Scope(TorchFunctionMode, Region):
             return func(*args, **kwargs)
         if self.trains:
             self._carry_into_backward(args)
-        if name == "linear" and len(args) > 1 and not kwargs and not memory.origins:
-            if (logits := multiplying.opened_plainly(self, *args)) is not None:
-                return logits
         key = self._describe(func, args, kwargs)
         if key is None or (shortcut := shortcuts.known.get(key)) is None:
             return self._decide(func, args, kwargs, key)
@@ -199,6 +198,8 @@ class Scope(TorchFunctionMode, Region):
 
     def _carry_into_backward(self, args: Any) -> None:
         """Have each block that is running, and that a backward pass repeats, repeat under us."""
+        if torch.is_grad_enabled():
+            self.memory.in_function = False
         made = [getattr(value, "grad_fn", None) for value in args if self.tag(value) is not None]
         blocks: list[Any] = [(node, ()) for node in made if torch_private.is_function_node(node)]
         for block, given in (*blocks, *torch_private.recomputers(within.__code__, self.depth)):
@@ -244,6 +245,8 @@ class Scope(TorchFunctionMode, Region):
             tag = self.memory.tag(value)
             if tag is None:
                 return self.operands.real(value)
+            if self.memory.in_function and not torch.compiler.is_compiling():
+                self._carry_into_backward((value,))
             value = self.released(value)
             if into is not None and value.dtype != tag.original:
                 whole = len(tag.recipe.chain) == 1 or tag.phase != region.LOGITS

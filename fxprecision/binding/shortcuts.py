@@ -1,7 +1,8 @@
 """Remembering what the rule decided, for eager code, where deciding costs more than the call.
 
 A decision depends only on the function and on its operands' dtypes, shapes and tags. Those
-that leave the operands as they are get stored under that description.
+that leave the operands as they are get stored under that description. Without this, the scope adds
+about a third more to a decode step.
 """
 
 from collections.abc import Callable

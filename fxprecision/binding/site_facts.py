@@ -2,10 +2,13 @@
 
 import itertools
 from collections import defaultdict
+from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch.fx import Node
 
+from fxprecision.binding import code_facts
 from fxprecision.binding.facts import Choice, Facts, Selection, dtype_key, selection_sizes
 from fxprecision.binding.sites import BoundSite, recipe_key
 from fxprecision.ir import dtypes
@@ -46,7 +49,35 @@ def bound_site(recorder: Recorder, context: Context, found: Found) -> BoundSite:
     )
     if found.site.role == "router":
         site.choice = _choice(found)
+        site.facts = site.facts._replace(gemm_only=_gemm_only(recorder, context, found))
     return site
+
+
+def _gemm_only(recorder: Recorder, context: Context, found: Found) -> Any:
+    """Describe a router that widens its logits at once and keeps them so, with no branch."""
+    gemm, owners = found.gemm, context.view.owners(found.leaf)
+    stack, (first, *rest) = gemm.meta["modules"], [*gemm.users] or [gemm]
+    if not stack or gemm.target is not F.linear or gemm.args[1:] != (found.leaf,) or gemm.kwargs:
+        return None
+    module = recorder.model.get_submodule(stack[-1])
+    kept = {*recorder.outliving(), *recorder.returned.get(stack[-1], ())}
+    read = any(value in found.region for value, _ in recorder.dtype_reads)
+    if rest or call_of(first).name != "float" or gemm in kept or read or found.bias is not None:
+        return None
+    if found.rule is None or found.rule.output_dtype != ("float32",) or len(found.leaf.users) > 1:
+        return None
+    if owners[0].module is not module or not (code := code_facts.without_branches(module)):
+        return None
+    lines = {(code.co_filename, line) for *_, line in code.co_lines()}
+    for node, phase in found.region.items():
+        if node.meta["modules"] != stack or node.meta.get("line", first.meta["line"]) not in lines:
+            return None  # other code made this call
+        last = phase == region.WEIGHTS and not any(user in found.region for user in node.users)
+        call = call_of(node)
+        named = any(isinstance(value, torch.dtype) for value in calls.operands(call))
+        if (named or call.name in calls.CASTS) and node is not first and not last:
+            return None
+    return owners[0].name.rpartition(".")[2], tensor_of(gemm).dtype, code_facts.digest(code)
 
 
 def is_unruled_router(found: Found) -> bool:

@@ -14,7 +14,7 @@ from torch import nn
 from torch.utils.hooks import RemovableHandle
 
 from fxprecision import released, torch_private
-from fxprecision.binding import choosing, forwards, migrations, scope
+from fxprecision.binding import choosing, forwards, gemm_only, migrations, scope
 from fxprecision.binding.memory import Memory
 from fxprecision.binding.scope import Scope
 from fxprecision.binding.sites import BoundSite, Owner, Path, Place, lost_weight, owner_at
@@ -61,13 +61,19 @@ class Binding:
 
     def run(self, module: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """Call the module's own `forward` under the policy."""
-        if not self.active or (not torch.compiler.is_compiling() and bound.thread.unbound):
+        eager = not torch.compiler.is_compiling()
+        if not self.active or (eager and bound.thread.unbound):
             return forward(*args, **kwargs)
         if self.call is not None:
             self.call.begin(self, args, kwargs)
         outer = scope.current()
         if outer is None and not self.sites and not self.op_contracts:
             return forward(*args, **kwargs)
+        if eager and outer is None and not self.op_contracts and len(self.sites) == 1:
+            site = self.sites[0]
+            if site.facts.gemm_only and (mode := gemm_only.mode_for(site, module, forward)):
+                with mode:
+                    return forward(*args, **kwargs)
         inner, args, kwargs = self._entered(module, outer, args, kwargs)
         result = scope.within(inner, outer, forward, args, kwargs)
         if inner is None or inner.depth > 1:

@@ -105,6 +105,7 @@ class Recorder(TorchFunctionMode):
         self.values: dict[Node, Tensor] = {}  # what the calls in `keep`'s modules read
         self.dtype_reads: list[tuple[Node, Node]] = []  # each value, and the last call before that
         self.stack: tuple[str, ...] = ()
+        self.returned: dict[str, list[Node | None]] = {}  # by each forward; None for what is opaque
         self._keep, self._op_contracts = keep, contracts.by_op(policy)
         self._nodes: Any = WeakIdKeyDictionary()
         self._last_input = self.graph.placeholder("start")
@@ -143,6 +144,12 @@ class Recorder(TorchFunctionMode):
                 )
         return func(*call.args, **call.kwargs)
 
+    def leave(self, output: Any) -> None:
+        leaves = [value for value in torch_private.tree_leaves(output) if value is not None]
+        known = [self._nodes.get(v) if isinstance(v, Tensor) else None for v in leaves]
+        self.returned.setdefault(self.stack[-1], []).extend(known)
+        self.stack = self.stack[:-1]
+
     def outliving(self) -> set[Node]:
         """Return the nodes whose tensors the model has kept."""
         return set(self._nodes.values())
@@ -164,13 +171,14 @@ class Recorder(TorchFunctionMode):
                 node = self._last_input = self.graph.placeholder(f"input{len(self.inputs)}")
             node.meta["example_value"], self.inputs[node] = _without_values(tensor), tensor
             self._nodes[tensor] = node
-            if isinstance(tensor, nn.Parameter) and id(tensor) not in self.owners:
-                self.owners.update(owners_in(self.model))  # FSDP swaps them in for the call
-                self._held += self.model.parameters()
         elif sharded.is_sharded(tensor) and not sharded.is_sharded(node.meta["example_value"]):
             node = self.graph.create_node("call_method", "from_local", (node,))
             node.meta["modules"] = self.stack
             self._register(node, tensor)
+        # FSDP swaps parameters in for the call, and may touch one before it has put it in place.
+        if isinstance(tensor, nn.Parameter) and id(tensor) not in self.owners:
+            self.owners.update(owners_in(self.model))
+            self._held += self.model.parameters()
         if self._keep and self.stack and self._keep(self.stack[-1]) and node not in self.values:
             self.values[node] = tensor if node in self.inputs else tensor.clone()
         return node
@@ -229,9 +237,9 @@ def record(
         if threading.get_ident() == thread:
             recorder.stack = (*recorder.stack, path)
 
-    def leave(*_: Any) -> None:
+    def leave(module: nn.Module, args: Any, output: Any) -> None:
         if threading.get_ident() == thread:
-            recorder.stack = recorder.stack[:-1]
+            recorder.leave(output)
 
     torch_private.inline_only(enter, leave)
     with contextlib.ExitStack() as stack:

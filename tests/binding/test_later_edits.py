@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import fxprecision
+from fxprecision.binding import gemm_only
 from fxprecision.errors import CoverageError, PrecisionWarning
 from tests.support.helpers import BF16, BOUND, FP32, TinyMoE, error, exact, randn, tokens
 
@@ -98,12 +99,13 @@ class ReadingBlock(Block):
         return x @ self.router.weight.T if other else super().forward(x)
 
 
-def test_a_routers_parent_is_exact_on_a_branch_that_the_example_did_not_take():
-    x, blocks = randn(4, 128), (Block(BF16), ReadingBlock(FP32))
+def test_a_routers_parent_is_wrapped_only_if_another_branch_could_need_it():
+    x, blocks = randn(4, 128), (Block(FP32), Block(BF16), ReadingBlock(FP32))
     for block in blocks:
         fxprecision.apply(torch.nn.Sequential(block), (x,))
-    assert blocks[0](x, True).dtype == BF16
-    assert error(blocks[1](x, True), exact(x, blocks[1].router.weight)) < BOUND
+    assert [type(block) in (Block, ReadingBlock) for block in blocks] == [True, False, False]
+    assert blocks[1](x, True).dtype == BF16
+    assert error(blocks[2](x, True), exact(x, blocks[2].router.weight)) < BOUND
 
 
 class Widening(Router):
@@ -128,3 +130,14 @@ def test_a_router_that_widens_its_own_logits_is_exact_on_every_branch(kind, more
     want = exact(x.to(dtype), model.weight).topk(2)
     assert torch.equal(ids, want.indices)
     assert torch.equal(mix, want.values.softmax(-1).bfloat16())
+
+
+def test_the_fast_path_ends_when_a_routers_forward_is_patched(monkeypatch):
+    model, x, modes = Widening(BF16), randn(4, 128, scale=0.1), []
+    fxprecision.apply(model, (x,))
+    mode_for = gemm_only.mode_for
+    monkeypatch.setattr(gemm_only, "mode_for", lambda *a: modes.append(mode_for(*a)) or modes[-1])
+    want = model(x)
+    monkeypatch.setattr(Widening, "forward", Branching.forward)
+    assert all(map(torch.equal, model(x, True), want))
+    assert [mode is None for mode in modes] == [False, True]

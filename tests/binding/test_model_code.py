@@ -169,3 +169,43 @@ def test_a_layer_above_the_routers_parent_is_wrapped_only_if_its_code_names_the_
         bound(nn.Sequential(layer), x)
     assert [type(layer) in (Layer, PeekingLayer) for layer in layers] == [True, False]
     assert error(layers[1](x, True), exact(x, layers[1].mlp.gate.weight)) < BOUND
+
+
+def multiplied(x, weight):
+    return (x * 1) @ weight.t()
+
+
+class WithContext(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, weight):
+        ctx.save_for_backward(x, weight)
+        return multiplied(x, weight)
+
+    @staticmethod
+    def backward(ctx, grad):
+        x, weight = ctx.saved_tensors
+        return torch.mm(grad, weight), torch.mm(grad.t(), x)
+
+
+class WithSetup(WithContext):
+    forward = staticmethod(multiplied)
+
+    @staticmethod
+    def setup_context(ctx, inputs, output):
+        ctx.save_for_backward(*inputs)
+
+
+@pytest.mark.parametrize("then", [lambda z: z, lambda z: z.softmax(-1)], ids=["returned", "read"])
+@pytest.mark.parametrize("function", [WithContext, WithSetup])
+def test_a_compiled_site_in_an_autograd_function_has_its_backward_pass(function, then):
+    x, weight, seed = (
+        randn(4, 128).requires_grad_(),
+        randn(320, 128, scale=0.1),
+        torch.randn(4, 320),
+    )
+    model = bound(head(weight, lambda m, x: then(function.apply(x, m.lm_head.weight))), x)
+    got, wide = torch.compile(model, backend="eager")(x), weight.double().requires_grad_()
+    want = then(exact(x.detach(), wide))
+    torch.autograd.backward([got, want], [seed, seed.double()])
+    assert error(got, want) < BOUND
+    assert error(model.lm_head.weight.grad, wide.grad) < 4e-3

@@ -1,0 +1,47 @@
+"""The fast path for a router whose own code already does what the rule would, after its GEMM.
+
+In the cold caches of a decode step the scope costs several times the router itself. So where the
+example run showed that only the GEMM needs replacing, and `forward` is the same code without a
+branch, this much smaller mode takes its place. `benchmarks.real_model overhead` measures it.
+"""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from fxprecision import torch_private
+from fxprecision.binding import code_facts
+from fxprecision.binding.sites import BoundSite, recipe_key
+from fxprecision.ops import gemm, sharded
+
+
+class GemmOnly(TorchFunctionMode):
+    def __init__(self, weight: Tensor, spec: str) -> None:
+        self.weight, self.spec = weight, spec
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is not F.linear or args[1] is not self.weight:
+            return func(*args, **kwargs) if kwargs else func(*args)
+        x = args[0]
+        seen = torch.is_grad_enabled() or torch_private.is_intercepted()
+        seen = seen or torch_private.transforms_active()
+        plain = type(x) is Tensor and not (seen or x.is_meta or x.is_neg())
+        return (gemm.compute if plain else sharded.linear)(x, self.weight, None, self.spec)
+
+
+def mode_for(site: BoundSite, module: nn.Module, forward: Any) -> GemmOnly | None:
+    """Return the mode for one eager call of a router's own module, if all is as it was recorded."""
+    name, dtype, digest = site.facts.gemm_only  # type: ignore[misc]
+    weight = torch_private.own_tensor(module, name)
+    if type(weight) is not nn.Parameter or weight.dtype != dtype:
+        return None
+    code = getattr(getattr(forward, "func", None), "__code__", None)
+    if site.tape or torch_private.any_autocast() or code_facts.digest(code) != digest:
+        return None
+    return GemmOnly(weight, site.recipes[recipe_key(dtype, dtype)].spec)
+
+
+torch_private.inline_only(GemmOnly.__torch_function__, mode_for)
