@@ -27,7 +27,10 @@ def _inductor_patches(mode: str | None, options: dict[str, Any]) -> dict[str, An
 
 
 def _with_witness(compiled: Callable[..., Any], context: Context) -> Callable[..., Any]:
-    """A CUDA graph replays without Python, so tell `watch` here what the ops would have."""
+    """Wrap a compiled graph so that it tells `watch` of its sites on each call.
+
+    The ops do that themselves, but a replayed CUDA graph runs none of their Python.
+    """
     inputs = [context.stored(node) for node in context.graphs[0].find_nodes(op="placeholder")]
     positions = {id(tensor): i for i, tensor in enumerate(inputs) if tensor is not None}
     sites = [
@@ -46,7 +49,11 @@ def _with_witness(compiled: Callable[..., Any], context: Context) -> Callable[..
 
 
 class _Backend:
-    """What `torch.compile(backend="fxprecision")` finds through the package's entry point."""
+    """What `torch.compile(backend="fxprecision")` finds through the package's entry point.
+
+    It runs the passes on each of Dynamo's graphs, and hands the result to Inductor. Its `options`
+    are "policy", "kernel", "dump" and "mode", and any of Inductor's; docs/debugging.md lists them.
+    """
 
     __name__ = "fxprecision"
 

@@ -246,7 +246,7 @@ def _describe(context: Context, facts: Structure, found: Found) -> None:
 
 
 def _find_selection_bias(context: Context, facts: Structure, found: Found) -> None:
-    """A selection bias is a vector added after scoring, or added for the ranking alone."""
+    """Look for a vector that is added after scoring, or for the ranking alone."""
     for node, phase in found.region.items():
         vectors = [n for n in node.all_input_nodes if nodes.width(n) and n not in found.region]
         if call_of(node).name != "add" or len(vectors) != 1 or not facts.is_vector(vectors[0]):

@@ -73,7 +73,7 @@ class _Way:
         return dataclasses.replace(way, steps=self.steps), readers
 
     def outcome(self) -> tuple[Any, ...]:
-        """Two ways that agree in this lead to the same logits, in the same order."""
+        """Return a key that is equal for ways which lead to the same logits, in one order."""
         cuts = [
             (str(tensor_of(view.args[0]).shape), view.target, view.args[1:], view.kwargs)
             for view in self.views

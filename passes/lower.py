@@ -73,7 +73,7 @@ def _describe(found: Found, spec: Spec, device: torch.device) -> None:
 
 
 def _note_cublas(site: Site, spec: Spec, tail: str, allowed: bool) -> None:
-    """Only a head's error bound is wider on cuBLAS, so only a head gets a note."""
+    """Note in a head's report when cuBLAS runs it, since its error bound is wider there."""
     bare = tail == "store" and not spec.steps and spec.out_dtype == "float32"
     if allowed and (spec.autotune or bare):
         when = "where it is faster" if spec.autotune else f"above {tiles.CUBLAS_FROM // 2} tokens"

@@ -137,7 +137,25 @@ def compare(
 ) -> Comparison:
     """Measure the unchanged model and each policy against float64, at every site and end to end.
 
-    `policies` is a list of anything that `Policy.load` takes, or a dict of such by name.
+    Args:
+        model: Any module with real weights. It is left as it was.
+        args: Positional inputs, as a tuple. A Hugging Face text model given none gets 8 tokens.
+        kwargs: Keyword inputs.
+        policies: A list of anything that `Policy.load` takes, or a dict of such by name.
+
+    Returns:
+        The figures. Print them for tables and a verdict, or read their `data` and `to_json()`.
+
+    Raises:
+        PolicyError: If a policy cannot be read.
+        ValueError: If the model needs inputs, and none are given.
+
+    Example:
+        >>> model = torch.nn.Sequential()
+        >>> model.add_module("lm_head", torch.nn.Linear(64, 500, dtype=torch.bfloat16))
+        >>> comparison = fxprecision.compare(model, (torch.randn(2, 64).bfloat16(),))
+        >>> [site["weight"] for site in comparison.data["sites"]]
+        ['lm_head.weight']
     """
     measurement = Measurement(model, named(policies), end_to_end=True)
     measurement.add(text.of_inputs(recording.example_inputs(model, args, kwargs)))

@@ -36,7 +36,10 @@ def begin(site: BoundSite, x: Tensor) -> Tensor | None:
 
 
 def unmasked(memory: Memory, call: Call) -> Call:
-    """A replayed expert may lie outside the groups that the router would open now."""
+    """Lift a router's mask on groups for the tokens whose experts are given.
+
+    A replayed expert may lie outside the groups that the router would open now.
+    """
     choice: Any = memory.site and memory.site.choice
     mask, given = calls.argument(call, 1, "mask"), memory.given
     if given is None or not choice.lifts_mask or not memory.grouped:

@@ -40,7 +40,10 @@ def _call(module: nn.Module, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _is_wrapper(function: Any) -> bool:
-    """`functools.wraps` copies attributes, so the mark is the wrapper's own code."""
+    """Whether `_wrapped` made this very function.
+
+    `functools.wraps` copies attributes to other functions, so the mark is the wrapper's own code.
+    """
     return inspect.isfunction(function) and vars(function).get(_MARK) is function.__code__
 
 
@@ -131,7 +134,10 @@ def blank(base: type, classes: Classes = OF_OLD_PICKLES) -> nn.Module:
 
 
 def _wrap_attribute(module: nn.Module) -> None:
-    """A method stays a method, since accelerate takes one apart and binds it again."""
+    """Wrap the `forward` that is set on the module itself.
+
+    A method stays a method, since accelerate takes one apart and binds it again.
+    """
     given = vars(module).get("forward")
     if inspect.ismethod(given) and given.__self__ is module:
         vars(module)["forward"] = types.MethodType(_wrapped(given.__func__), module)

@@ -22,12 +22,17 @@ from fxprecision.tracing.recording import Inputs, Recorder
 
 
 class Handle:
-    """A bound policy. `remove()` undoes it, as does leaving a `with` block."""
+    """What `apply` returns. Leaving a `with` block on it calls `remove()`.
+
+    Attributes:
+        report: Each router and head that was found, and what the policy does to it.
+    """
 
     def __init__(self, report: Report, *undo: Callable[[], None]) -> None:
         self.report, self._undo = report, list(undo)
 
     def remove(self) -> None:
+        """Take the policy off, and convert weights back. A second call does nothing."""
         while self._undo:
             self._undo.pop()()
 

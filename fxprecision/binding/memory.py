@@ -16,7 +16,7 @@ from fxprecision.semantics.region import Tag
 
 
 class Origin(NamedTuple):
-    """A value is a site's weight or selection bias, or a GEMM's input, under casts and views."""
+    """What a value was made from, by casts and views: a weight, a selection bias or an input."""
 
     kind: str  # "weight", "bias" or "input"
     source: Any  # the same without its exact casts
@@ -75,7 +75,7 @@ class Memory:
         return value
 
     def forget_inputs(self) -> None:
-        """After a write, a cast may no longer hold what its source does."""
+        """Forget which values are casts of an input, since a write may have changed either."""
         if any(origin.kind == "input" for _, origin in self.origins):
             self.origins = [entry for entry in self.origins if entry[1].kind != "input"]
 

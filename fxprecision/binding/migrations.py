@@ -7,7 +7,7 @@ from fxprecision.binding.facts import Choice, Facts, Selection
 
 
 def of_binding(state: dict[str, Any]) -> dict[str, Any]:
-    """A binding of 0.1.0 has no paths: its sites refer to their modules."""
+    """Return a `Binding`'s state. One of 0.1.0 has no paths: its sites refer to their modules."""
     if "classes" in state:
         return state
     old = dict(state)
@@ -33,7 +33,7 @@ def of_site(state: dict[str, Any]) -> dict[str, Any]:
 
 
 def _by_name(calls: dict[str, tuple[Any, ...]]) -> dict[str, tuple[Any, ...]]:
-    """0.2.0 knew a call as "topk at model.py:12". Keep the names and their order."""
+    """Regroup the calls that 0.2.0 knew as "topk at model.py:12" by name alone, in order."""
     turns: dict[str, tuple[Any, ...]] = {}
     for key, own in calls.items():
         name = key.partition(" at ")[0]

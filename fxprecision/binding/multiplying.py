@@ -73,7 +73,10 @@ def taken(scope: Scope, call: Call, run: operands.Run) -> Tensor | None:
 
 
 def _fits(site: BoundSite, x: Tensor, weight: Tensor, bias: Any) -> bool:
-    """A matmul along the other axis, as in a backward pass, is not the site's."""
+    """Whether our GEMM can take these operands as the site's, with a warning if it should.
+
+    A matmul along the weight's other axis, as in a backward pass, is not the site's.
+    """
     if site.facts.hidden is not None and weight.shape[1] != site.facts.hidden:
         return False
     reason = operands.objection(x, weight, bias)
@@ -101,7 +104,7 @@ def _opened(
 
 
 def _as_written(scope: Scope, site: BoundSite, logits: Tensor) -> Tensor:
-    """Follow the logits of a router with no rule, for the sake of its choice."""
+    """Tag the logits of a router that has no rule, so that its choice can be recorded."""
     memory, recipe = scope.memory, region.Recipe("router", "", (logits.dtype,), False, None)
     memory.site, memory.original, memory.counted = site, logits.dtype, []
     memory.given, memory.grouped = choosing.begin(site, logits), False
@@ -110,7 +113,7 @@ def _as_written(scope: Scope, site: BoundSite, logits: Tensor) -> Tensor:
 
 
 def _loss(scope: Scope, call: Call, site: BoundSite, weight: Tensor) -> Tensor | None:
-    """`F.linear_cross_entropy`, which stores no logits either where its options allow."""
+    """Run `F.linear_cross_entropy` under the policy, without the logits where its options allow."""
     (x, _, bias, _), labels, options = matmuls.cross_entropy_parts(call)
     if weight.dim() != 2 or not _fits(site, x, weight, bias):
         return None
@@ -131,7 +134,11 @@ def _loss(scope: Scope, call: Call, site: BoundSite, weight: Tensor) -> Tensor |
 
 
 def mended(call: Call) -> Call:
-    """In a function's own backward pass, a wide gradient meets code that expects the old dtype."""
+    """Cast the operands of a matmul or scatter to one dtype.
+
+    This is for the backward pass of a user's `autograd.Function`, which gets an fp32 gradient from
+    the site where it expects the model's dtype.
+    """
     floats = [
         v.dtype for v in calls.operands(call) if isinstance(v, Tensor) and v.is_floating_point()
     ]
@@ -147,7 +154,7 @@ def mended(call: Call) -> Call:
 
 
 def mixed_matmul(call: Call) -> Tensor | None:
-    """The same for a plain matmul, which our GEMM takes with its gradient unrounded."""
+    """Run such a backward pass's plain matmul on our GEMM, which needs no cast of the gradient."""
     parts = matmuls.gemm(call, tensor_of)
     if parts is None or parts.x.dtype == parts.weight.dtype or autocast_dtype(parts.x):
         return None

@@ -70,8 +70,9 @@ class Scope(TorchFunctionMode, Region):
                 return self._checkpoint(func, args, kwargs)
             if torch_private.in_traced_function() and self._concerns((*args, *kwargs.values())):
                 torch_private.graph_break()  # in there Dynamo cannot keep the scope's memory
-            if self.memory.in_function and torch.is_grad_enabled() and self._concerns(args):
-                torch_private.graph_break()  # only eager code can reach that function's node
+            if self.memory.in_function and torch.is_grad_enabled():
+                if any(self.tag(value) is not None for value in args):
+                    torch_private.graph_break()  # only eager code can reach that function's node
             return self._decide(func, args, kwargs, None)
         name, memory = calls.name_of(func), self.memory
         if name in calls.QUERIES:
@@ -189,7 +190,11 @@ class Scope(TorchFunctionMode, Region):
         return region.within_range(call, memory.original)
 
     def _original(self, call: Call, floats: list[Any], lead: Tensor) -> torch.dtype:
-        """Dynamo hides `randn_like` from a mode, so its noise is wide and yet has no tag."""
+        """Return the dtype that the unmodified model gives this call's result.
+
+        Dynamo hides `randn_like` from a mode, so its noise is in fp32 and yet has no tag. It is
+        left out.
+        """
         site = self.memory.site
         if torch.compiler.is_compiling() and site is not None and site.facts.draws_noise:
             like = (lead.shape, lead.dtype)
@@ -197,10 +202,13 @@ class Scope(TorchFunctionMode, Region):
         return super()._original(call, floats, lead)
 
     def _carry_into_backward(self, args: Any) -> None:
-        """Have each block that is running, and that a backward pass repeats, repeat under us."""
-        if torch.is_grad_enabled():
-            self.memory.in_function = False
+        """Put the policy around the backward pass of each running checkpoint or function.
+
+        Those passes run the model's code again, after this scope has ended.
+        """
         made = [getattr(value, "grad_fn", None) for value in args if self.tag(value) is not None]
+        if made and torch.is_grad_enabled():
+            self.memory.in_function = False
         blocks: list[Any] = [(node, ()) for node in made if torch_private.is_function_node(node)]
         for block, given in (*blocks, *torch_private.recomputers(within.__code__, self.depth)):
             if "_fxprecision" in vars(block) or type(block).__name__.startswith("FxPrecision"):
@@ -212,7 +220,10 @@ class Scope(TorchFunctionMode, Region):
             torch_private.around_repeat(block, functools.partial(_again, state, backward, known))
 
     def _checkpoint(self, func: Any, args: Any, kwargs: Any) -> Any:
-        """Dynamo traces a checkpointed function with the mode off, and gives it new results."""
+        """Run a checkpointed function that Dynamo is tracing, and tag its results.
+
+        Dynamo traces it with the mode off, and gives the caller other tensors than it returned.
+        """
         tags: list[Tag | None] = []
 
         def body(*inner: Any, **named: Any) -> Any:
@@ -228,7 +239,7 @@ class Scope(TorchFunctionMode, Region):
         return result
 
     def ignores(self, values: tuple[Any, ...]) -> bool:
-        """A quick test, for eager code, that `release` would leave all of these as they are."""
+        """Whether `release` would leave all of these as they are. Eager code asks, to save time."""
         if torch.compiler.is_compiling():
             return False
         for value in values:
@@ -319,7 +330,10 @@ def within(
 
 
 def _again(state: Any, in_backward: bool, known: list[Any], repeat: Any, *inputs: Any) -> Any:
-    """Saved inputs may come back as other objects, so what was known of them goes by position."""
+    """Run a recomputation or a backward pass under a scope like that of its forward pass.
+
+    Saved inputs may come back as other objects, so what was known of them goes by position.
+    """
     places, op_contracts, memory = state
     scope = Scope(places, op_contracts, memory.copy())
     scope.trains, scope.in_backward = True, in_backward

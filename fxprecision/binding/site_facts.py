@@ -81,7 +81,7 @@ def _gemm_only(recorder: Recorder, context: Context, found: Found) -> Any:
 
 
 def is_unruled_router(found: Found) -> bool:
-    """Such a router keeps its numerics, but its choice can still be recorded and replayed."""
+    """Whether this router has no rule, and yet its choice can be recorded and replayed."""
     plain = found.parts is not None and not found.obstacle
     return found.site.role == "router" and found.rule is None and plain
 

@@ -24,12 +24,22 @@ def _sources_digest() -> bytes:
 
 
 class InductorPass(torch_private.CustomGraphPass):
-    """Give this to Inductor as its `pre_grad_custom_pass`.
+    """The backend's passes, for stock Inductor to run as its `pre_grad_custom_pass`.
 
-        torch.compile(model, options={"pre_grad_custom_pass": fxprecision.InductorPass(policy)})
+    Inductor does not call it on a cache hit, so it neither warns nor dumps then. It can also be
+    called on the graph of an exported program's `module()`.
 
-    It also rewrites the graph of an exported program's `module()`, and raises for a graph that it
-    cannot read. Inductor does not call it on a cache hit, so it neither warns nor dumps then.
+    Args:
+        policy: A preset's name, a YAML or JSON file, a dict or a `Policy`. The default is the
+            bound one, or else `$FXPRECISION_POLICY`, or else "accurate".
+
+    Raises:
+        PolicyError: If the policy cannot be read.
+        ValueError: When it is called on a graph that lacks the model's weights or shapes.
+
+    Example:
+        >>> options = {"pre_grad_custom_pass": fxprecision.InductorPass("accurate")}
+        >>> compiled = torch.compile(torch.nn.Linear(64, 500), options=options)
     """
 
     def __init__(self, policy: "PolicySource | None" = None) -> None:

@@ -38,7 +38,7 @@ class DynamoView(GraphView):
         self.broken = torch_private.ends_in_graph_break()
 
     def later_code_needs_narrow(self) -> bool:
-        """Judged from the rest of the frame's code: it multiplies, scatters or uses a weight."""
+        """Whether the code after the graph break multiplies, scatters or names a weight."""
         weighty = {
             part
             for root in self.roots
@@ -81,7 +81,7 @@ class ExportedView(GraphView):
         self._propagate(outermost, described)
 
     def _propagate(self, graph: Graph, described: list[Node]) -> None:
-        """Exporting keeps no trace of gradients or aliasing, so run the graph on fake tensors."""
+        """Run the graph on fake tensors, since exporting keeps no gradients or aliasing."""
         mode: Any = torch_private.faking([nodes.value_of(node) for node in described])
         for node in graph.nodes:
             if node in self.tensors:

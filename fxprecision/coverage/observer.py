@@ -43,7 +43,7 @@ class Use:
 
 
 class Held(NamedTuple):
-    """Part of a storage is a weight, or was made from one."""
+    """A range of bytes in a storage that is a weight, or was made from one."""
 
     name: str
     start: int
@@ -52,7 +52,10 @@ class Held(NamedTuple):
 
 
 class Observer(torch_private.TorchDispatchMode):
-    """Compiled code stays compiled under it, and shows the library calls that it makes."""
+    """A dispatch mode that notes each matmul of one of the model's weights.
+
+    Compiled code stays compiled under it, and shows the library calls that it makes.
+    """
 
     supports_higher_order_operators = True
 
@@ -71,7 +74,11 @@ class Observer(torch_private.TorchDispatchMode):
         self._learn()
 
     def _learn(self) -> None:
-        """FSDP and offloading swap parameters in, so this is done again at an unknown one."""
+        """Note where each weight is stored.
+
+        FSDP and offloading swap parameters in, so this is done again whenever an unknown one is
+        met.
+        """
         for owners in owners_in(self._model).values():
             tensor, name = tensor_at(owners[0]), owners[0].name
             self.weights[name], shard = tuple(tensor.shape), torch_private.local_shard(tensor)

@@ -76,7 +76,7 @@ class Watch:
         self._observer.note_ours(weight, decode(spec), [])
 
     def policy(self) -> Policy:
-        """The one that was named, or is bound, or was compiled with."""
+        """Return the policy to check: the one that was named, or is bound, or was compiled with."""
         compiled = [e.policy for _, e in ledger.entries_in(self._model) if e.policy is not None]
         ran = {spec.policy for _, _, spec, _ in self._observer.ours}
         compiled.sort(key=lambda policy: policy.fingerprint not in ran)
@@ -150,14 +150,17 @@ class Watch:
             warnings.warn("fxprecision: no router or head ran", PrecisionWarning, stacklevel=3)
 
     def _covers(self, policy: Policy, site: Site) -> bool:
-        """A bound site keeps the rule that it got, although a wrapper may have changed its path."""
+        """Whether the policy has a rule for this site.
+
+        A bound site keeps the rule that it got, although a wrapper may since have changed its path.
+        """
         for bound in sites_in(self._model):
             if bound.policy == policy and site.weight.endswith(bound.name):
                 return bound.rule is not None
         return rule_for(policy, site.role, site.module) is not None
 
     def _role_of(self, name: str, use: Use) -> str | None:
-        """Judge a matmul that nothing has claimed by what became of its result."""
+        """Return the role that a matmul seems to have, from what became of its result."""
         path, (outputs, hidden) = names.module_path(name), use.shape
         if use.marked in ROLES or outputs < 2 or "lora" in path.lower():
             return use.marked
@@ -183,7 +186,10 @@ class Watch:
         return _Finding(site.weight, f"did not run under the policy{where}; {remedy}")
 
     def _not_run(self, survey: Context, ran: Counter[Any], told: list[_Finding]) -> list[_Finding]:
-        """A compiler may hide a matmul in code of its own, so each expected call must be ours."""
+        """Return a finding for each expected call of a site that our ops did not serve.
+
+        A compiler may hide a matmul in code of its own, so it is not enough to have seen no other.
+        """
         bound, lines = {site.name for site in sites_in(self._model)}, []
         for found in survey.found:
             site, stored = found.site, survey.stored(found.leaf)
@@ -215,11 +221,30 @@ def _plain_site(role: str, name: str, shape: Any, evidence: str) -> Site:
 
 
 def watch(model: nn.Module, *, policy: "PolicySource | None" = None) -> Watch:
-    """Watch any work in a `with` block: training, generation, a backward pass.
+    """Check that the policy holds for all work in a `with` block: training, generation or both.
 
-    Leaving the block raises `CoverageError` for each matmul of a matched site's weight that ran
-    outside the policy, and for each GEMM that looks like a site but is none. Without `policy`,
-    the one that is bound or was compiled with is checked.
+    It judges the matmuls that really run, inside the model or not, and changes no value.
+
+    Args:
+        model: The module whose routers and heads to watch.
+        policy: A preset's name, a YAML or JSON file, a dict or a `Policy`. The default is the
+            one that the model is bound to or was compiled with.
+
+    Returns:
+        A context manager. After the block, its `report` has each site and the kernel that ran it.
+
+    Raises:
+        CoverageError: On leaving the block, if a site's weight was multiplied outside the policy,
+            or if a matmul looks like a router or head but is no site.
+
+    Example:
+        >>> model = torch.nn.Sequential()
+        >>> model.add_module("lm_head", torch.nn.Linear(64, 500, dtype=torch.bfloat16))
+        >>> x = torch.randn(2, 64).bfloat16()
+        >>> with fxprecision.apply(model, (x,)), fxprecision.watch(model) as watched:
+        ...     logits = model(x)
+        >>> watched.report.sites[0].status
+        'applied'
     """
     return Watch(model, policy)
 
@@ -231,10 +256,32 @@ def verify(
     *,
     policy: "PolicySource | None" = None,
 ) -> Report:
-    """`watch` around one example run, which also checks the policy's `targets` and the biases.
+    """Run the model once under `watch`, and also check the policy's `targets` and the biases.
 
     Call this in the grad mode and with the shapes of real use: each can select another compiled
     graph, or none.
+
+    Args:
+        model: The module as you call it, compiled or not.
+        args: Positional example inputs, as a tuple. A Hugging Face text model needs none.
+        kwargs: Keyword example inputs.
+        policy: A preset's name, a YAML or JSON file, a dict or a `Policy`. The default is the
+            one that the model is bound to or was compiled with.
+
+    Returns:
+        A report of each site and the kernel that ran it.
+
+    Raises:
+        CoverageError: As `watch` does, and if a rule's `targets` match no site or a selection bias
+            has been rounded. Its `findings` has a line for each cause.
+
+    Example:
+        >>> model = torch.nn.Sequential()
+        >>> model.add_module("lm_head", torch.nn.Linear(64, 500, dtype=torch.bfloat16))
+        >>> x = torch.randn(2, 64).bfloat16()
+        >>> with fxprecision.apply(model, (x,)):
+        ...     len(fxprecision.verify(model, (x,)).sites)
+        1
     """
     watched, inputs = Watch(model, policy), recording.example_inputs(model, args, kwargs)
     inner = torch_private.uncompiled(model)

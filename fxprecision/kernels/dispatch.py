@@ -196,7 +196,7 @@ def warm_up(max_tokens: int = LAST_BUCKET) -> list[Warmed]:
         ValueError: If `max_tokens` is not a positive integer.
 
     Example:
-        >>> model(input_ids, labels=labels).loss.backward()  # any length will do
+        >>> model(input_ids, labels=labels).loss.backward()  # doctest: +SKIP
         >>> kernels = fxprecision.warm_up()
     """
     if not isinstance(max_tokens, int) or max_tokens < 1:

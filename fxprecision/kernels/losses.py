@@ -34,7 +34,10 @@ class Head(NamedTuple):
 
 
 def objection(spec: Spec) -> str | None:
-    """The bias's gradient is taken as that of the sums, so no step may scale between them."""
+    """Return why the loss's kernels cannot run these steps, if they cannot.
+
+    The bias's gradient is taken as that of the sums, so no step may scale between them.
+    """
     scaled = False
     for step in spec.steps:
         if step.reads() == steps.COLUMN and (scaled or steps.FORMULAS[step.op].slope != "1.0"):
@@ -66,7 +69,7 @@ class _Tokens:
         self.per_token = None if head.per_token is None else self.packed(head.per_token, 1)
 
     def packed(self, values: Tensor, ignored: int = 0) -> Tensor:
-        """An ignored token may hold anything, NaN too, and must leave no trace."""
+        """Put the active tokens' rows first, and blank the others, which may even hold NaN."""
         values = values if self._order is None else values[self._order]
         return self.masked(values, slice(None), ignored)
 

@@ -115,7 +115,7 @@ class Problem:
         return count[x], count[w]
 
     def on_tensor_cores(self) -> bool:
-        """Two exact fp32 operands would take nine products there, and take IEEE arithmetic."""
+        """Whether tensor cores serve. Two exact fp32 operands would need nine products there."""
         return self.spec.fp32_terms < 3 or any(d in dtypes.HALVES for d in self.operand_dtypes())
 
     def lanes_for_experts(self) -> int:

@@ -37,10 +37,32 @@ def linear(
     batch_invariant: bool = False,
     kernel: str = "auto",
 ) -> Tensor:
-    """Return `x @ weight.T + bias`, times `scale`, under `softcap`, as `out_dtype`.
+    """Compute `x @ weight.T + bias` with fp32's accuracy, without upcasting the operands.
 
-    Operands are read as stored and may differ in dtype. Products are exact and summed in fp32
-    (in fp64 if an operand is), whatever autocast and torch's matmul flags say.
+    Each product is exact, and the sum is in fp32 (in float64 if an operand is), whatever autocast
+    and torch's matmul flags say.
+
+    Args:
+        x: Hidden states, [..., K], in bf16, fp16, fp32 or float64.
+        weight: [N, K], in any of those dtypes. It need not match `x`.
+        bias: [N], in any of those dtypes.
+        out_dtype: The dtype of the result.
+        scale: Multiplies the logits after the bias.
+        softcap: Then turns each logit z into `softcap * tanh(z / softcap)`.
+        batch_invariant: Give a token the same bits alone or in any batch.
+        kernel: "auto", "triton" or "torch".
+
+    Returns:
+        The logits, [..., N], in `out_dtype`.
+
+    Raises:
+        ValueError: If the shapes or devices do not match, or an option has a bad value.
+        TypeError: If an operand is no floating tensor.
+
+    Example:
+        >>> x, weight = torch.randn(4, 256).bfloat16(), torch.randn(64, 256).bfloat16()
+        >>> fxprecision.linear(x, weight, softcap=30.0).dtype
+        torch.float32
     """
     _check_tensors(x=x, weight=weight)
     if (reason := sharded.objection(x, weight, bias)) is not None:
@@ -69,14 +91,42 @@ def route(
     ids: Tensor | None = None,
     group_top: int = 2,
 ) -> tuple[Tensor, Tensor]:
-    """Return each token's `top_k` top-k weights and int64 expert ids, best first.
+    """Run a whole MoE router in one op: the GEMM, scoring and top-k.
 
-    `scoring` is "softmax", "sigmoid" or "sqrt_softplus", of all logits or, with `score_after`,
-    of the chosen ones. `selection_bias` moves the choice but not the weights. With `groups`,
-    only the `top_groups` whose `group_top` best experts sum highest are open. The lowest id wins
-    a tie, and NaN ranks first.
+    The lowest id wins a tie, and NaN ranks first.
 
-    `ids`, as [..., top_k], fix the choice; a token with -1 in every slot chooses for itself.
+    Args:
+        x: Hidden states, [..., K], in bf16, fp16, fp32 or float64.
+        weight: The router's weight, [experts, K], in any of those dtypes.
+        top_k: How many experts each token gets.
+        bias: Added to the logits; [experts], any float dtype.
+        scoring: "softmax", "sigmoid" or "sqrt_softplus".
+        score_after: Score only the chosen logits, after the top-k.
+        selection_bias: `e_score_correction_bias`; [experts], any float dtype. It is added to the
+            scores to choose the experts, and is no part of the top-k weights.
+        groups: Split the experts into this many equal groups.
+        top_groups: Choose only within this many of them.
+        group_top: A group ranks by the sum of this many of its best scores.
+        renormalize: Make each token's top-k weights sum to 1.
+        scale: Then multiply them by this.
+        out_dtype: The dtype of the top-k weights.
+        batch_invariant: Give a token the same bits alone or in any batch.
+        kernel: "auto", "triton" or "torch".
+        ids: Experts to use in place of the router's choice; [..., top_k], any integer dtype. A
+            token with -1 in every slot chooses for itself.
+
+    Returns:
+        `topk_weights`, [..., top_k] in `out_dtype`, and `topk_ids`, the same in int64, best first.
+
+    Raises:
+        ValueError: If the shapes or counts do not fit, or a given id is out of range or repeated.
+        TypeError: If an operand has the wrong kind of dtype.
+
+    Example:
+        >>> x, weight = torch.randn(4, 256).bfloat16(), torch.randn(64, 256).bfloat16()
+        >>> topk_weights, topk_ids = fxprecision.route(x, weight, 8, renormalize=True)
+        >>> topk_ids.shape
+        torch.Size([4, 8])
     """
     _check_tensors(x=x, weight=weight)
     if weight.dim() != 2:
@@ -111,17 +161,38 @@ def log_probs(
     grad_dtype: torch.dtype = torch.float32,
     batch_invariant: bool = False,
 ) -> Any:
-    """Return the fp32 log-prob of each label, without storing the logits.
+    """Compute the log-prob of each label from an lm_head, without storing the logits.
 
-    The logits are `x @ weight.T + bias`, times `scale`, under `softcap`, over `temperature`.
-    The result is shaped like `labels` and is 0 where they equal `ignore_index`. With `entropy`
-    it is a pair, whose second is each token's entropy. A label out of range is an error.
+    The logits are `x @ weight.T`. They get the bias, scale, softcap and temperature, in that order.
 
-    `temperature` is a number, or a tensor that broadcasts to `labels`. The gradient at the logits
-    is rounded to `grad_dtype`; bfloat16 halves the backward pass's matrix work on a GPU.
+    Args:
+        x: Hidden states, [..., K], in bf16, fp16, fp32 or float64.
+        weight: The head's weight, [vocabulary, K], in any of those dtypes. It may be a DTensor
+            that is sharded by row.
+        labels: One token id for each row of `x`; [...], any integer dtype.
+        bias: [vocabulary], any float dtype.
+        softcap: Turns each logit z into `softcap * tanh(z / softcap)`.
+        temperature: Divides the logits. A number, or a tensor that broadcasts to `labels`.
+        ignore_index: A token with this label costs no work, and its results are 0.
+        entropy: Also return the entropy of each token's distribution.
+        scale: Multiplies the logits.
+        grad_dtype: What the gradient at the logits is rounded to. bfloat16 halves the backward
+            pass's matrix work on a GPU or with AMX.
+        batch_invariant: Give a token the same bits alone or in any batch.
+        kernel: "auto", "triton" or "torch".
 
-    With `batch_invariant`, a token's log-prob and entropy have the same bits alone or in any
-    batch. The gradients have no such promise.
+    Returns:
+        The log-probs, fp32 and shaped like `labels`. With `entropy`, a pair of such tensors.
+
+    Raises:
+        IndexError: If a label is outside the vocabulary. On CUDA that is a device-side assert.
+        ValueError: If the shapes do not match, or a temperature is not positive and finite.
+        TypeError: If an operand has the wrong kind of dtype.
+
+    Example:
+        >>> x, weight = torch.randn(3, 256).bfloat16(), torch.randn(1000, 256).bfloat16()
+        >>> fxprecision.log_probs(x, weight, torch.tensor([7, -100, 42]), temperature=0.7).shape
+        torch.Size([3])
     """
     _check_tensors(x=x, weight=weight)
     _check_integers(labels=labels)
@@ -178,7 +249,10 @@ def _accumulate(x: Tensor, weight: Tensor) -> str:
 
 
 def _checked(spec: str) -> str:
-    """The builders below return a complaint, not raise it: Dynamo would bury their exception."""
+    """Return a spec, or raise the complaint that its builder returned in its place.
+
+    The builders do not raise themselves, because Dynamo would bury their exception.
+    """
     if not spec.startswith("{"):
         raise ValueError(spec)
     return spec
@@ -194,7 +268,7 @@ def _complaint(kernel: str, **named: torch.dtype) -> str | None:
 
 
 def _remembered(build: Callable[..., str]) -> Callable[..., str]:
-    """Building a spec costs several times as much as a small call of the op."""
+    """Cache a builder of specs, which costs several times as much as a small call of the op."""
     cached = functools.lru_cache(maxsize=256, typed=True)(build)
 
     @constant

@@ -82,7 +82,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None
 
 
 def _backward(ctx: Any, g_weights: Tensor, _: Tensor, g_logits: Tensor) -> tuple[Any, ...]:
-    """The ids are those of the forward pass; only the logits are computed again."""
+    """Return the gradients. The logits are computed again, but the ids are the forward pass's."""
     x, weight, bias, selection_bias, ids = ctx.saved_tensors
     spec: Spec = ctx.spec
     routing = routing_of(spec)

@@ -34,7 +34,7 @@ def watch() -> Iterator[list[Sighting]]:
 
 @contextlib.contextmanager
 def of_cuda_graphs(listener: Callable[[Tensor, str], None]) -> Iterator[None]:
-    """Hear of the sites in a graph that may replay with no Python, as a CUDA graph does."""
+    """Call `listener` with the weight and spec of each site in a CUDA graph as it is replayed."""
     graph_listeners.append(listener)
     try:
         yield

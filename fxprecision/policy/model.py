@@ -63,7 +63,20 @@ class Contract:
 
 @dataclass(frozen=True, eq=False)
 class Policy:
-    """An immutable policy. Two are equal when they mean the same; make one with `load`."""
+    """Which dtypes the routers and heads use. It is immutable; make one with `load`.
+
+    Two policies are equal, and have the same `fingerprint`, when they mean the same.
+
+    Attributes:
+        rules: In order. A site gets the first that matches its role and its module's path.
+        contracts: The dtypes that other ops demand of their arguments.
+        name: The preset's name or the file's path, for reports.
+
+    Example:
+        >>> rules = [{"role": "router"}, {"role": "lm_head"}]
+        >>> fxprecision.Policy.load({"rules": rules}) == fxprecision.Policy.load("accurate")
+        True
+    """
 
     rules: tuple[Rule, ...]
     contracts: tuple[Contract, ...] = ()
@@ -71,7 +84,15 @@ class Policy:
 
     @classmethod
     def load(cls, source: PolicySource) -> "Policy":
-        """Load a preset by name, a YAML or JSON file, or a dict. Raises `PolicyError`."""
+        """Read a policy.
+
+        Args:
+            source: A preset's name, the path of a YAML or JSON file, a dict or a `Policy`.
+
+        Raises:
+            PolicyError: If there is no such preset or file, or it is not valid. The message names
+                the place.
+        """
         if isinstance(source, Policy):
             return source
         if isinstance(source, Mapping):

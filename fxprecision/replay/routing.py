@@ -90,7 +90,24 @@ class Routing:
 
 @contextlib.contextmanager
 def record_routing(model: nn.Module) -> Iterator[Routing]:
-    """Record the experts that a bound model uses. The calls of one `generate` join along tokens."""
+    """Record the experts that a bound model uses in a `with` block.
+
+    The calls of one `generate` join along tokens.
+
+    Args:
+        model: A module that `apply` has bound.
+
+    Yields:
+        A recording. Its `ids` are int64, [batch, tokens, routers, top_k], and its `routers` names
+        the third axis.
+
+    Raises:
+        ValueError: If the model is not bound, or a router does not choose for each token.
+
+    Example:
+        >>> with fxprecision.record_routing(model) as routing:  # doctest: +SKIP
+        ...     sequences = model.generate(prompts, max_new_tokens=32)
+    """
     sites, top_k = _routers(model)
     with _steered(model, sites, top_k):
         logs = {site: [list[Tensor]() for _ in site.runs] for site in sites}
@@ -125,10 +142,23 @@ def _checked(ids: Any, runs: list[tuple[BoundSite, int]], top_k: int) -> Tensor:
 
 @contextlib.contextmanager
 def replay_routing(model: nn.Module, ids: Any) -> Iterator[None]:
-    """Make a bound model's routers choose `ids`. Top-k weights come from the live logits.
+    """Make a bound model's routers choose the given experts in a `with` block.
 
-    `ids` is [batch, tokens, routers, top_k] in any integer dtype, or one sequence of that, which
-    is vLLM's `routed_experts`. A token with -1 in every slot chooses for itself.
+    The top-k weights still come from the live logits, so the routers learn.
+
+    Args:
+        model: A module that `apply` has bound.
+        ids: [batch, tokens, routers, top_k] in any integer dtype, or one sequence of that, which
+            is vLLM's `routed_experts`. A token with -1 in every slot chooses for itself.
+
+    Raises:
+        ValueError: If the model is not bound, the shape does not fit its run, or an id is out of
+            range or repeated.
+        TypeError: If `ids` are not integers.
+
+    Example:
+        >>> with fxprecision.replay_routing(model, routing.ids):  # doctest: +SKIP
+        ...     logits = model(sequences[:, :-1]).logits
     """
     sites, top_k = _routers(model)
     runs = _in_order(sites)

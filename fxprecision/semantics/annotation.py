@@ -11,7 +11,19 @@ COPIED = "copied"  # a pass has made a copy of this GEMM, which is judged in its
 
 
 def annotate(role: str | None) -> contextlib.AbstractContextManager[Any]:
-    """Mark the GEMM in a `with` block as a "router" or an "lm_head", or with None as no site."""
+    """Tell fxprecision what the matmul in a `with` block is, where it cannot see that itself.
+
+    Args:
+        role: "router" or "lm_head", or None for a matmul that is neither.
+
+    Raises:
+        ValueError: For any other role.
+
+    Example:
+        >>> x, weight = torch.randn(4, 64), torch.randn(8, 64)
+        >>> with fxprecision.annotate("router"):  # in the model's forward
+        ...     logits = x @ weight.T
+    """
     if role not in ("router", "lm_head", None):
         raise ValueError(f"annotate takes 'router', 'lm_head' or None, not {role!r}")
     return torch.fx.traceback.annotate({KEY: role or NEVER})

@@ -119,7 +119,7 @@ def _canonical_name(target: Any) -> str:
 
 
 def name_of(target: Any) -> str:
-    """A first, quick look at an eager call. `parse` may tell more from the arguments."""
+    """Return a function's name here, quickly. `parse` may refine it from the arguments."""
     return _canonical_name(target)[:-1]
 
 
@@ -148,7 +148,7 @@ def parse(target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
 
 
 def tensor_of(value: Any) -> Tensor | None:
-    """The `TensorOf` for an eager call."""
+    """Return `value` if it is a tensor. This is the `TensorOf` for eager calls."""
     return value if isinstance(value, Tensor) else None
 
 

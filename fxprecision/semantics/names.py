@@ -25,7 +25,7 @@ def module_path(weight_name: str) -> str:
 
 
 def family(name: str) -> str:
-    """The name that all layers share."""
+    """Return a weight's name without its layer numbers, which is the same for every layer."""
     return re.sub(r"\b\d+\b", "#", name)
 
 

@@ -85,7 +85,10 @@ def _spreads(own: list[Tensor], others: list[Tensor]) -> bool:
 
 
 def leading_phase(own: list[Tensor], phases: list[int]) -> int:
-    """The furthest phase among the operands. A row's maximum does not lead the row itself."""
+    """Return the furthest phase among the operands that are as large as the others.
+
+    So `logits - logits.max()` is still logits, although the maximum is further along.
+    """
     pairs = list(zip(own, phases, strict=False))
     return max([p for t, p in pairs if all(covers(t, other) for other in own)] or phases)
 

@@ -32,7 +32,28 @@ def explain(
     """List every router and head, and what `torch.compile(backend="fxprecision")` does to it.
 
     The model runs twice on the example inputs: eagerly, to find every site, and under Dynamo, to
-    see which of them reach a graph.
+    see which of them reach a graph. No kernel is built, and the model is left as it was.
+
+    Args:
+        model: Any module, compiled or not.
+        args: Positional example inputs, as a tuple. A Hugging Face text model needs none.
+        kwargs: Keyword example inputs.
+        policy: A preset's name, a YAML or JSON file, a dict or a `Policy`. The default is the
+            bound one, or else `$FXPRECISION_POLICY`, or else "accurate".
+
+    Returns:
+        A report. Print it for a table, or read its `sites` and `to_json()`.
+
+    Raises:
+        PolicyError: If the policy cannot be read.
+        ValueError: If the model needs example inputs, and none are given.
+
+    Example:
+        >>> model = torch.nn.Sequential()
+        >>> model.add_module("lm_head", torch.nn.Linear(64, 500, dtype=torch.bfloat16))
+        >>> x = torch.randn(2, 64).bfloat16()
+        >>> [(site.weight, site.status) for site in fxprecision.explain(model, (x,)).sites]
+        [('lm_head.weight', 'applied')]
     """
     inputs = recording.example_inputs(model, args, kwargs)
     inner = torch_private.uncompiled(model)
@@ -79,7 +100,7 @@ def in_graphs(model: nn.Module, inputs: recording.Inputs, policy: Policy) -> dic
 
 
 def combine(model: nn.Module, whole: Context, reached: dict[int, Site | None]) -> Report:
-    """The whole model says which sites exist; the graphs say what becomes of each."""
+    """Return a report of the whole model's sites, with what Dynamo's graphs made of each."""
     bound = {site.name for site in sites_in(model)}
     sites: dict[str, Site] = {}
     for found in whole.found:

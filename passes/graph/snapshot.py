@@ -38,7 +38,7 @@ class Snapshot:
         return was.args is not node.args or was.kwargs is not node.kwargs
 
     def restore(self) -> None:
-        """An erased node comes back as a new one, and every site's record follows it."""
+        """Put the graphs and sites back as they were. An erased node comes back as a new one."""
         now: dict[Node, Node] = {}
         for node, was in self.nodes.items():
             args, kwargs = map_arg((was.args, was.kwargs), now.__getitem__)  # type: ignore[misc]

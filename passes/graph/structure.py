@@ -72,7 +72,7 @@ class Structure:
                 self._note_filled(nodes.storage_of(target), tables)
 
     def _note_filled(self, buffer: Node, tables: frozenset[Node]) -> None:
-        """A tensor that an activation is written into is one from then on."""
+        """Count a tensor as an activation once an activation has been written into it."""
         if isinstance(self._view.tensors.get(buffer), nn.Parameter):
             return
         for node in (buffer, *nodes.downstream(buffer, lambda n: nodes.storage_of(n) is buffer)):

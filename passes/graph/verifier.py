@@ -167,7 +167,7 @@ class _Check:
         return any(_storage(old) is storage for storage in self._written)
 
     def _promised(self, source: Node, reader: Node, old: torch.dtype) -> set[torch.dtype]:
-        """The dtypes in which `reader` may get what it used to get from `source`."""
+        """Return the dtypes in which `reader` may get the value that came from `source`."""
         if not self._retypes or not old.is_floating_point:
             return {old}
         while source not in self._sites:

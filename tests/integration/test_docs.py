@@ -1,9 +1,12 @@
 """The Python snippets of each page run, in order. One that needs an engine is marked `py`."""
 
+import doctest
 import re
 
 import pytest
+import torch
 
+import fxprecision
 from tests.support.helpers import FP32, ROOT, slow
 
 _SNIPPET = re.compile(r"^```python\n(.*?)^```", re.S | re.M)
@@ -56,3 +59,15 @@ def test_links_lead_somewhere(page):
         titles = re.findall(r"^#+ (.*)", text, re.M)
         anchors = [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles]
         assert not anchor or anchor in anchors, (path, anchor)
+
+
+@pytest.mark.parametrize(
+    "name", [n for n in fxprecision.__all__ if not n.endswith(("Error", "Warning"))]
+)
+def test_the_example_in_each_public_docstring_runs(name):
+    names = {"torch": torch, "fxprecision": fxprecision}
+    example = doctest.DocTestParser().get_doctest(
+        getattr(fxprecision, name).__doc__, names, name, None, 0
+    )
+    assert example.examples
+    assert doctest.DocTestRunner().run(example).failed == 0

@@ -24,7 +24,10 @@ def bind_trainer(
     policy: "PolicySource | None",
     convert_weights: bool,
 ) -> Handle:
-    """Every model is surveyed before any is bound, so an error leaves all as they were."""
+    """Bind each of a trainer's models. The arguments are those of `apply`.
+
+    Every model is surveyed before any is bound, so an error leaves all as they were.
+    """
     loaded = resolve(policy)
     uses_trl = any(kind.__module__.split(".")[0] == "trl" for kind in type(trainer).__mro__)
     if uses_trl:

@@ -162,7 +162,10 @@ def _rounded(matrix: Tensor, chain: list[torch.dtype], rows: int = 4096) -> Any:
 
 
 def _by_chunks(head: _Head, recipe: Recipe) -> dict[str, Tensor]:
-    """Any option, from the logits of a few tokens at a time, which a backward pass makes again."""
+    """Compute any of TRL's outputs from the logits of a few tokens at a time.
+
+    Each chunk is checkpointed, so no logits are kept for the backward pass.
+    """
     height, parts = max(1, _LOGITS_AT_ONCE // len(head.weight)), []
     for start in range(0, max(1, len(head.hidden)), height):
         rows = slice(start, start + height)

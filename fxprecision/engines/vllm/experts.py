@@ -108,7 +108,7 @@ def store_bias(model: nn.Module, bias: torch.Tensor, dtype: torch.dtype | None, 
 
 
 def rounds_the_bias(runner: nn.Module) -> bool:
-    """TRT-LLM's MXINT4 kernel casts a selection bias to bf16 on every call."""
+    """Whether the expert kernel rounds a selection bias to bf16, as TRT-LLM's MXINT4 one does."""
     methods = [getattr(module, "quant_method", None) for module in runner.modules()]
     kernels = [getattr(getattr(method, "experts_cls", None), "__name__", "") for method in methods]
     return any("mxint4" in name.lower() for name in kernels)

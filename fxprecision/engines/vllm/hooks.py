@@ -35,7 +35,7 @@ def _version() -> str:
 
 
 def check_version() -> None:
-    """A build from source may have no number; its hooks then decide alone."""
+    """Raise `PolicyError` for too old a vLLM. A build with no number is judged by its hooks."""
     number = re.match(r"(\d+)\.(\d+)(?!\.dev)", _version())
     if number and tuple(map(int, number.groups())) < OLDEST:
         wanted = ".".join(map(str, OLDEST))

@@ -94,7 +94,7 @@ class _Gate:
 
 
 class _GateMethod:
-    """A LoRA wrapper calls the gate's method, and not its `forward`."""
+    """Overrides for a gate's `quant_method`, which a LoRA wrapper calls in place of `forward`."""
 
     def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
         return _gate_logits(layer, x, bias)
@@ -116,7 +116,7 @@ def govern_gate(gate: Any, governed: Governed) -> None:
 
 
 class _Head:
-    """Scale and softcap follow in vLLM's own code, in the dtype that this returns."""
+    """Overrides for `LogitsProcessor`. vLLM's scale and softcap follow, in the dtype returned."""
 
     def _apply_head(self: Any, lm_head: Any, hidden_states: Tensor, embedding_bias: Any) -> Tensor:
         governed, x = self.fxprecision, as_rows(hidden_states)

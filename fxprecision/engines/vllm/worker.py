@@ -98,7 +98,7 @@ class Governor:
             self._adopt_experts(model, runner, paths[runner])
 
     def _adopt_head(self, model: nn.Module, processor: Any, path: str) -> None:
-        """A processor has no name for `targets`, so it takes that of the head beside it."""
+        """Govern a `LogitsProcessor`. For `targets` it takes the name of the head beside it."""
         parent, table = path.rpartition(".")[0], hooks.find(*hooks.TABLE)
         found = model.get_submodule(parent).named_modules(remove_duplicate=False)
         tables = [(name, module) for name, module in found if isinstance(module, table)]

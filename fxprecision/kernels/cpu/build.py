@@ -24,7 +24,10 @@ TARGET = "-mcpu=native" if platform.machine() in ("arm64", "aarch64") else "-mar
 
 
 def packs() -> bool:
-    """AMD's cores run the bf16 dot product at twice the rate of FMA. Intel's gain nothing by it."""
+    """Whether to multiply bf16 with AVX-512's dot product instruction.
+
+    AMD's cores run it at twice the rate of FMA. Intel's gain nothing by it.
+    """
     macros = _compiler(TARGET)[1]
     return "__AVX512BF16__" in macros and "__znver" in macros
 
@@ -62,7 +65,7 @@ def _build(target: str, *defines: str) -> ctypes.CDLL:
 
 
 def _intact(library: Path) -> bool:
-    """A library ends in its own checksum, because loading a damaged one can crash the process."""
+    """Whether a cached library ends in its own checksum. Loading a damaged one can crash."""
     data = library.read_bytes() if library.exists() else b""
     return hashlib.sha256(data[:-32]).digest() == data[-32:]
 

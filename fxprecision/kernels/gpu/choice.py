@@ -30,7 +30,7 @@ def build(problem: Problem, tile: Tile, gpu: Gpu) -> Any:
 
 
 def _identity(problem: Problem, tile: Tile) -> tuple[Problem, Tile]:
-    """Buckets that agree in this run the same binaries, and share one kernel and its check."""
+    """Return a key that is equal for buckets which can share one kernel and its check."""
     if tile == tiles.CUBLAS and not problem.spec.has_coarse_gradient():
         return problem, tile  # cuBLAS picks its algorithm by the size, and the error goes with it
     span = 0 if problem.sums_tokens() else tile.span
@@ -62,7 +62,10 @@ class Chooser:
         return self._fastest({tile: kernel}, options, operands)
 
     def _first_of(self, ranking: list[Tile]) -> tuple[Tile, Any]:
-        """cuBLAS gives way where it misses its bound. A fault of our own kernel is raised."""
+        """Return the first tile of `ranking` that may run, and its kernel.
+
+        cuBLAS gives way where it misses its bound. A fault of our own kernel is raised.
+        """
         if ranking[0] == tiles.CUBLAS and (kernel := self._tried(tiles.CUBLAS)):
             return tiles.CUBLAS, kernel
         tile = next(tile for tile in ranking if tile != tiles.CUBLAS)
@@ -83,7 +86,7 @@ class Chooser:
         return working[tuning.tune(problem, device, runs)]
 
     def _tried(self, tile: Tile) -> Any:
-        """A rival that does not build or is not exact enough simply does not compete."""
+        """Return a tile's kernel, or None if it does not build or is not exact enough."""
         try:
             return self._ready(tile)
         except Exception:

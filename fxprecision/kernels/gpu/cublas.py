@@ -54,7 +54,7 @@ class CublasKernel:
             return self._finished(self._finish, x, weight, named)
 
     def _added(self, x: Tensor, weight: Tensor, named: Named) -> Tensor:
-        """The planes of ignored tokens are zeros, so it does no harm that none is skipped."""
+        """Add the matmul to `into`. Ignored tokens are zeros in x, so they need no skipping."""
         into = named["into"]
         for plane in (named["x_low"], x) if "x_low" in named else (x,):
             torch.addmm(into, plane, weight.T, out_dtype=torch.float32, out=into)

@@ -17,7 +17,7 @@ from triton.runtime import interpreter
 
 
 def _floats(handle: Any) -> Any:
-    """The interpreter keeps bf16 as raw 16-bit integers."""
+    """Return an interpreter's tensor as floats. It keeps bf16 as raw 16-bit integers."""
     if handle.dtype.scalar == tl.bfloat16:
         return (handle.data.astype(np.uint32) << 16).view(np.float32)
     return handle.data

@@ -134,7 +134,10 @@ def _gemm(problem: Problem, tile: Tile, gpu: Gpu) -> list[str]:
 
 
 def _finish(problem: Problem, tile: Tile, gpu: Gpu) -> list[str]:
-    """With dependent launch this starts beside `gemm`, and waits only once it needs the sums."""
+    """Return the kernel `finish`, which runs the tail in a launch of its own.
+
+    With dependent launch it starts beside `gemm`, and waits only once it needs the sums.
+    """
     tail, width = tail_named(problem.tail), tiles.finish_width(problem)
     fragment, given = tail.fragment(problem), tile.family == "given"
     wait = ["tl.extra.cuda.gdc_wait()"] * (gpu.dependent_launch and not given)

@@ -48,7 +48,7 @@ class Tile:
         return f"{self.family} {self.m}x{self.n}x{self.k}{split}{', TMA' * self.tma}"
 
     def order(self) -> object:
-        """Two tiles that agree in this add in the same order, and so give the same bits."""
+        """Return a key that is equal for tiles which add in one order, and give the same bits."""
         if self.family != "dot" or self.routes:
             return dataclasses.replace(self, stages=1)
         first = self.n if self.weight_first else self.m
@@ -148,7 +148,7 @@ def _ranked(problem: Problem, gpu: Gpu) -> list[Tile]:
 
 
 def _takes_tma(problem: Problem, gpu: Gpu) -> bool:
-    """Descriptors shorten a loop but cost the host time, which only a long launch hides."""
+    """Whether to load through TMA, whose cost to the host only a long launch hides."""
     plain = problem.x_dtype == problem.w_dtype in dtypes.HALVES and not problem.has("x_low")
     plain = plain and problem.operand_dtypes() == (problem.x_dtype, problem.w_dtype)
     in_rows = problem.x_layout == problem.w_layout == IN_ROWS
@@ -157,7 +157,7 @@ def _takes_tma(problem: Problem, gpu: Gpu) -> bool:
 
 
 def _fma_tiles(problem: Problem, gpu: Gpu) -> list[Tile]:
-    """One token for each program, then tiles that read each expert once for many tokens."""
+    """Return the tiles without tensor cores: for one token each, then for several at once."""
     spec = problem.spec
     if problem.m > 32 or problem.n > 1024 or problem.tail not in ("store", "route"):
         return []

@@ -59,7 +59,7 @@ def own_table(device: torch.device) -> Path:
 
 
 def _read(path: Path) -> dict[str, Any]:
-    """A damaged table counts as empty."""
+    """Return a table of tiles. A missing or damaged one counts as empty."""
     try:
         table = json.loads(path.read_bytes())
     except (OSError, ValueError):
@@ -92,7 +92,11 @@ def _has_peers() -> bool:
 
 
 def open_to_timing(problem: Problem, device: torch.device, candidates: list[Tile]) -> list[Tile]:
-    """Ranks that replicate a router must agree in every bit, and their timings may differ."""
+    """Return the candidates that timing may choose among.
+
+    Ranks that replicate a router must agree in every bit, and their timings may differ. So they get
+    only tiles that add in one order.
+    """
     if not _has_peers() or not problem.spec.may_be_a_router(problem.n):
         return candidates
     order = untimed(problem, device, candidates)[0].order()

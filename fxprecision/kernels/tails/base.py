@@ -166,7 +166,7 @@ def logits_fragment(problem: Problem, slope: bool = False) -> Fragment:
 
 
 def row_by_row(compute: Callable[..., Any], x: Tensor, per_row: Named) -> list[Any]:
-    """For batch invariance in torch ops, which promise nothing across shapes."""
+    """Call `compute` on each row of x alone, which makes torch ops batch-invariant."""
     return [
         compute(x[i : i + 1].clone(), **{name: t[i : i + 1] for name, t in per_row.items()})
         for i in range(len(x))

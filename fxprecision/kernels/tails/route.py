@@ -115,7 +115,7 @@ class Route(Tail):
         return Fragment(loads, body)
 
     def pairs(self, got: Any, want: Any) -> list[tuple[Tensor, Tensor]]:
-        """Two right answers may order a near tie differently, in a row or two."""
+        """Return the rows whose ids agree. Two right answers may differ at a rare near tie."""
         agree = (got[1] == want[1]).all(-1)
         if (~agree).sum() > min(len(agree) - 1, 2 + len(agree) // 16):
             return [(agree.double(), torch.ones_like(agree).double())]

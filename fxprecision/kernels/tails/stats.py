@@ -33,7 +33,7 @@ def _logits(spec: Spec, sums: Tensor, bias: Tensor | None, per_token: Tensor | N
 
 
 def _height(sums: Tensor) -> int:
-    """Whole rows that stay in cache through the steps."""
+    """Return how many whole rows of `sums` stay in cache through the steps."""
     return max(2, ROWS * COLUMNS // max(1, sums.shape[1]))
 
 
