@@ -17,6 +17,7 @@ ONCE = other_processors or no_compiler or sm_80 or sm_100 or gfx942
 .PHONY: demo test test-oldest test-trainers test-vllm bench-vllm test-all zoo lint
 
 test test-oldest test-vllm: export CXX = $(CURDIR)/tests/support/quick-g++
+test test-oldest test-vllm test-trainers: export PYTHONPATH = $(CURDIR)/tests/support/site
 
 demo: $(VENV)/installed
 	$(BIN)/python -m benchmarks.demo

@@ -61,8 +61,16 @@ def with_cublas(monkeypatch, triton_device):
 
 
 @pytest.fixture(params=["auto", "triton", "torch"])
-def kernel_on(request):
-    """Each implementation, with a device for it: C++, Triton and torch ops."""
+def kernel_on(request, monkeypatch):
+    """Each implementation, with a device for it: C++, Triton and torch ops.
+
+    These tests compare with float64 themselves. Under the interpreter a kernel's own check on first
+    use takes far longer than they do, so it runs here only under `make test-all`. The tests of
+    dispatch and of awkward shapes always run it.
+    """
+    if request.param == "triton" and not torch.cuda.is_available():
+        if request.config.option.markexpr and HAS_TRITON:
+            monkeypatch.setattr("fxprecision.kernels.gpu.selfcheck.check", lambda *_: None)
     device = request.getfixturevalue("triton_device") if request.param == "triton" else "cpu"
     return request.param, device
 

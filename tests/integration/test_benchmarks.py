@@ -1,26 +1,26 @@
 """The benchmark code runs and reports. No time is asserted."""
 
 import dataclasses
+import functools
 import json
+import sys
 
 import pytest
 import torch
 
 from benchmarks import gpu_check, gpu_tests, rivals, runner
 from benchmarks.shapes import MOE_MODELS, Router
-from tests.support.helpers import BF16, BOUND, error, python, randn, rewritten
+from tests.support.helpers import BF16, BOUND, error, randn, rewritten
 
 
-def test_the_gpu_check_on_small_cpu_sizes(tmp_path):
-    done = python(
-        "-m",
-        "benchmarks.gpu_check",
-        "--output",
-        tmp_path / "out",
-        env={"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"},
-    )
+def test_the_gpu_check_on_small_cpu_sizes(tmp_path, monkeypatch, capsys, aten_graphs):
+    compile_ = functools.partial(torch.compile, backend="eager")  # for the rivals under Inductor
+    monkeypatch.setattr(torch, "compile", compile_)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(sys, "argv", ["gpu_check", "--output", str(tmp_path / "out")])
+    assert gpu_check.main() == 0
     results = json.loads((tmp_path / "out.json").read_text())
-    assert done.stdout.count("passed: ") == len(gpu_tests.ANY_DEVICE)
+    assert capsys.readouterr().out.count("passed: ") == len(gpu_tests.ANY_DEVICE)
     assert len({row["work"] for row in results["rows"]}) == 8
     assert {target["status"] for target in results["targets"]} == {"not run"}
     assert all(row["rivals"]["fxprecision"]["error"] < BOUND for row in results["rows"][:5])

@@ -104,7 +104,7 @@ def test_twenty_steps_follow_hand_written_fp32_sites():
     assert losses_of(compiled(model)) == pytest.approx(want, rel=1e-4)
 
 
-def test_twenty_steps_in_bf16():
+def test_twenty_steps_in_bf16(aten_graphs):
     """Both runs are eager, since Inductor skips bf16 roundings outside the sites too."""
     model = TinyMoE(layers=1)
     want = losses_of(by_hand(model))

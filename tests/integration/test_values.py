@@ -277,7 +277,7 @@ def test_a_model_with_no_site_gives_stock_inductors_bits():
         assert torch.equal(compiled(model)(x), torch.compile(model)(x))
 
 
-def test_a_whole_model_on_the_triton_kernels(triton_device, op_calls):
+def test_a_whole_model_on_the_triton_kernels(triton_device, op_calls, aten_graphs):
     model, ids = TinyMoE(layers=1).to(triton_device), tokens(1, 5).to(triton_device)
     with torch.no_grad():
         logits = compiled(model, kernel="triton")(ids)

@@ -36,7 +36,7 @@ def test_topk_weights_come_from_the_live_logits():
 
 
 @pytest.mark.parametrize("backend", ["aot_eager", "fxprecision"])
-def test_new_ids_compile_nothing_anew(backend):
+def test_new_ids_compile_nothing_anew(backend, aten_graphs):
     model, ids = bound()
     own = recorded(model, ids)[1]
     fast = torch.compile(model, backend=backend, fullgraph=True)
@@ -67,7 +67,9 @@ def by_groups(m, x):
 
 
 @pytest.mark.parametrize("forward", [softmax_first, by_groups])
-def test_a_compiled_replay_is_one_kernel_with_the_bits_of_a_free_run(forward):
+def test_a_compiled_replay_is_one_kernel_with_the_bits_of_a_free_run(forward, request):
+    if forward is by_groups:  # Inductor builds the other
+        request.getfixturevalue("aten_graphs")
     model, x = router(randn(8, 128, scale=0.1), forward), randn(6, 128)
     fxprecision.apply(model, (x,))
     fast = torch.compile(model, backend="fxprecision", fullgraph=True)

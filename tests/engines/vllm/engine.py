@@ -1,6 +1,7 @@
-"""One real engine in a process of its own: `python -m tests.engines.vllm.engine OPTIONS_JSON`."""
+"""One real engine, in a process of its own."""
 
 import json
+import os
 import sys
 
 PROMPT = list(range(5, 45))
@@ -31,13 +32,19 @@ def take_the_gpus_compile_path():
     pass_manager.FixFunctionalizationPass.__call__ = lambda self, graph: None
 
 
-def main(options):
+def main(options, env, log):
+    import torch
     from vllm import LLM, SamplingParams
 
+    os.environ.update(env)
+    with open(log, "w") as output:
+        for stream in (1, 2):
+            os.dup2(output.fileno(), stream)
     if options.pop("piecewise", False):
         take_the_gpus_compile_path()
     else:
         options["enforce_eager"] = True
+        torch.compiler.set_stance("force_eager")  # vLLM compiles some helpers regardless
     exec(options.pop("prelude", ""), {})
     reloads = options.pop("reload", False)
     llm = LLM(
@@ -68,7 +75,3 @@ def main(options):
         llm.collective_rpc("reload_weights")
         result["reloaded"] = generated()
     print("RESULT", json.dumps(result), flush=True)
-
-
-if __name__ == "__main__":
-    main(json.loads(sys.argv[1]))

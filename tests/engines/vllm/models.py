@@ -1,11 +1,13 @@
 """Tiny checkpoints, and engines that run them."""
 
 import json
+import multiprocessing
+import tempfile
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from tests.support.helpers import python
+from tests.engines.vllm.engine import main
 
 _COMMON = {"vocab_size": 512, "hidden_size": 128, "intermediate_size": 64, "num_hidden_layers": 2}
 _COMMON |= {"moe_intermediate_size": 64, "num_attention_heads": 2, "num_key_value_heads": 2}
@@ -42,19 +44,20 @@ def checkpoint(name, folder):
 
 def engine(model, policy=None, env=None, check=True, **options):
     """Return what the engine saw or, without `check`, all that it printed as it stopped."""
-    variables = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "OMP_NUM_THREADS": "1", **(env or {})}
-    variables |= {} if options.get("piecewise") else {"TORCHDYNAMO_DISABLE": "1"}
-    variables |= {"VLLM_MLA_DISABLE": "1"}  # this build has no latent attention of so small a size
     if policy is not None:
         options["additional_config"] = {
             "fxprecision": {"policy": policy, **options.pop("more", {})}
         }
-    text = json.dumps({"model": model, **options})
-    done = python("-m", "tests.engines.vllm.engine", text, env=variables, check=check)
+    processes = multiprocessing.get_context("forkserver")
+    processes.set_forkserver_preload(["tests.engines.vllm.preload"])
+    with tempfile.NamedTemporaryFile("r") as log:
+        process = processes.Process(
+            target=main, args=({"model": model, **options}, env or {}, log.name)
+        )
+        process.start()
+        process.join()
+        printed = log.read()
+    assert (process.exitcode == 0) == check, printed[-4000:]
     if not check:
-        assert done.returncode != 0
-        return done.stdout + done.stderr
-    return {
-        **json.loads(done.stdout.split("RESULT ")[1].splitlines()[0]),
-        "log": done.stdout + done.stderr,
-    }
+        return printed
+    return {**json.loads(printed.split("RESULT ")[1].splitlines()[0]), "log": printed}

@@ -28,8 +28,10 @@ def test_a_warm_cache_does_not_cancel_a_policy(qwen, tmp_path):
     holds(one, GATES[1:])
     assert list(one["logits dtypes"].values()) == ["torch.bfloat16", "torch.float32"]
     assert one["head is bf16"]
-    for _ in ("compiled", "from the cache"):
-        holds(engine(qwen, "accurate", **options), [*GATES, "lm_head.weight"])
+    for cached in (False, True):
+        seen = engine(qwen, "accurate", **options)
+        holds(seen, [*GATES, "lm_head.weight"])
+        assert ("Directly load" in seen["log"]) == cached
 
 
 @pytest.mark.parametrize(

@@ -24,7 +24,8 @@ def server(model, ranks, log):
     options = f"""--host 127.0.0.1 --port {port} --tensor-parallel-size {ranks} --enforce-eager
         --max-model-len 128 --max-num-seqs 2 --kv-cache-memory-bytes {1 << 27}
         --worker-extension-cls tests.engines.vllm.probe.Probe"""
-    env = {"FXPRECISION_POLICY": "accurate", "VLLM_SERVER_DEV_MODE": "1", "PYTHONPATH": os.getcwd()}
+    env = {"FXPRECISION_POLICY": "accurate", "VLLM_SERVER_DEV_MODE": "1"}
+    env["PYTHONPATH"] = os.pathsep.join([os.getcwd(), os.environ.get("PYTHONPATH", "")])
     env |= {"TORCHDYNAMO_DISABLE": "1", "OMP_NUM_THREADS": "1"}
     command = [Path(sys.executable).with_name("vllm"), "serve", model, *options.split()]
     with log.open("w") as output:
