@@ -246,7 +246,7 @@ def record(
         stack.enter_context(torch_private.stance_of_this_thread("force_eager"))
         args, kwargs = stack.enter_context(rehearsal(model, inputs))
         for path, module in model.named_modules():
-            if not isinstance(module, torch.jit.ScriptModule):
+            if not isinstance(module, getattr(torch.jit, "ScriptModule", ())):
                 stack.enter_context(
                     module.register_forward_pre_hook(functools.partial(enter, path))
                 )

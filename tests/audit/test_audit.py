@@ -11,9 +11,9 @@ from typer.testing import CliRunner
 import fxprecision
 from fxprecision.audit import comparison, measurement, tallies, text, weightless
 from fxprecision.cli import app
-from tests.support.helpers import BF16, TinyMoE, exact, python, randn, router, tokens
+from tests.support.helpers import BF16, TinyMoE, exact, python, randn, router, slow, tokens
 
-TINY = "tests.audit.test_audit:tiny"
+TINY, FEW = "tests.audit.test_audit:tiny", ("--tokens", 512)
 
 
 def tiny():
@@ -145,13 +145,13 @@ def test_compare_keeps_stdout_clean_and_users_text_as_text(tmp_path):
 
 def test_tune_follows_its_budget_and_never_overwrites(tmp_path):
     path = tmp_path / "policy.yaml"
-    assert run("tune", TINY, "--output", path, "--max-log-prob-error", 1e-5).exit_code == 0
+    assert run("tune", TINY, "--output", path, "--max-log-prob-error", 1e-5, *FEW).exit_code == 0
     assert fxprecision.Policy.load(path) == fxprecision.Policy.load("accurate")
     strict = path.read_text()
     assert "held-out" in strict
     loose = ("tune", TINY, "--output", path, "--max-wrong-experts", 0.5, "--max-log-prob-error", 1)
     assert (run(*loose).exit_code, path.read_text()) == (2, strict)
-    assert run(*loose, "--force").exit_code == 0
+    assert run(*loose, "--force", *FEW).exit_code == 0
     assert {rule.output_dtype for rule in fxprecision.Policy.load(path).rules} == {("bfloat16",)}
 
 
@@ -174,7 +174,7 @@ def zoo():
     return zoo
 
 
-@pytest.mark.parametrize("name", ["deepseek_v3", "dbrx", "jetmoe"])
+@pytest.mark.parametrize("name", ["deepseek_v3", "dbrx", slow("jetmoe")])
 def test_explain_needs_no_weights(zoo, tmp_path, monkeypatch, name):
     model, _ = zoo.build(name)
     model.config.save_pretrained(tmp_path)

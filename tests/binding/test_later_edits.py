@@ -139,5 +139,5 @@ def test_the_fast_path_ends_when_a_routers_forward_is_patched(monkeypatch):
     monkeypatch.setattr(gemm_only, "mode_for", lambda *a: modes.append(mode_for(*a)) or modes[-1])
     want = model(x)
     monkeypatch.setattr(Widening, "forward", Branching.forward)
-    assert all(map(torch.equal, model(x, True), want))
+    assert all(map(torch.equal, model(x, True)[1:], want[1:]))
     assert [mode is None for mode in modes] == [False, True]

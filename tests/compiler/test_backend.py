@@ -13,7 +13,7 @@ from tests.support.helpers import BF16, FP32, Site, TinyMoE, compiled, head, pol
 
 def test_the_public_names():
     assert all(getattr(fxprecision, name) for name in fxprecision.__all__)
-    assert set(fxprecision.__all__) == set(fxprecision._HOMES)
+    assert set(fxprecision.__all__) == set(fxprecision._MODULES)
 
 
 @pytest.mark.parametrize(

@@ -13,6 +13,7 @@ _SNIPPET = re.compile(r"^```python\n(.*?)^```", re.S | re.M)
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
+SMOLLM = 'AutoModelForCausalLM.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct"'
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
 
@@ -35,7 +36,7 @@ def _with_transformers(tmp_path, monkeypatch):
     "page", [p for p in PAGES[1:] if _SNIPPET.search(p.read_text())], ids=lambda page: page.name
 )
 def test_snippets_run(page):
-    assert "fxprecision" in run(page)
+    assert "fxprecision" in run(page, (SMOLLM, f"{SMOLLM}, num_hidden_layers=1"))
 
 
 @pytest.mark.usefixtures("_with_transformers")

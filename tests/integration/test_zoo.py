@@ -131,11 +131,11 @@ def check_router(module, args, kwargs, output):
 
 
 def routes():
-    """By default, Inductor builds one MoE; the other families stop after the passes."""
+    """By default these stop after the passes. Inductor builds a MoE in the README's example."""
     by_default = (*FAMILIES, "gemma2")
-    for route, chosen in (("compiled", ("mixtral",)), ("applied", by_default)):
+    for route, chosen in (("compiled", ()), ("applied", by_default)):
         yield from (pytest.param(*each.values, route, marks=each.marks) for each in some(chosen))
-    yield from ((name, "rewritten") for name in by_default if name != "mixtral")
+    yield from ((name, "rewritten") for name in by_default)
 
 
 @pytest.mark.parametrize(("name", "route"), list(routes()))

@@ -18,7 +18,7 @@ from tests.ops.test_gradients import check_gradients, log_probs_in_float64
 from tests.support.helpers import BF16, BOUND, FP16, FP32, error, exact, slow
 
 # 49155 and 50257 scaled down. Each keeps its remainder by 256, and so by every tile's width.
-VOCABULARIES = (49155 % 256 + 1024, 50257 % 256 + 768)
+VOCABULARIES = (49155 % 256 + 768, 50257 % 256 + 256)
 LAYOUTS = {
     "plain": lambda t: t,
     "padded rows": lambda t: torch.cat([t, torch.full_like(t[:, :12], torch.nan)], 1)[
@@ -93,7 +93,7 @@ def test_two_shapes_in_a_row_forward_and_backward(triton_device, served, call, s
     assert len(served) >= 6
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("layout", ["padded rows", "slice", "transposed", slow("every other row")])
 def test_each_family_of_tiles_keeps_no_grid_from_its_check(triton_device, layout):
     x, weight = map(LAYOUTS[layout], operands(3, 259, 132, triton_device))
     problem, gpu = (
@@ -125,9 +125,10 @@ def test_100_training_steps_of_varying_length_build_and_check_nothing(monkeypatc
     assert {k.tail for k in warmed} == {"store", "route", "stats", "stats_grad", "accumulate"}
     for owner, name in ((choice, "Chooser"), (source, "generate"), (selfcheck, "check")):
         monkeypatch.setattr(owner, name, lambda *_, name=name: pytest.fail(f"called {name}"))
-    lengths = [129, 70, 33, *(draw.randint(1, 17) for _ in range(96)), 150]
-    for index, tokens in enumerate(lengths):
-        step(calls[index % 3], tokens)
+    for call, tokens in zip(calls, (150, 33, 129), strict=True):
+        step(call, tokens)
+    for call in draw.choices(calls, (8, 1, 1), k=97):  # the interpreter is slow at the other two
+        step(call, draw.randint(1, 70 if call == "log_probs" else 9))
     assert fxprecision.warm_up(len(x)) == warmed
 
 

@@ -82,7 +82,7 @@ _LAUNCHES = """
 import torch
 from benchmarks import absent_gpu, kernel_report, launch_cost
 from fxprecision.ir.spec import Routing, Spec
-from fxprecision.kernels.gpu import GPUs, selfcheck
+from fxprecision.kernels.gpu import hardware, selfcheck
 
 def launched(call, *arguments):
     absent_gpu.launches.clear()

@@ -33,6 +33,7 @@ def check(got, folder, compiled=False):
 @pytest.mark.parametrize("backend", [None, slow("aot_eager"), slow("inductor"), "fxprecision"])
 @pytest.mark.parametrize("file", ["bound.pt", "exported.pt2"])
 @pytest.mark.usefixtures("aten_graphs")
+@torch.no_grad()
 def test_stored_models_give_their_values(stored, file, backend):
     if file == "bound.pt":
         model = Ops(torch.load(stored / file, weights_only=False))

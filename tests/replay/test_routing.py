@@ -7,7 +7,7 @@ from torch.utils.checkpoint import checkpoint
 import fxprecision
 from fxprecision import record_routing, replay_routing
 from fxprecision.kernels import dispatch
-from tests.support.helpers import TinyMoE, error, exact, randn, router, tokens
+from tests.support.helpers import TinyMoE, error, exact, randn, router, slow, tokens
 
 
 def bound(**options):
@@ -177,8 +177,9 @@ def test_recomputation_replays_too_even_after_the_block(mixtral, reentrant):
     assert all(map(torch.equal, gradients(), want))
 
 
-@pytest.mark.parametrize("compiles", [False, True])
-@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize(
+    ("reentrant", "compiles"), [(False, False), (True, False), (False, True), slow(True, True)]
+)
 def test_one_backward_pass_gives_each_forward_pass_its_own_ids(reentrant, compiles):
     """The same tokens run free and under two replays, as micro-batches of a pipeline may."""
     model, ids = bound(layers=1)

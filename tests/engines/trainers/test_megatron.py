@@ -1,6 +1,7 @@
 """Megatron-Core's `TopKRouter`, which multiplies inside an `autograd.Function`."""
 
 from collections import OrderedDict
+from unittest import mock
 
 import pytest
 import torch
@@ -10,7 +11,9 @@ import fxprecision
 from fxprecision.errors import PrecisionWarning
 from tests.support.helpers import BF16, error, exact, randn
 
-pytest.importorskip("megatron.core")
+# Megatron-Core 0.16 names `torch.jit.script` as it loads, and never calls it. torch 2.16 has none.
+with mock.patch.object(torch.jit, "script", getattr(torch.jit, "script", None), create=True):
+    pytest.importorskip("megatron.core")
 from megatron.core import parallel_state
 from megatron.core.transformer.moe import moe_utils
 from megatron.core.transformer.moe.router import TopKRouter
