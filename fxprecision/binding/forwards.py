@@ -118,10 +118,11 @@ class Classes:
                 "forward": _wrapped(base.forward, base),
                 "__reduce_ex__": reduce,
                 "__setattr__": set_attribute,
-                "_fxprecision_patches": {},
                 ATTRIBUTE: None,
             }
             self._made[base] = subclass(base, members, _metaclass(type(base)))
+            # Only now, since what `__init_subclass__` sets is no patch.
+            self._made[base]._fxprecision_patches = {}
         return self._made[base]
 
 

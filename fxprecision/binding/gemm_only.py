@@ -23,11 +23,11 @@ class GemmOnly(TorchFunctionMode):
         self.weight, self.spec = weight, spec
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is not F.linear or args[1] is not self.weight:
+        if func is not F.linear or len(args) < 2 or args[1] is not self.weight:
             return func(*args, **kwargs) if kwargs else func(*args)
         x = args[0]
-        seen = torch.is_grad_enabled() or torch_private.is_intercepted()
-        seen = seen or torch_private.transforms_active()
+        seen = torch.is_grad_enabled() or torch.compiler.is_compiling()
+        seen = seen or torch_private.is_intercepted() or torch_private.transforms_active()
         plain = type(x) is Tensor and not (seen or x.is_meta or x.is_neg())
         return (gemm.compute if plain else sharded.linear)(x, self.weight, None, self.spec)
 

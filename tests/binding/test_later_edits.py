@@ -1,5 +1,6 @@
 """A bound model that is changed, run another way, or dropped."""
 
+import functools
 import gc
 import weakref
 
@@ -9,6 +10,7 @@ import torch
 import fxprecision
 from fxprecision.binding import gemm_only
 from fxprecision.errors import CoverageError, PrecisionWarning
+from fxprecision.report.bound import sites_in
 from tests.support.helpers import BF16, BOUND, FP32, TinyMoE, error, exact, randn, tokens
 
 
@@ -141,3 +143,14 @@ def test_the_fast_path_ends_when_a_routers_forward_is_patched(monkeypatch):
     monkeypatch.setattr(Widening, "forward", Branching.forward)
     assert all(map(torch.equal, model(x, True)[1:], want[1:]))
     assert [mode is None for mode in modes] == [False, True]
+
+
+@torch.no_grad()
+def test_the_fast_path_holds_where_dynamo_compiles_only_the_routers_own_frame():
+    model, x, graphs = Widening(BF16), randn(4, 128, scale=0.1), []
+    fxprecision.apply(model, (x,))
+    inner = functools.partial(Widening.forward, model)
+    with gemm_only.mode_for(sites_in(model)[0], model, inner):
+        got = torch.compile(inner, backend=lambda g, _: graphs.append(g) or g, fullgraph=True)(x)
+    assert "fxprecision.linear" in graphs[0].code
+    assert all(map(torch.equal, got, model(x)))

@@ -83,10 +83,12 @@ def test_a_resized_vocabulary_stays_exact():
     from tests.support import zoo
 
     model, inputs = zoo.build("llama", num_hidden_layers=1, tie_word_embeddings=False)
-    fxprecision.apply(model)
+    kind, handle = type(model), fxprecision.apply(model)
     model.resize_token_embeddings(model.config.vocab_size + 20, mean_resizing=False)
     want = exact(model.model(**inputs).last_hidden_state, model.lm_head.weight)
     assert error(model(**inputs).logits, want) < BOUND
+    handle.remove()
+    assert type(model) is kind
 
 
 SOURCE = """
