@@ -120,7 +120,7 @@ class Classes:
                 "__setattr__": set_attribute,
                 ATTRIBUTE: None,
             }
-            self._made[base] = subclass(base, members, _metaclass(type(base)))
+            self._made[base] = subclass(base, members, _metaclass(type(base)))  # type: ignore[arg-type]
             # Only now, since what `__init_subclass__` sets is no patch.
             self._made[base]._fxprecision_patches = {}
         return self._made[base]
