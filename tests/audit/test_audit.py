@@ -145,7 +145,7 @@ def test_compare_keeps_stdout_clean_and_users_text_as_text(tmp_path):
 
 def test_tune_follows_its_budget_and_never_overwrites(tmp_path):
     path = tmp_path / "policy.yaml"
-    assert run("tune", TINY, "--output", path, "--max-log-prob-error", 1e-5, *FEW).exit_code == 0
+    assert run("tune", TINY, "--output", path, "--max-log-prob-error", 1e-5).exit_code == 0
     assert fxprecision.Policy.load(path) == fxprecision.Policy.load("accurate")
     strict = path.read_text()
     assert "held-out" in strict
