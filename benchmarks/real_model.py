@@ -88,17 +88,20 @@ def generated(loaded: loading.Loaded, _: Tensor) -> None:
 
 
 def overhead(loaded: loading.Loaded, ids: Tensor) -> None:
-    """One cached decode step, eager, of the model and of a bound twin on its weights, in turns."""
+    """One cached decode step, eager, of a plain and of a bound copy of the model, in turns.
+
+    Both are copies on the same weights, since a copy can be slower than the model that was loaded.
+    """
     model: Any = loaded.model
     keyword = cache_argument(model)
     cache = getattr(model(input_ids=ids[:, :32]), keyword)
-    twin = copy.deepcopy(model, {id(weight): weight for weight in model.parameters()})
-    fxprecision.apply(twin)
     times: dict[str, list[float]] = {"plain": [], "bound": []}
-    for _ in range(200):
-        for name, each in (("plain", model), ("bound", twin)):
+    copies = {name: copy.deepcopy(model, {id(p): p for p in model.parameters()}) for name in times}
+    fxprecision.apply(copies["bound"])
+    for turn in range(200):
+        for name in sorted(times, reverse=bool(turn % 2)):
             start = time.perf_counter()
-            each(input_ids=ids[:, 32:33], **{keyword: cache})
+            copies[name](input_ids=ids[:, 32:33], **{keyword: cache})
             times[name].append(time.perf_counter() - start)
             cache.crop(-1)
     ratio = statistics.median(bound / plain for plain, bound in zip(*times.values(), strict=True))

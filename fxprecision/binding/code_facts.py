@@ -6,7 +6,6 @@ is not needed, and in any doubt it stays on. `watch` relies on none of this.
 """
 
 import dis
-import functools
 import hashlib
 import inspect
 import types
@@ -91,7 +90,6 @@ def without_branches(module: nn.Module) -> types.CodeType | None:
     return code
 
 
-@functools.lru_cache(maxsize=256)
 def digest(code: types.CodeType | None) -> str:
     """Name what a function does. Comments, line numbers and the file's name do not count."""
     parts = code and (code.co_code, code.co_names, code.co_consts)

@@ -15,7 +15,9 @@ from torch.overrides import TorchFunctionMode
 from fxprecision import torch_private
 from fxprecision.binding import code_facts
 from fxprecision.binding.sites import BoundSite, recipe_key
-from fxprecision.ops import gemm, sharded
+from fxprecision.kernels import dispatch
+from fxprecision.ops import sharded
+from fxprecision.ops.witness import watchers
 
 
 class GemmOnly(TorchFunctionMode):
@@ -28,20 +30,25 @@ class GemmOnly(TorchFunctionMode):
         x = args[0]
         seen = torch.is_grad_enabled() or torch.compiler.is_compiling()
         seen = seen or torch_private.is_intercepted() or torch_private.transforms_active()
-        plain = type(x) is Tensor and not (seen or x.is_meta or x.is_neg())
-        return (gemm.compute if plain else sharded.linear)(x, self.weight, None, self.spec)
+        if seen or type(x) is not Tensor or x.dim() != 2 or x.is_meta or x.is_neg() or watchers:
+            return sharded.linear(x, self.weight, None, self.spec)
+        return dispatch.run("store", self.spec, x, self.weight)
 
 
 def mode_for(site: BoundSite, module: nn.Module, forward: Any) -> GemmOnly | None:
     """Return the mode for one eager call of a router's own module, if all is as it was recorded."""
     name, dtype, digest = site.facts.gemm_only  # type: ignore[misc]
     weight = torch_private.own_tensor(module, name)
-    if type(weight) is not nn.Parameter or weight.dtype != dtype:
+    if type(weight) is not nn.Parameter or weight.dtype is not dtype:
         return None
-    code = getattr(getattr(forward, "func", None), "__code__", None)
-    if site.tape or torch_private.any_autocast() or code_facts.digest(code) != digest:
+    if site.tape or torch_private.any_autocast():
         return None
-    return GemmOnly(weight, site.recipes[recipe_key(dtype, dtype)].spec)
+    code, (checked, spec) = getattr(getattr(forward, "func", None), "__code__", None), site.checked
+    if code is not checked:
+        same = code_facts.digest(code) == digest
+        spec = site.recipes[recipe_key(dtype, dtype)].spec if same else None
+        site.checked = code, spec
+    return None if spec is None else GemmOnly(weight, spec)
 
 
 torch_private.inline_only(GemmOnly.__torch_function__, mode_for)

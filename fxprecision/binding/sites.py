@@ -38,6 +38,7 @@ class BoundSite:
     # These are not pickled.
     key: Tensor | None = None  # of its tape, while its choice is recorded or replayed
     tape: Any = None  # the last one, which a late backward pass may still need
+    checked: tuple[Any, str | None] = (None, None)  # `gemm_only`'s last verdict on a forward
     warned: frozenset[str] = frozenset()
 
     def __init__(self, name: str, policy: Policy, rule: Rule | None) -> None:
@@ -46,7 +47,9 @@ class BoundSite:
         self.choice: Choice | str | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return {k: v for k, v in vars(self).items() if k not in ("key", "tape", "warned")}
+        return {
+            k: v for k, v in vars(self).items() if k not in ("key", "tape", "checked", "warned")
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(migrations.of_site(state))
