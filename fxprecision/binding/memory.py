@@ -30,7 +30,7 @@ class Memory:
         self.original: torch.dtype | None = None  # the dtype that the model gave that GEMM
         self.in_function = False  # whether it ran in an `autograd.Function` that is yet to be met
         self.counted: list[str] = []  # the keys of the calls since then that `turn_of` counted
-        self.read: torch.dtype | None = None  # a dtype that was just read from a site's value
+        self.read: torch.dtype | None = None  # a dtype just read, which the policy has changed
         self.given: Tensor | None = None  # the ids that the last router is to replay
         self.grouped = False  # whether that router has picked groups
 

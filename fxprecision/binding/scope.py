@@ -77,7 +77,8 @@ class Scope(TorchFunctionMode, Region):
         name, memory = calls.name_of(func), self.memory
         if name in calls.QUERIES:
             result = func(*args, **kwargs)
-            if name == "dtype" and memory.tag(args[0]) is not None:
+            tag = memory.tag(args[0]) if name == "dtype" else None
+            if tag is not None and tag.original != result:
                 memory.read = result
             return result
         if not (memory.tags or memory.origins or self._may_matter(name, args, kwargs)):

@@ -91,6 +91,16 @@ def test_a_dtype_read_from_the_logits_is_the_one_that_they_had(traced, dtype):
     assert [t.dtype for t in got] == [dtype, FP32, dtype, FP32, dtype, FP32, dtype]
 
 
+def test_a_dtype_read_from_logits_that_the_model_widened_stays_wide():
+    def forward(m, x):
+        logits = m.gate(x).to(FP32)
+        return logits.softmax(-1).topk(2).values.to(logits.dtype)
+
+    x, weight = randn(4, 128), randn(8, 128, scale=0.1)
+    got = bound(router(weight, forward), x)(x)
+    assert error(got, exact(x, weight).softmax(-1).topk(2).values) < BOUND
+
+
 class Square(torch.autograd.Function):
     @staticmethod
     def forward(ctx, weight):
