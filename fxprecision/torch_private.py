@@ -20,6 +20,7 @@ from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.utils import _disable_side_effect_safety_checks_for_current_subtracer
 from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch._subclasses.fake_tensor import FakeTensor, unset_fake_temporarily
+from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import guard_scalar, statically_known_true
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
@@ -63,6 +64,10 @@ def is_intercepted() -> bool:
     return bool(_dispatch_modes() or _function_modes() or _is_tracing() or _is_profiling())
 
 
+def has_dispatch_mode() -> bool:
+    return _dispatch_modes() > 0
+
+
 def is_proxying() -> bool:
     """Whether `make_fx` is recording a graph, which may be trained later."""
     return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
@@ -75,7 +80,7 @@ def constant(function: F) -> F:
 
 def specialised(number: Any) -> Any:
     """Return the present value of a number that may be symbolic; a change then recompiles."""
-    symbolic = isinstance(number, torch.SymInt | torch.SymFloat)
+    symbolic = isinstance(number, torch.SymInt | torch.SymFloat | torch.SymBool)
     traced = torch.compiler.is_dynamo_compiling() and isinstance(number, int | float)
     return guard_scalar(number) if symbolic or traced else number
 
@@ -119,7 +124,20 @@ def op_arguments(name: str) -> list[str] | None:
     return [argument.name for argument in getattr(packet, packet.overloads()[0])._schema.arguments]
 
 
+def decomposition_of(op: Any) -> Callable[..., Any] | None:
+    """Return the kernel of an op that torch writes in terms of others, on every device."""
+    key, has = torch._C.DispatchKey.CompositeImplicitAutograd, torch._C._dispatch_has_kernel
+    whole = has(op.name()) and op.has_kernel_for_dispatch_key(key)
+    return functools.partial(op._op_dk, key) if whole else None
+
+
+def is_higher_order(target: Any) -> bool:
+    """Whether `target` is an op that takes functions, as `flex_attention` and `cond` do."""
+    return isinstance(target, torch._ops.HigherOrderOperator)
+
+
 current_function_mode = torch.overrides._get_current_function_mode
+function_modes = torch.overrides._get_current_function_mode_stack
 
 
 def with_side_effects(change: Callable[..., Any], *arguments: Any) -> None:
@@ -247,6 +265,7 @@ def wrapper_subclass(cls: type, like: Tensor, dtype: torch.dtype) -> Any:
     return Tensor._make_wrapper_subclass(cls, like.shape, dtype=dtype, device=like.device)  # type: ignore[arg-type]
 
 
+no_function_modes = torch._C.DisableTorchFunction
 no_torch_function = torch._C._disabled_torch_function_impl
 
 
@@ -277,6 +296,9 @@ def is_wrapper(tensor: Tensor) -> bool:
 
 def is_fake(tensor: Tensor) -> bool:
     return isinstance(tensor, FakeTensor)
+
+
+TRACED_TENSORS = (FakeTensor, FunctionalTensor)  # what a compiler runs a model on
 
 
 @contextlib.contextmanager
@@ -452,6 +474,16 @@ def modules_around(placeholders: list[Node]) -> list[nn.Module]:
         found += values.values()
     modules = [uncompiled(m) for m in found if isinstance(m, nn.Module)]
     return list({id(m): m for m in modules if not isinstance(m, GraphModule)}.values())
+
+
+def module_of(node: Node) -> Any:
+    """Return the innermost module that a node of the graph being compiled runs in, if any."""
+    translator, stack = _translator(), node.meta.get("nn_module_stack", {})
+    scope = {"L": translator.f_locals, "G": translator.f_globals} if translator else {}
+    for source in [*(source for source, _ in reversed(stack.values())), "L['self']"]:
+        with contextlib.suppress(Exception):
+            return eval(source, scope)
+    return None
 
 
 @contextlib.contextmanager

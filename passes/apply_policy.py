@@ -38,7 +38,7 @@ def rewrite(context: Context, found: Found) -> None:
     old, (x, weight, bias, transposed) = found.gemm, found.parts
     result, site = tensor_of(old), found.site
     held = [nodes.operand(node, old).holder() for node in (x, weight)]
-    recipe = region.make_recipe(found.rule, context.policy.fingerprint, held[1], result.dtype)
+    recipe = region.make_recipe(found.rule, context.policy, held[1], result.dtype)
     if transposed:
         weight = nodes.insert(old, "t", (weight,), tensor_of(weight).t())
     target = sharded.linear if sharded.is_sharded(tensor_of(weight)) else gemm.linear

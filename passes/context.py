@@ -8,6 +8,7 @@ from torch.fx import Graph, Node
 
 from fxprecision.passes.graph.view import GraphView
 from fxprecision.policy.model import Policy, Rule
+from fxprecision.report.body import Body
 from fxprecision.report.sites import Site, Suspect
 from fxprecision.report.tables import Report
 from fxprecision.semantics.matmuls import Gemm
@@ -54,6 +55,7 @@ class Context:
     canonicalised: list[Canonicalised] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    body: Body | None = None  # set by `lower_body`, if the policy has a rule for it
 
     @property
     def graphs(self) -> list[Graph]:
@@ -69,4 +71,4 @@ class Context:
         return [f for f in self.at_hand() if f.lowered and role in (None, f.site.role)]
 
     def report(self) -> Report:
-        return Report(self.policy, [found.site for found in self.found], self.notes)
+        return Report(self.policy, [found.site for found in self.found], self.notes, self.body)

@@ -9,15 +9,15 @@ from fxprecision.errors import suggest
 from fxprecision.passes.context import Context
 from fxprecision.passes.graph.nodes import call_of
 from fxprecision.passes.graph.view import owners_in, tensor_at
-from fxprecision.policy.model import Policy, any_match, rule_for
+from fxprecision.policy.model import ROLES, Policy, any_match, rule_for
 from fxprecision.report.sites import Site, Suspect
 from fxprecision.semantics import calls, names, selection_bias
 
 
 def unmatched_rules(policy: Policy, sites: list[Site]) -> list[str]:
-    """Name each rule whose `targets` match no site."""
+    """Name each rule for sites whose `targets` match none."""
     findings = []
-    for rule in policy.rules:
+    for rule in (rule for rule in policy.rules if rule.role in ROLES):
         paths = [site.module for site in sites if site.role == rule.role]
         if rule.targets and not any(any_match(rule.targets, path) for path in paths):
             hint = suggest(rule.targets[0], paths) if paths else f"the model has no {rule.role}"

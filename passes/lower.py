@@ -61,7 +61,7 @@ def _describe(found: Found, spec: Spec, device: torch.device) -> None:
             site.kernel = dispatch.TorchKernel(tail, spec, reason).name
     if device.type in ("cuda", "meta") and site.role == "lm_head":
         _note_cublas(site, spec, tail, tiles.cublas_allowed(spec, x, weight))
-    if spec.batch_invariant and site.role == "router" and not spec.routing:
+    if spec.batch_invariant and site.role == "router" and not (spec.routing or spec.whole_rows):
         site.notes.append("batch invariance covers its logits, but not the routing after them")
     n, k = site.shape
     written = 16 if tail == "stats" else n * dtypes.BY_NAME[spec.out_dtype].itemsize

@@ -17,7 +17,7 @@ from fxprecision.kernels.gpu import tuning
 from fxprecision.kernels.problem import Problem, bucket, buckets
 from fxprecision.passes.context import Context
 from fxprecision.passes.graph import nodes
-from fxprecision.report.tables import shared_name
+from fxprecision.semantics.names import shared_name
 
 OURS, OUT_DTYPE = "fxprecision", "mm(out_dtype=)"
 TOKENS = {"cuda": (1, 4, 16, 64, 512, 4096), "cpu": (1, 4, 16, 64)}

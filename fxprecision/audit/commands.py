@@ -57,7 +57,8 @@ def check(model: Model, policy: str, as_json: bool) -> tuple[str, int]:
     except PolicyError as error:
         return _verdict([str(error)], [], as_json)
     findings = weightless.findings(model.name, built, whole, report)
-    notes = [str(report).splitlines()[0], *(n for n in report.notes if n not in findings)]
+    notes = [str(report).splitlines()[0], *([report.body.summary()] if report.body else [])]
+    notes += [note for note in report.notes if note not in findings]
     return _verdict(findings, notes, as_json)
 
 

@@ -1,7 +1,6 @@
 """`gap`: how far cached decoding, as a sampler runs it, lies from a trainer's one forward pass."""
 
 import contextlib
-import inspect
 import json
 from collections import defaultdict
 from collections.abc import Callable
@@ -17,6 +16,7 @@ from fxprecision.audit.tallies import LogitErrors, Rate
 from fxprecision.audit.text import Batch
 from fxprecision.audit.verdict import percent
 from fxprecision.binding import placement
+from fxprecision.binding.body_trial import cache_argument
 from fxprecision.errors import InputError
 from fxprecision.policy.model import Policy
 from fxprecision.replay.routing import record_routing, replay_routing
@@ -60,12 +60,6 @@ class _Tally:
 def _log_probs(logits: Tensor, labels: Tensor) -> Tensor:
     rows = zip(logits.flatten(0, 1).split(16), labels.reshape(-1, 1).split(16), strict=True)
     return torch.cat([row.double().log_softmax(-1).gather(1, label)[:, 0] for row, label in rows])
-
-
-def cache_argument(model: Any) -> str:
-    """Return the name under which a model takes and returns its KV cache, or "" if it has none."""
-    taken = inspect.signature(model.forward).parameters
-    return next((name for name in ("cache", "past_key_values") if name in taken), "")
 
 
 class Gap:

@@ -14,7 +14,7 @@ from fxprecision.audit.verdict import percent
 from fxprecision.errors import InputError
 from fxprecision.ir import dtypes
 from fxprecision.policy.model import ROLES, Policy
-from fxprecision.report.tables import shared_name
+from fxprecision.semantics.names import shared_name
 
 _HALF = {"weight_dtype": "bfloat16", "compute_dtype": "bfloat16"}
 # Cheapest first: each moves fewer bytes than the next, and needs no more passes of the matrix unit.

@@ -16,8 +16,8 @@ from fxprecision.passes.context import Context
 from fxprecision.passes.findings import rounded_biases, unmatched_rules
 from fxprecision.policy.model import Policy
 from fxprecision.report.sites import NO_RULE
-from fxprecision.report.tables import Report, shared_name
-from fxprecision.semantics.names import family
+from fxprecision.report.tables import Report
+from fxprecision.semantics.names import family, shared_name
 from fxprecision.tracing import explanation, recording
 from fxprecision.tracing.recording import Inputs
 
@@ -125,6 +125,7 @@ def findings(name: str, model: nn.Module, whole: Context, report: Report) -> lis
     lines += [
         f"{shared_name(names)} is skipped: {reason}" for (_, reason), names in unreached.items()
     ]
+    lines += map(str, report.body.findings if report.body else ())
     if loading.is_factory(name):
         return lines + rounded_biases(whole)
     return lines + _rounded_by_loading(model, _checkpoint(name, report))

@@ -9,7 +9,7 @@ from typing import Any
 from torch import nn
 
 from fxprecision import torch_private
-from fxprecision.binding import placement, storage, wrapper
+from fxprecision.binding import body_trial, placement, storage, wrapper
 from fxprecision.errors import PolicyError, PrecisionWarning
 from fxprecision.passes import findings, runner
 from fxprecision.passes.context import Context
@@ -66,6 +66,8 @@ class Prepared:
             runner.run(context, runner.REWRITES)  # on the record: it checks contracts, and reports
             lines += [*context.warnings, *map(str, context.suspects)]
         lines += findings.unmatched_rules(policy, [f.site for c in contexts for f in c.found])
+        if contexts[0].body is not None:
+            lines += body_trial.findings_of(model, self._planned, contexts[0].body)
         for line in dict.fromkeys(lines or ["no router or head was found"] * (not self._planned)):
             warnings.warn(f"fxprecision: {line}", PrecisionWarning, stacklevel=4)
 

@@ -7,7 +7,7 @@ from collections import Counter, defaultdict
 from torch import nn
 from torch.fx import Node
 
-from fxprecision.binding import code_facts, site_facts
+from fxprecision.binding import body_parts, code_facts, site_facts
 from fxprecision.binding.forwards import Classes
 from fxprecision.binding.sites import BoundSite, Path
 from fxprecision.binding.wrapper import Binding, Planned
@@ -71,6 +71,9 @@ def plan(model: nn.Module, runs: list[tuple[Recorder, Context]]) -> Planned:
         bindings[path].receives = path in receivers
     for name, site in sites.items():
         site_facts.note_dtypes(site, *next(f for f in found if f[2].site.weight == name), paused)
+    scoped = set(bindings)
+    for path, part in body_parts.plan(model, policy).items():
+        bindings[path].scoped, bindings[path].body = path in scoped, part
     return [(modules[path], binding) for path, binding in bindings.items()]
 
 

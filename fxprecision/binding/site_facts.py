@@ -29,7 +29,7 @@ def bound_site(recorder: Recorder, context: Context, found: Found) -> BoundSite:
     if found.site.status != "applied" or found.rule is None or found.parts is None:
         return site
     site.recipes = {
-        recipe_key(*pair): region.make_recipe(found.rule, context.policy.fingerprint, *pair)
+        recipe_key(*pair): region.make_recipe(found.rule, context.policy, *pair)
         for pair in itertools.product(dtypes.FLOATS, repeat=2)
     }
     drawn = [n for n in found.region if call_of(n).name in calls.RANDOMS & calls.LIKES]

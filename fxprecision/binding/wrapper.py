@@ -15,6 +15,7 @@ from torch.utils.hooks import RemovableHandle
 
 from fxprecision import released, torch_private
 from fxprecision.binding import choosing, forwards, gemm_only, migrations, scope
+from fxprecision.binding.body_parts import Part
 from fxprecision.binding.memory import Memory
 from fxprecision.binding.scope import Scope
 from fxprecision.binding.sites import BoundSite, Owner, Path, Place, lost_weight, owner_at
@@ -37,9 +38,13 @@ class Binding:
         joins: Whether a site's region goes on from here into the forward that calls this one.
         receives: Whether it is called with the values of a region that it is not part of.
         call: Learns of each call of the model, while routing is recorded or replayed.
+        body: The module's part of the body, if the policy has a rule for that.
+        scoped: False if the module is wrapped for the body alone, and leaves the scope as it is.
     """
 
     call: Any = None
+    body: Part | None = None
+    scoped = True
 
     def __init__(self, policy: Policy, classes: forwards.Classes) -> None:
         self.policy, self.classes = policy, classes
@@ -64,8 +69,14 @@ class Binding:
         eager = not torch.compiler.is_compiling()
         if not self.active or (eager and bound.thread.unbound):
             return forward(*args, **kwargs)
+        if self.body is not None and self.body.changes_the_mode():
+            return self.body.run(self.run, module, forward, args, kwargs)
+        if self.body is not None and self.body.positions is not None:
+            kwargs = self.body.positions.added_to(args, kwargs)
         if self.call is not None:
             self.call.begin(self, args, kwargs)
+        if not self.scoped:
+            return forward(*args, **kwargs)
         outer = scope.current()
         if outer is None and not self.sites and not self.op_contracts:
             return forward(*args, **kwargs)

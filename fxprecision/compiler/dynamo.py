@@ -16,12 +16,12 @@ from fxprecision.errors import PolicyError, PrecisionWarning
 from fxprecision.ops import witness
 from fxprecision.passes import findings, runner
 from fxprecision.passes.context import Context
-from fxprecision.policy.model import Policy, PolicySource, resolve
+from fxprecision.policy.model import Policy, PolicySource, body_rules, resolve
 from fxprecision.report import ledger
 from fxprecision.report.bound import policy_of, weights_in
 from fxprecision.report.dumps import Dump
-from fxprecision.report.tables import shared_name
 from fxprecision.semantics import names
+from fxprecision.semantics.names import shared_name
 
 _REMEDY = "fxprecision.apply(model) covers that"
 
@@ -38,6 +38,9 @@ def context_for(graphs: list[Graph], named: "PolicySource | None") -> Context:
                 f"{site.name} is bound to {site.policy!r} by fxprecision.apply, but the compiler "
                 f"was given {policy!r}; leave the option out, or remove the binding"
             )
+    if named is None:  # a graph of the body alone reads no site
+        bound = (policy_of(root) for root in view.roots)
+        policy = next((each for each in bound if each and body_rules(each)), policy)
     policy = next((site.policy for site in sites.values()), policy)
     return Context(view, policy, bound={key: (s.name, s.rule) for key, s in sites.items()})
 
@@ -53,6 +56,11 @@ def run_passes(context: Context, folder: Any = None) -> Dump | None:
     view = context.view
     for root in view.roots:
         ledger.entry_of(root).policy = context.policy
+    if context.body is not None and view.roots:
+        known = ledger.entry_of(view.roots[0]).body_findings
+        told_of = {str(finding) for finding in known}
+        context.warnings = [line for line in context.warnings if line not in told_of]
+        known += [finding for finding in context.body.findings if finding not in known]
     told: set[str] = set()
     for root, weights in view.names_by_root():
         entry = ledger.entry_of(root)

@@ -1,6 +1,7 @@
 """A `GraphView` of each kind of graph that a compiler gives: Dynamo's, and an exported one."""
 
 import contextlib
+import functools
 import operator
 from typing import Any
 
@@ -12,6 +13,7 @@ from fxprecision.passes.graph import nodes
 from fxprecision.passes.graph.view import GraphView, names_any
 from fxprecision.policy.model import Policy
 from fxprecision.semantics import calls
+from fxprecision.semantics.names import without_wrappers
 
 _NARROW_READERS = calls.GEMMS | calls.SCATTERS | {"@", "binary_cross_entropy", "lerp", "dot"}
 
@@ -36,6 +38,14 @@ class DynamoView(GraphView):
             roots.sort(key=lambda root: not names_any(root, patterns))
         super().__init__(graphs, tensors, roots)
         self.broken = torch_private.ends_in_graph_break()
+
+    @functools.cached_property
+    def _paths(self) -> dict[int, str]:
+        named = (pair for root in self.roots[::-1] for pair in root.named_modules())
+        return {id(module): without_wrappers(f"{path}.")[:-1] for path, module in named}
+
+    def path_of(self, node: Node) -> str:
+        return self._paths.get(id(torch_private.module_of(node)), "")
 
     def later_code_needs_narrow(self) -> bool:
         """Whether the code after the graph break multiplies, scatters or names a weight."""

@@ -31,7 +31,7 @@ class Governed:
     def __init__(self, site: Site, rule: Rule, settings: Settings, engine: str) -> None:
         self.site, self.rule, self.kernels = site, rule, list[str]()
         weight, result = (dtypes.BY_NAME[site.before[part]] for part in ("weight", "logits"))
-        recipe = region.make_recipe(rule, settings.policy.fingerprint, weight, result)
+        recipe = region.make_recipe(rule, settings.policy, weight, result)
         self.spec, self.chain = decode(recipe.spec).replace(kernel=settings.kernel), recipe.chain
         self.bias_dtype, self._text = recipe.bias_dtype, self.spec.encode()
         self._engine = engine

@@ -79,9 +79,10 @@ class Spec:
     grad_dtype: str = "float32"
     rounded_later: bool = False  # the result is a part of a sum that will be stored in 16 bits
     batch_invariant: bool = False
+    whole_rows: bool = False  # log-probs get the bits of torch's `log_softmax` of the logits
     kernel: str = "auto"
     autotune: bool = False
-    role: str = ""  # who calls: "router", "lm_head", "grad" or, for a direct call, nobody
+    role: str = ""  # who calls: "router", "lm_head", "body", "grad" or, for a direct call, nobody
     policy: str = ""  # the fingerprint of the policy behind this call
 
     def replace(self, **changes: Any) -> "Spec":
@@ -119,6 +120,10 @@ class Spec:
 
     def is_backward(self) -> bool:
         return self.role == "grad"
+
+    def sums_by_k_alone(self) -> bool:
+        """Whether the order of summation may not follow N either, which can count keys here."""
+        return self.role == "body"
 
     def has_coarse_gradient(self) -> bool:
         """Whether this is a backward GEMM that starts from 16-bit values, or ends in them."""

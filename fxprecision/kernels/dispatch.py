@@ -20,7 +20,9 @@ from fxprecision.kernels.cpu.launch import Gemm
 from fxprecision.kernels.cpu.softmax import Softmax
 from fxprecision.kernels.gpu import choice, cublas, hardware
 from fxprecision.kernels.problem import LAST_BUCKET, Named, Problem, buckets, geometry
+from fxprecision.kernels.tails.stats import Stats
 from fxprecision.kernels.tails.table import tail_named
+from fxprecision.kernels.whole_rows import WholeRows
 
 TORCH, CPU, TRITON = "torch ops", "C++", "Triton"
 _LIMIT = 2048  # kinds of call that are remembered; a caller may use new constants without end
@@ -83,6 +85,10 @@ def reference_only() -> contextlib.AbstractContextManager[None]:
 def retuning() -> contextlib.AbstractContextManager[None]:
     """Within this block every call times its tiles afresh, and stores the winners."""
     return _in_mode("tune")
+
+
+def is_reference_only() -> bool:
+    return _mode.get() == "reference"
 
 
 @contextlib.contextmanager
@@ -224,6 +230,8 @@ def _remember(key: tuple[Any, ...], kernel: Any) -> None:
 
 def _choose(tail: str, spec: Spec, x: Tensor, weight: Tensor, named: Named) -> tuple[Any, bool]:
     """Return the kernel, and whether the choice is final."""
+    if spec.whole_rows and tail == Stats.name:
+        return WholeRows(spec, functools.partial(run, "store", spec.raw().encode())), True
     chosen = family(spec, x.device, x.dtype, weight.dtype, *(t.dtype for t in named.values()))
     if chosen == TORCH:
         return TorchKernel(tail, spec), True
@@ -234,13 +242,17 @@ def _choose(tail: str, spec: Spec, x: Tensor, weight: Tensor, named: Named) -> t
             return Gemm(spec, x, weight, named), True
         except Exception as error:  # a compiler can fail in any way, and the policy must still hold
             return _fall_back(tail, spec, f"{CPU} kernels", first_line(error)), True
-    if not x.is_cuda and os.environ.get("TRITON_INTERPRET") != "1":
-        raise ValueError(
-            f'"kernel": "triton" needs CUDA tensors or TRITON_INTERPRET=1, but these are on '
-            f'{x.device}; use "auto"'
-        )
+    check_triton_can_run(x.device)
     problem = Problem.of(tail, spec, x, weight, named)
     return _choose_on_gpu(problem, x.device, cublas.sums_in_fp32(weight), (x, weight, named))
+
+
+def check_triton_can_run(device: torch.device) -> None:
+    if device.type != "cuda" and os.environ.get("TRITON_INTERPRET") != "1":
+        raise ValueError(
+            f'"kernel": "triton" needs CUDA tensors or TRITON_INTERPRET=1, but these are on '
+            f'{device}; use "auto"'
+        )
 
 
 def _choose_on_gpu(
@@ -264,6 +276,12 @@ def _choose_on_gpu(
 
 
 def _fall_back(tail: str, spec: Spec, subject: str, reason: str) -> TorchKernel:
+    warn_of_fallback(subject, reason)
+    return TorchKernel(tail, spec, reason)
+
+
+def warn_of_fallback(subject: str, reason: str) -> None:
+    """Tell the user, once, that torch ops stand in for the kernels named by `subject`."""
     _log.debug("no %s", subject, exc_info=True)
     message = (
         f"fxprecision's {subject} cannot be used ({reason}); "
@@ -272,4 +290,3 @@ def _fall_back(tail: str, spec: Spec, subject: str, reason: str) -> TorchKernel:
     if message not in _warned:
         warnings.warn(message, KernelWarning, stacklevel=2)
         _warned.add(message)
-    return TorchKernel(tail, spec, reason)

@@ -178,7 +178,8 @@ def log_probs(
         scale: Multiplies the logits.
         grad_dtype: What the gradient at the logits is rounded to. bfloat16 halves the backward
             pass's matrix work on a GPU or with AMX.
-        batch_invariant: Give a token the same bits alone or in any batch.
+        batch_invariant: Give a token the same bits alone or in any batch: those of
+            `(logits / temperature).log_softmax(-1)`, for a head under the preset `bitwise`.
         kernel: "auto", "triton" or "torch".
 
     Returns:
@@ -204,9 +205,13 @@ def log_probs(
     if learnt and entropy:
         raise NotImplementedError("the entropy has no gradient for the temperature; detach it")
     each = _for_each_token(temperature, labels, ignore_index)
+    # On CUDA, torch divides by a number and by a tensor with different roundings.
+    divisor = None
+    if batch_invariant and each is not None and not isinstance(temperature, Tensor):
+        divisor, each = specialised(temperature), None
     common = (_accumulate(x, weight), batch_invariant, kernel, torch.float32)
     options = (specialised(scale), specialised(softcap), each is not None, entropy or learnt)
-    spec = _checked(_head_spec(*common, *options, grad_dtype))
+    spec = _checked(_head_spec(*common, *options, grad_dtype, batch_invariant, divisor))
     fixed = None if each is None else each.detach()
     picked, spread = token_log_probs(x, weight, bias, labels, ignore_index, spec, fixed)
     if learnt and each is not None:  # d log p / dT = -(log p + entropy) / T
@@ -289,6 +294,8 @@ def _head_spec(
     tempered: bool = False,
     entropy: bool = False,
     grad_dtype: torch.dtype = torch.float32,
+    whole_rows: bool = False,
+    divisor: float | None = None,
 ) -> str:
     if complaint := _complaint(kernel, out_dtype=out_dtype, grad_dtype=grad_dtype):
         return complaint
@@ -298,9 +305,11 @@ def _head_spec(
     steps += () if scale is None else (Step("mul", float(scale)),)
     steps += () if softcap is None else softcap_steps(softcap)
     steps += (Step("div", TOKEN),) if tempered else ()
+    steps += () if divisor is None else (Step("div", float(divisor)),)
     return Spec(
         accumulate=accumulate,
         steps=steps,
+        whole_rows=bool(whole_rows),
         out_dtype=dtypes.name(out_dtype),
         entropy=bool(entropy),
         grad_dtype=dtypes.name(grad_dtype),

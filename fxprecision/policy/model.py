@@ -19,7 +19,9 @@ from fxprecision.ir import dtypes
 from fxprecision.policy.source import Located, read_dict, read_file
 
 FORMAT_VERSION = 1
-ROLES = ("router", "lm_head")
+ROLES = ("router", "lm_head")  # of sites
+BODY = "body"  # the role of all that is no site
+_BODY_FIELDS = ("role", "targets", "ignore", "compute_dtype", "batch_invariant")
 # A later field counts only away from its default, so that stored fingerprints stay true.
 _ALWAYS_HASHED = (
     *("role", "targets", "ignore", "weight_dtype", "compute_dtype", "output_dtype"),
@@ -32,7 +34,7 @@ PolicySource: TypeAlias = "Policy | str | os.PathLike[str] | Mapping[str, Any]"
 
 @dataclass(frozen=True)
 class Rule:
-    """The dtypes for the sites of one role. Dtypes are held by their full names."""
+    """The dtypes for the sites of one role, or for the body. Dtypes are held by full names."""
 
     role: str
     targets: tuple[str, ...] = ()
@@ -46,9 +48,14 @@ class Rule:
     where: str = field(default="", compare=False)
 
     def matches(self, role: str, path: str) -> bool:
-        """Whether this rule covers a site of `role` in the module at `path`."""
-        wanted = not self.targets or any_match(self.targets, path)
-        return role == self.role and wanted and not any_match(self.ignore, path)
+        """Whether this rule covers a site of `role` in the module at `path`.
+
+        For the body, a pattern that matches a module also matches all that lies within it.
+        """
+        parts = path.split(".")
+        paths = [path, *(".".join(parts[:i]) for i in range(1, len(parts)) if role == BODY)]
+        wanted = not self.targets or any(any_match(self.targets, each) for each in paths)
+        return role == self.role and wanted and not any(any_match(self.ignore, p) for p in paths)
 
 
 @dataclass(frozen=True)
@@ -125,7 +132,8 @@ class Policy:
         for rule in self.rules:
             fields = {k: list(v) if isinstance(v, tuple) else v for k, v in _fields(rule).items()}
             fields["output_dtype"] = fields["output_dtype"] or "keep"
-            rules.append({k: v for k, v in fields.items() if v != []})
+            taken = _BODY_FIELDS if rule.role == BODY else fields
+            rules.append({k: v for k, v in fields.items() if v != [] and k in taken})
         contracts = [{**_fields(c), "arguments": dict(c.arguments)} for c in self.contracts]
         return {"version": FORMAT_VERSION, "rules": rules, "contracts": contracts}
 
@@ -154,6 +162,12 @@ def resolve(source: "PolicySource | None") -> Policy:
 def rule_for(policy: Policy, role: str, path: str) -> Rule | None:
     """Return the first rule that matches."""
     return next((rule for rule in policy.rules if rule.matches(role, path)), None)
+
+
+def body_rules(policy: Policy) -> list[Rule]:
+    """Return the rules that change the body. One that asks for nothing only makes an exception."""
+    rules = [rule for rule in policy.rules if rule.role == BODY]
+    return [rule for rule in rules if rule.batch_invariant or rule.compute_dtype == "float64"]
 
 
 def any_match(patterns: Iterable[str], path: str) -> bool:
@@ -249,7 +263,7 @@ def _targets(node: Located) -> tuple[str, ...]:
 
 def _rule(node: Located) -> Rule:
     readers: dict[str, Callable[[Located], Any]] = {
-        "role": _choice("role", *ROLES),
+        "role": _choice("role", *ROLES, BODY),
         "targets": _targets,
         "ignore": _patterns,
         "weight_dtype": _dtype("keep"),
@@ -259,7 +273,16 @@ def _rule(node: Located) -> Rule:
         "grad_dtype": _dtype(),
         "batch_invariant": _flag,
     }
-    return Rule(**_record(node, "a rule", readers, ["role"]), where=node.where)
+    rule = Rule(**_record(node, "a rule", readers, ["role"]), where=node.where)
+    for key, item in node.value.items() if rule.role == BODY else ():
+        if key not in _BODY_FIELDS:
+            raise PolicyError(
+                f"{item.key_where}: the body keeps its dtypes, so its rule takes no {key!r}; "
+                f"it takes {', '.join(_BODY_FIELDS[1:])}"
+            )
+        if key == "compute_dtype" and rule.compute_dtype not in ("float32", "float64"):
+            raise item.error(f"the body sums in float32 or float64, not in {rule.compute_dtype}")
+    return rule
 
 
 def _op_name(node: Located) -> str:

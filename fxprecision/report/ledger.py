@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from torch import nn
 
 from fxprecision.policy.model import Policy
+from fxprecision.report.body import Finding
 from fxprecision.report.sites import Site
 
 
@@ -19,6 +20,7 @@ class Entry:
     read: set[str] = field(default_factory=set)  # the weights that any of its graphs has read
     dismissed: set[str] = field(default_factory=set)  # weights under `annotate(None)`
     told: set[str] = field(default_factory=set)  # warnings that are given once
+    body_findings: list[Finding] = field(default_factory=list)  # of its graphs
 
 
 _entries: weakref.WeakKeyDictionary[nn.Module, Entry] = weakref.WeakKeyDictionary()

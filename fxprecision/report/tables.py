@@ -5,8 +5,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from fxprecision.policy.model import Policy
+from fxprecision.report.body import Body
 from fxprecision.report.sites import Site
-from fxprecision.semantics.names import family
+from fxprecision.semantics.names import family, shared_name
 
 _COLUMNS = ("role", "weight", "status", "before", "after", "fused", "kernel")
 _WRAP_AT = {"fused": 28, "kernel": 28}
@@ -14,20 +15,25 @@ _WRAP_AT = {"fused": 28, "kernel": 28}
 
 @dataclass
 class Report:
-    """Every router and head that was found, and what the policy does to each."""
+    """Every router and head that was found, and what the policy does to each.
+
+    `body` is None unless the policy has a rule for it.
+    """
 
     policy: Policy
     sites: list[Site]
     notes: list[str] = field(default_factory=list)
+    body: Body | None = None
 
     def to_json(self) -> str:
-        """Return a JSON object with `policy`, `fingerprint`, `sites` and `notes`."""
+        """Return a JSON object with `policy`, `fingerprint`, `sites`, `notes` and any `body`."""
         document: dict[str, Any] = {
             "policy": self.policy.name,
             "fingerprint": self.policy.fingerprint,
             "sites": [vars(site) for site in self.sites],
             "notes": self.notes,
         }
+        document |= {"body": self.body.to_dict()} if self.body else {}
         return json.dumps(document, indent=1, default=str)
 
     def __str__(self) -> str:
@@ -46,7 +52,8 @@ class Report:
         applied = sum(site.status == "applied" for site in self.sites)
         title = f"Policy {self.policy.name} ({self.policy.fingerprint})"
         summary = f"{title}: {applied} of {len(self.sites)} sites applied"
-        return "\n".join([summary, table, *lines, *self.notes])
+        body = [self.body.summary(), *map(str, self.body.findings)] if self.body else []
+        return "\n".join([summary, table, *lines, *body, *self.notes])
 
 
 def _table(rows: list[tuple[str, ...]]) -> str:
@@ -61,19 +68,3 @@ def _flow(dtypes: dict[str, str]) -> str:
         return ""
     text = f"{dtypes['input']} x {dtypes['weight']} -> {dtypes['logits']}"
     return text.replace("bfloat", "bf").replace("float", "fp")
-
-
-def shared_name(names: list[str]) -> str:
-    """Write names that differ only in their numbers as one, such as `layers.{0-23}.gate`."""
-    columns = zip(*(name.split(".") for name in names), strict=True)
-    return ".".join(_span(list(dict.fromkeys(column))) for column in columns)
-
-
-def _span(parts: list[str]) -> str:
-    if len(parts) == 1:
-        return parts[0]
-    if all(part.isdigit() for part in parts):
-        first = int(parts[0])
-        if [int(part) for part in parts] == list(range(first, first + len(parts))):
-            return f"{{{parts[0]}-{parts[-1]}}}"
-    return f"{{{','.join(parts)}}}"

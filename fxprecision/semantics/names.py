@@ -26,7 +26,7 @@ def module_path(weight_name: str) -> str:
 
 def family(name: str) -> str:
     """Return a weight's name without its layer numbers, which is the same for every layer."""
-    return re.sub(r"\b\d+\b", "#", name)
+    return re.sub(r"\{[\d,-]+\}|\b\d+\b", "#", name)  # also of a `shared_name`
 
 
 def like_a_head(path: str, outputs: int, vocabulary: int) -> bool:
@@ -44,3 +44,19 @@ def like_a_router(path: str) -> bool:
 
 def like_a_classifier(path: str) -> bool:
     return bool(_CLASSIFIER.search(path))
+
+
+def shared_name(names: list[str]) -> str:
+    """Write names that differ only in their numbers as one, such as `layers.{0-23}.gate`."""
+    columns = zip(*(name.split(".") for name in names), strict=True)
+    return ".".join(_span(list(dict.fromkeys(column))) for column in columns)
+
+
+def _span(parts: list[str]) -> str:
+    if len(parts) == 1:
+        return parts[0]
+    if all(part.isdigit() for part in parts):
+        first = int(parts[0])
+        if [int(part) for part in parts] == list(range(first, first + len(parts))):
+            return f"{{{parts[0]}-{parts[-1]}}}"
+    return f"{{{','.join(parts)}}}"

@@ -14,7 +14,7 @@ from torch import Tensor
 from fxprecision.ir import dtypes
 from fxprecision.ir.spec import Spec
 from fxprecision.ir.steps import cast_step
-from fxprecision.policy.model import Rule
+from fxprecision.policy.model import Policy, Rule, body_rules
 from fxprecision.semantics import calls
 from fxprecision.semantics.calls import Call
 from fxprecision.torch_private import statically_known_true
@@ -45,7 +45,7 @@ class Tag(NamedTuple):
     original: torch.dtype
 
 
-def make_recipe(rule: Rule, fingerprint: str, weight: torch.dtype, result: torch.dtype) -> Recipe:
+def make_recipe(rule: Rule, policy: Policy, weight: torch.dtype, result: torch.dtype) -> Recipe:
     """Resolve `rule` for a GEMM whose weight holds `weight` values and which gave `result`."""
     rounding = () if rule.weight_dtype == "keep" else (rule.weight_dtype,)
     named = {**dtypes.BY_NAME, "native": dtypes.BY_NAME.get(rule.weight_dtype, weight)}
@@ -58,8 +58,9 @@ def make_recipe(rule: Rule, fingerprint: str, weight: torch.dtype, result: torch
         out_dtype=dtypes.name(chain[0]),
         grad_dtype=rule.grad_dtype,
         batch_invariant=rule.batch_invariant,
+        whole_rows=rule.batch_invariant and bool(body_rules(policy)),
         role=rule.role,
-        policy=fingerprint,
+        policy=policy.fingerprint,
     )
     if spec.accumulate != spec.out_dtype:
         spec = spec.replace(steps=(*spec.steps, cast_step(chain[0])))

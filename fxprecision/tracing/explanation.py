@@ -122,6 +122,6 @@ def combine(model: nn.Module, whole: Context, reached: dict[int, Site | None]) -
             site = Site(*plain, site.rule, selection_bias=site.selection_bias)
             site.skip(SPLIT if split else NO_GRAPH)
         sites.setdefault(site.weight, site)
-    return Report(
-        whole.policy, list(sites.values()), list(dict.fromkeys([*whole.notes, *whole.warnings]))
-    )
+    shown = set(map(str, whole.body.findings if whole.body else ()))
+    notes = [note for note in dict.fromkeys([*whole.notes, *whole.warnings]) if note not in shown]
+    return Report(whole.policy, list(sites.values()), notes, whole.body)

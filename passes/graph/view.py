@@ -66,6 +66,13 @@ class GraphView:
         """Whether the code after a `broken` graph may do more with logits than read them."""
         return False
 
+    def path_of(self, node: Node) -> str:
+        """Return the path of the module whose own code makes this call."""
+        stack = node.meta.get("modules") or [
+            p for p, _ in node.meta.get("nn_module_stack", {}).values()
+        ]
+        return without_wrappers(f"{stack[-1]}.")[:-1] if stack else ""
+
     def finish(self) -> None:
         """Make the rewritten graphs ready to run."""
         for graph in self.graphs:

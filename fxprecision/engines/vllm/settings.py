@@ -6,6 +6,7 @@ from fxprecision.engines.settings import Settings
 from fxprecision.engines.vllm import hooks
 from fxprecision.engines.vllm.hooks import KEY
 from fxprecision.errors import PolicyError
+from fxprecision.policy.model import body_rules
 
 
 def resolve_into(config: Any) -> Settings:
@@ -22,5 +23,10 @@ def resolve_into(config: Any) -> Settings:
     if not isinstance(given, dict):
         raise PolicyError(f'additional_config["{KEY}"] must be a mapping such as {{"policy": ...}}')
     settings = Settings.read(given)
+    if body_rules(settings.policy):
+        raise PolicyError(
+            f"{settings.policy!r} has a rule for the body, but vLLM runs its layers on kernels of "
+            "its own; use the preset 'reproducible', which covers the sites"
+        )
     config.additional_config = {**extra, KEY: settings.resolved()}
     return settings

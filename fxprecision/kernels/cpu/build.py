@@ -1,4 +1,4 @@
-"""Compiling `gemm.cpp` for this processor, once, into the cache folder.
+"""Compiling `gemm.cpp` and `body.cpp` for this processor, once, into the cache folder.
 
 The source includes no torch or Python header, so one build serves every version of both.
 """
@@ -32,9 +32,9 @@ def packs() -> bool:
     return "__AVX512BF16__" in macros and "__znver" in macros
 
 
-def load(weight_format: int, packed: bool) -> ctypes.CDLL:
-    """Return the library. Raises `OSError` with the cause if it cannot be built."""
-    return _build(TARGET, f"-DWEIGHT_FORMAT={weight_format}", f"-DPER_LANE={1 + packed}")
+def load(weight_format: int, packed: bool, unit: str = "gemm") -> ctypes.CDLL:
+    """Return the library of `unit`.cpp. Raises `OSError` with the cause if it cannot be built."""
+    return _build(TARGET, unit, f"-DWEIGHT_FORMAT={weight_format}", f"-DPER_LANE={1 + packed}")
 
 
 @functools.cache
@@ -49,17 +49,18 @@ def _compiler(target: str) -> tuple[list[str], str]:
 
 
 @functools.cache
-def _build(target: str, *defines: str) -> ctypes.CDLL:
+def _build(target: str, unit: str, *defines: str) -> ctypes.CDLL:
     command, macros = _compiler(target)
     command = [*command, *defines, f"-DOPCODES={','.join(OPCODES)}", "-Werror=switch"]
-    sources = [path.read_text() for path in sorted([*_HERE.glob("*.h"), _HERE / "gemm.cpp"])]
+    main = _HERE / f"{unit}.cpp"
+    sources = [path.read_text() for path in sorted([*_HERE.glob("*.h"), main])]
     # A cache folder that unlike machines share must not hand one of them another's instructions.
     key = hashlib.sha256("\0".join([*command, *sorted(macros.splitlines()), *sources]).encode())
-    library = cache.directory() / f"gemm-{key.hexdigest()[:24]}.so"
+    library = cache.directory() / f"{unit}-{key.hexdigest()[:24]}.so"
     if not _intact(library):
         with tempfile.TemporaryDirectory() as scratch:
-            _run([*command, str(_HERE / "gemm.cpp"), "-o", f"{scratch}/gemm.so"])
-            built = Path(scratch, "gemm.so").read_bytes()
+            _run([*command, str(main), "-o", f"{scratch}/built.so"])
+            built = Path(scratch, "built.so").read_bytes()
         cache.write(library, built + hashlib.sha256(built).digest())
     return ctypes.CDLL(str(library))
 

@@ -2,15 +2,14 @@
 // four main loops, and shares the work among threads.
 // The weight is widened in registers or in one cache-sized panel, never as a whole. With PER_LANE=2
 // both operands are bf16 and stay so: the processor multiplies two values in each 32-bit lane.
-#include <atomic>
-#include <cstdlib>
-#include <omp.h>
 #include <sys/mman.h>
 #include <sys/syscall.h>
 #include <unistd.h>
+#include <vector>
 
 #include "vector.h"
 #include "epilogue.h"
+#include "threads.h"
 #include "softmax.h"
 #include "operands.h"
 #include "dots.h"
@@ -20,39 +19,6 @@
 #define HAS_AMX
 #include "amx.h"
 #endif
-
-struct Scratch {
-  float* data = nullptr;
-  int64_t size = 0;
-  ~Scratch() { free(data); }
-  float* at_least(int64_t floats) {
-    if (floats <= size) return data;
-    free(data);
-    data = (float*)aligned_alloc(64, round_up(floats * 4, 64));
-    size = data ? floats : 0;
-    if (data) memset(data, 0, floats * 4);
-    return data;
-  }
-};
-
-// Calls task(index, previous index on this thread, scratch); false if memory ran out.
-template <class Task> static bool share(int64_t tasks, int threads, int64_t floats, Task task) {
-  std::atomic<int64_t> next{0}, done{0};
-  // A thread starts on the same task in every call, so a small weight stays in its cache.
-  auto work = [&](int thread, int team) {
-    static thread_local Scratch scratch;
-    float* memory = scratch.at_least(floats);
-    for (int64_t i = thread, previous = -1; memory && i < tasks; previous = i, i = team + next++, ++done)
-      task(i, previous, memory);
-  };
-  if (threads > 1 && tasks > 1) {
-#pragma omp parallel num_threads(threads)
-    work(omp_get_thread_num(), omp_get_num_threads());
-  } else {
-    work(0, 1);
-  }
-  return done == tasks;
-}
 
 // The result, cut into blocks that are the threads' tasks. A block's sides are whole units.
 struct Grid {
@@ -80,6 +46,22 @@ struct Grid {
   }
 };
 
+// Dot products need the weight's rows. This copies those from n0 to n1 out of a weight that lies as
+// [K, N], and returns the problem that reads them there.
+static Problem with_rows_unturned(const Problem& p, int64_t n0, int64_t n1, char* room) {
+  Problem own = p;
+  own.w_stride = round_up(p.k, VL) * W_SIZE, own.w_turned = false, own.w = room - n0 * own.w_stride;
+  for (int64_t k = 0; k < p.k; k += VL)
+    for (int64_t n = n0; n < n1; n += VL) {
+      Floats square[VL];
+      UNROLL for (int i = 0; i < VL; ++i)
+        square[i] = widen_some(W, p.w + std::min(k + i, p.k - 1) * p.w_stride + n * W_SIZE, p.n - n);
+      transpose(square);
+      UNROLL for (int i = 0; i < VL; ++i) narrow(W, room + (n - n0 + i) * own.w_stride + k * W_SIZE, square[i]);
+    }
+  return own;
+}
+
 static bool multiply(const Problem& p, int threads) {
   if ((p.m + 3) * p.n * p.k < (1 << 19)) threads = 1;  // reading a weight costs about three tokens
 #if defined(HAS_AMX)
@@ -96,10 +78,13 @@ static bool multiply(const Problem& p, int threads) {
                    lane_task(p, i * LANE_BLOCK, std::min((i + 1) * LANE_BLOCK, p.n), scratch, previous >= 0);
                  });
   const bool few = p.m < (PER_LANE == 2 ? 24 : W == FLOAT32 ? 33 : 97) || p.n < PANEL_N;
-  if (!p.x_turned && !p.w_turned && (p.plan.invariant || few)) {
+  if (!p.x_turned && (p.plan.invariant || (few && !p.w_turned))) {
     Grid grid(p, threads, std::clamp<int64_t>((1 << 17) / (p.k + 1) / DOT_M, 2, 32) * DOT_M, DOT_M, p.n <= PANEL_N);
-    grid.cut_columns(threads, DOT_BLOCK, DOT_N);
-    return grid.run(threads, dot_scratch(grid.height, p.k), [&](auto... block) { dot_task(p, block...); });
+    grid.cut_columns(threads, p.w_turned ? 4 * PANEL_N : DOT_BLOCK, p.w_turned ? PANEL_N : DOT_N);
+    const int64_t own = dot_scratch(grid.height, p.k), copy = p.w_turned * (grid.width + VL) * round_up(p.k, VL);
+    return grid.run(threads, own + copy, [&](int64_t m0, int rows, int64_t n0, int64_t n1, float* scratch, bool packed) {
+      dot_task(p.w_turned ? with_rows_unturned(p, n0, n1, (char*)(scratch + own)) : p, m0, rows, n0, n1, scratch, packed);
+    });
   }
   Grid grid(p, threads, PANEL_ROWS, PANEL_M, p.n <= PANEL_N);
   grid.cut_columns(threads, PANEL_COLUMNS * 6, PANEL_N);
@@ -151,6 +136,40 @@ extern "C" int fxprecision_run(const void* words) {
       route_row(plan, (float*)out + r * c.n, c.n, c.selection_bias, c.given ? c.given + r * plan.top_k : nullptr,
                 c.weights + r * plan.top_k * size_of(plan.weights_format), c.ids + r * plan.top_k, scratch);
   });
+}
+
+// Many GEMMs in one call, each on its own rows of x [m, k] and its own weight [n, k]. Group g ends
+// at row `ends[g]`; without `ends`, the groups are equal. Rows beyond the last group become zeros.
+struct GroupsCall {
+  const Plan* plan;
+  const char *x, *w, *bias;
+  const int32_t* ends;
+  char* out;
+  int64_t groups, m, n, k, x_stride, w_group_stride, w_stride, w_turned, threads;
+};
+
+extern "C" int fxprecision_groups(const void* words) {
+  const GroupsCall c = load<GroupsCall>(words);
+  const int64_t row_bytes = c.n * size_of(c.plan->out_format);
+  std::vector<Problem> parts;
+  int64_t start = 0, tallest = 0;
+  for (int64_t g = 0; g < c.groups; ++g) {
+    const int64_t end = c.ends ? std::clamp<int64_t>(c.ends[g], start, c.m) : c.m / c.groups * (g + 1);
+    if (end > start)
+      parts.push_back({*c.plan, c.x + start * c.x_stride * W_SIZE, c.w + g * c.w_group_stride * W_SIZE, c.bias, nullptr,
+                       c.out + start * row_bytes, c.plan->out_format, end - start, c.n, c.k, c.x_stride * W_SIZE,
+                       c.w_stride * W_SIZE, false, c.w_turned != 0});
+    tallest = std::max(tallest, end - start), start = end;
+  }
+  memset(c.out + start * row_bytes, 0, (c.m - start) * row_bytes);
+  prefer_huge_pages(c.out, c.m * row_bytes);
+  // A thread takes whole groups if there are enough to keep all busy. Else they share each.
+  const bool whole = 2 * tallest * c.threads <= start && start * c.n * c.k >= (1 << 17);
+  std::atomic<bool> done{true};
+  share(parts.size(), whole ? c.threads : 1, 1, [&](int64_t i, int64_t, float*) {
+    if (!multiply(parts[i], whole ? 1 : c.threads)) done = false;
+  });
+  return done;
 }
 
 // Folds the raw sums [m, n] of the columns from `first` on into each token's statistics.

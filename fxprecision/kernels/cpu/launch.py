@@ -15,7 +15,7 @@ from fxprecision.kernels.cpu import build
 from fxprecision.kernels.problem import Named
 from fxprecision.torch_private import empty_on_cpu
 
-_FORMATS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
+FORMATS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 _IDS, _SUMS = torch.int64, torch.float32
 _NAMED = ("bias", "per_token", "selection_bias", "given")
 _pack_call, _threads = struct.Struct("18Q").pack, torch.get_num_threads
@@ -44,7 +44,7 @@ class _Plan(ctypes.Structure):
 def _encode(chain: Steps, has_column: bool) -> _Steps:
     items = []
     for step in steps.present(chain, has_column):
-        value = _FORMATS[dtypes.BY_NAME[step.value]] if step.op == "cast" else step.value
+        value = FORMATS[dtypes.BY_NAME[step.value]] if step.op == "cast" else step.value
         opcode = build.OPCODES.index(FORMULAS[step.op].opcode)
         source = (None, COLUMN, TOKEN).index(step.reads())
         items.append(_Step(opcode, source, 0.0 if source else value or 0.0))
@@ -62,6 +62,12 @@ def addresses(named: Named, names: tuple[str, ...]) -> list[int]:
     return [named[name].data_ptr() if name in named else 0 for name in names]
 
 
+def plain_plan(operands: torch.dtype, bias: torch.dtype | None, out: torch.dtype) -> Any:
+    """Return the plan of a batch-invariant GEMM with no step but perhaps a bias."""
+    formats = tuple(FORMATS[dtype] for dtype in (operands, bias or out, out, out, out))
+    return _Plan(formats, True, False, 3, steps=(_encode((steps.BIAS,), bias is not None),))
+
+
 class Gemm:
     """The tails store, accumulate and route, for one spec and one set of operand dtypes."""
 
@@ -75,7 +81,7 @@ class Gemm:
         w_dtype = [weight.dtype, *self._w_roundings][-1]
         # Two bf16 values share a lane only where both operands are contiguous along K.
         packed = x_dtype == w_dtype == torch.bfloat16 and spec.fp32_terms == 3 and build.packs()
-        self.library = build.load(_FORMATS[w_dtype], packed)
+        self.library = build.load(FORMATS[w_dtype], packed)
         self._turns = not spec.batch_invariant and not packed
         routing = spec.routing or Routing(0)
         self._top_k, self._keep_logits = routing.top_k, routing.keep_logits
@@ -88,7 +94,7 @@ class Gemm:
         groups = (routing.groups, routing.top_groups, routing.group_top)
         chains = (routing.choice, routing.values or (), routing.final)
         self._plan = _Plan(
-            tuple(_FORMATS[dtype] for dtype in formats),
+            tuple(FORMATS[dtype] for dtype in formats),
             spec.batch_invariant,
             "into" in named,
             spec.fp32_terms if spec.has_coarse_gradient() else 3,

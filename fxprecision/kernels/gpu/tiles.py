@@ -185,7 +185,9 @@ def _invariant_flush(problem: Problem, k: int) -> int:
 
     K is then split at every flush or not at all, which adds the same numbers in the same order.
     """
-    return min(8, max(2, math.ceil(problem.k / k / 16))) if problem.n <= 1024 else _FLUSH_DEPTH // k
+    if problem.n > 1024 or problem.spec.sums_by_k_alone():
+        return _FLUSH_DEPTH // k
+    return min(8, max(2, math.ceil(problem.k / k / 16)))
 
 
 def _cuts(problem: Problem, k: int) -> Iterator[tuple[int, int]]:

@@ -1,0 +1,158 @@
+"""The torch function mode that is on while a bound model's body runs. Dynamo traces it."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from fxprecision import torch_private
+from fxprecision.binding import scope
+from fxprecision.body import elementwise, findings, running, safe_ops
+from fxprecision.body.attention import Shares
+from fxprecision.body.override import Override
+from fxprecision.semantics import calls
+
+_FREE, _USUALLY_FREE, _ESCAPES, _OVERRIDDEN = range(4)
+_RAW = "its memory goes to a kernel that is no ATen op"
+_kinds: dict[Any, tuple[str, int]] = {}
+
+
+def _kind_of(function: Any) -> tuple[str, int]:
+    """Return a function's name, and what eager code does with it."""
+    name = calls.name_of(function)
+    if name in ("data_ptr", "numpy", "dlpack"):
+        kind = _ESCAPES
+    elif running.moves(name) or name in safe_ops.ROUNDS | calls.CASTS:
+        kind = _FREE
+    else:
+        kind = _USUALLY_FREE if name in elementwise.OFTEN_PLAIN else _OVERRIDDEN
+    if len(_kinds) < 4096:
+        _kinds[function] = name, kind
+    return name, kind
+
+
+@torch_private.constant
+def _traced_kind(function: Any) -> tuple[str, bool]:
+    """Return a function's name, and whether a graph may hold it as it is."""
+    if torch_private.is_higher_order(function):
+        if function.name() not in safe_ops.TRANSPARENT:
+            findings.tell(function.name(), safe_ops.REASONS.get(function.name(), safe_ops.FUSED))
+        return "", True
+    name = calls.name_of(function)
+    return name, running.moves(name) or getattr(function, "__name__", "") == "__get__"
+
+
+class BodyMode(TorchFunctionMode):
+    """Hands each torch call that could round otherwise in another batch to `body.running`.
+
+    Attributes:
+        kernel: "auto", "torch" for the float64 reference, or None in a module that has no rule.
+    """
+
+    def __init__(self, kernel: str | None) -> None:
+        self.kernel, self.shares = kernel, Shares()
+        self.trains = torch.is_grad_enabled()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            return self._traced(func, args, kwargs or {})
+        name, kind = _kinds.get(func) or _kind_of(func)
+        if (
+            kind == _FREE
+            or self.kernel is None
+            or (kind == _USUALLY_FREE and elementwise.is_plain(name, args, kwargs or {}))
+        ):
+            result = func(*args, **kwargs) if kwargs else func(*args)
+        else:
+            return self._overridden(func, name, kind, args, kwargs or {})
+        if self.shares.tensor is not None or name == "exp":
+            self.shares.note(name, args, result)
+        return result
+
+    def _overridden(self, func: Any, name: str, kind: int, args: Any, kwargs: Any) -> Any:
+        if kind == _ESCAPES:
+            caller: Any = inspect.currentframe().f_back.f_back  # type: ignore[union-attr]
+            if args[0].is_floating_point() and not isinstance(args[0], nn.Parameter):
+                if torch_private.is_users(caller.f_code):
+                    findings.tell(f"Tensor.{name}", _RAW)
+            return func(*args, **kwargs)
+        if self.trains:
+            self._carry_into_backward()
+        operands = calls.operands(calls.Call(name, args, kwargs)) if name == "einsum" else args
+        override = Override(self.kernel, self.shares.orders(name, operands))  # type: ignore[arg-type]
+        result = running.run(override, func, args, kwargs)
+        self.shares.note(name, operands, result)
+        return result
+
+    def _traced(self, func: Any, args: Any, kwargs: Any) -> Any:
+        if torch_private.is_checkpoint(func):
+            # Dynamo traces the checkpointed function with this mode off.
+            return func(lambda *a, **k: under(self.kernel, args[0], a, k), *args[1:], **kwargs)
+        name, as_it_is = _traced_kind(func)
+        operands = calls.operands(calls.Call(name, args, {}))
+        if as_it_is or self.kernel is None or not any([isinstance(v, Tensor) for v in operands]):  # noqa: C419
+            result = func(*args, **kwargs)
+        else:
+            ordered = self.shares.orders(name, operands)
+            result = running.call(running.key_of(func), self.kernel, ordered, *args, **kwargs)
+        self.shares.note(name, operands, result)
+        return result
+
+    def _carry_into_backward(self) -> None:
+        """Have each running checkpoint recompute under this mode, and so choose the same experts."""
+        for block, _ in torch_private.recomputers(under.__code__):
+            ours = type(block).__name__.startswith("FxPrecision")
+            if not ours and "_fxprecision_body" not in vars(block):
+                block._fxprecision_body = True
+                torch_private.around_repeat(block, functools.partial(_again, self.kernel))
+
+
+def current() -> BodyMode | None:
+    for mode in torch_private.function_modes():
+        if isinstance(mode, BodyMode):
+            return mode
+    return None
+
+
+def _switch(old: BodyMode | None, new: BodyMode | None) -> None:
+    """Take the mode off the stack or put it on, beneath the scope of a site."""
+    above = scope.current()
+    scope.switch(above, None)
+    scope.switch(old, new)  # type: ignore[arg-type]
+    scope.switch(None, above)
+
+
+def _set_kernel(mode: BodyMode, kernel: str | None) -> None:
+    mode.kernel = kernel
+
+
+def under(kernel: str | None, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """Call `function` with the mode on, and set to `kernel`."""
+    mode = current()
+    if mode is None:
+        mode = BodyMode(kernel)
+        torch_private.with_side_effects(_switch, None, mode)
+        try:
+            return function(*args, **kwargs)
+        finally:
+            torch_private.with_side_effects(_switch, mode, None)
+    before = mode.kernel
+    torch_private.with_side_effects(_set_kernel, mode, kernel)
+    try:
+        return function(*args, **kwargs)
+    finally:
+        torch_private.with_side_effects(_set_kernel, mode, before)
+
+
+def _again(kernel: str | None, repeat: Callable[..., Any], *inputs: Any) -> Any:
+    return under(kernel, repeat, inputs, {})
+
+
+torch_private.inline_only(
+    BodyMode.__init__, BodyMode.__torch_function__, current, _switch, _set_kernel
+)
+torch_private.pass_through(under)

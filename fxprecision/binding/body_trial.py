@@ -1,0 +1,98 @@
+"""Trying a decoder under its new binding, since safe ops do not make a model invariant.
+
+A layer may use another algorithm for decoding than for prefill, or count padding as positions.
+"""
+
+import inspect
+import logging
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fxprecision import torch_private
+from fxprecision.binding import wrapper
+from fxprecision.body import differences
+from fxprecision.report.body import Body, Finding
+from fxprecision.tracing import recording
+
+_PROMPT, _STEPS, _PADDING = 9, 2, 3
+_DECODING = "decoding and prefill give other bits here, as they do in a recurrent layer"
+_PADDED = "its result depends on padding, or on the other rows of the batch"
+_log = logging.getLogger("fxprecision")
+
+
+def cache_argument(model: Any) -> str:
+    """Return the name under which a model takes and returns its KV cache, or "" if it has none."""
+    inner = model.get_base_model() if hasattr(model, "get_base_model") else model  # within peft
+    taken = inspect.signature(inner.forward).parameters
+    return next((name for name in ("cache", "past_key_values") if name in taken), "")
+
+
+def findings_of(model: nn.Module, planned: wrapper.Planned, body: Body) -> list[str]:
+    """Add to `body` what a trial shows, and return a line for each such finding.
+
+    The model's parts learn of all its findings, so that they do not warn of them again.
+    """
+    parts = [binding.body for _, binding in planned if binding.body is not None]
+    if not parts:
+        return []
+    record = parts[0].record
+    for finding in body.findings:
+        record.told[finding.key()] = finding
+    known, found = set(record.told), []
+    if not body.findings and all(part.kernel for part in parts) and _is_a_decoder(model):
+        found = _tried(model, planned)
+        record.lasting |= {finding.key(): finding for finding in found}
+    # An op that only decoding runs has warned of itself.
+    body.findings += [*(f for key, f in record.told.items() if key not in known), *found]
+    return list(map(str, found))
+
+
+def _is_a_decoder(model: Any) -> bool:
+    takes_ids = getattr(model, "main_input_name", None) == "input_ids" and cache_argument(model)
+    on_meta = all(p.is_meta for p in model.parameters())
+    return bool(takes_ids) and not on_meta and not model.config.is_encoder_decoder
+
+
+def _tried(model: nn.Module, planned: wrapper.Planned) -> list[Finding]:
+    modes = [(module, module.training) for module in model.modules()]
+    ids = recording.example_inputs(model, (), None)[1]["input_ids"]
+    try:
+        for module, _ in modes:
+            module.training = False
+        with (
+            torch.no_grad(),
+            recording.rehearsal(model, ((), {})),
+            wrapper.installed(model, planned),
+            torch_private.stance_of_this_thread("force_eager"),
+        ):
+            return _compared(model, torch.cat([ids, ids.flip(1)], 1)[:, : _PROMPT + _STEPS + 1])
+    except Exception as error:  # the model's own code, on inputs that it was never promised
+        if isinstance(error, Warning):
+            raise
+        _log.debug("no trial of the body", exc_info=True)
+        return []
+    finally:
+        for module, training in modes:
+            module.training = training
+
+
+def _compared(model: nn.Module, ids: Tensor) -> list[Finding]:
+    """Compare a lone pass over `ids` [1, T] with cached decoding, and with a padded batch."""
+    with differences.traced(model) as alone:
+        model(input_ids=ids, use_cache=False)
+    name, cache = cache_argument(model), None
+    with differences.traced(model) as decoded:
+        for part in ids[:, :-1].split([_PROMPT, *[1] * _STEPS], 1):
+            cache = getattr(model(input_ids=part, use_cache=True, **{name: cache}), name)
+    if where := differences.first_difference(decoded, alone):
+        return [Finding(*where, _DECODING)]
+    padded = torch.cat([ids[:, :_PADDING], ids], 1)
+    batch = torch.cat([padded, padded.flip(1)])
+    mask = torch.ones_like(batch)
+    mask[0, :_PADDING] = 0
+    with differences.traced(model) as batched:
+        model(input_ids=batch, attention_mask=mask, use_cache=False)
+    where = differences.first_difference(alone, batched)
+    return [Finding(*where, _PADDED)] if where else []

@@ -1,0 +1,104 @@
+"""`scaled_dot_product_attention` on one kernel, and telling when a matmul sums over keys."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fxprecision.body.lowering import Job, require
+from fxprecision.semantics import calls
+
+MATMULS = frozenset(("matmul", "rmatmul", "mm", "bmm", "baddbmm", "mv", "einsum", "tensordot"))
+_SOURCES = frozenset(("softmax", "_safe_softmax", "exp"))
+_KEEPERS = calls.CASTS | calls.VIEWS | {"dropout", "pad", "tril", "gather"}
+
+
+class Shares:
+    """Follows the latest softmax to the matmul that reads it.
+
+    Attention that is written out weighs its values with a matmul over keys, whose number and
+    place vary with padding and the cache. That one must add in order, which is too slow for all.
+    Dynamo traces this class.
+    """
+
+    def __init__(self) -> None:
+        self.tensor: Tensor | None = None
+
+    def _among(self, operands: Any) -> bool:
+        return self.tensor is not None and any([value is self.tensor for value in operands])  # noqa: C419
+
+    def orders(self, name: str, operands: Any) -> bool:
+        """Whether this call is a matmul that reads a softmax, or has axes for batch and head."""
+        if name not in MATMULS:
+            return False
+        tensors = [value for value in operands if isinstance(value, Tensor)][-2:]
+        if any([isinstance(tensor, nn.Parameter) for tensor in tensors]):  # noqa: C419
+            return False
+        return self._among(tensors) or all([tensor.dim() >= 4 for tensor in tensors])  # noqa: C419
+
+    def note(self, name: str, operands: Any, result: Any) -> None:
+        if name in _SOURCES:
+            self.tensor = result
+        elif self._among(operands) and name not in calls.QUERIES | calls.REDUCTIONS:
+            if name in _KEEPERS and operands[0] is not self.tensor:
+                return  # it only lends its dtype or shape
+            kept = isinstance(result, Tensor) and (
+                name in _KEEPERS or (name in calls.STEPS and result.numel() == self.tensor.numel())  # type: ignore[union-attr]
+            )
+            self.tensor = result if kept else None
+
+
+def empty_result(q: Tensor, k: Tensor, v: Tensor, *_: Any, enable_gqa: bool, **__: Any) -> Tensor:
+    """Return the result's tensor. As in torch's fused kernels, it lies in memory as q does."""
+    shapes = [t.shape[:-3] + (1,) if enable_gqa else t.shape[:-2] for t in (k, v)]
+    plain = all(shape == q.shape[:-2] for shape in shapes)
+    batch = q.shape[:-2] if plain else torch.broadcast_shapes(q.shape[:-2], *shapes)
+    if len(batch) == q.dim() - 2 == 2 and q.stride(1) < q.stride(2):
+        size, width = (*batch, q.shape[2], v.shape[-1]), v.shape[-1]
+        return q.new_empty_strided(size, (size[1] * size[2] * width, width, size[1] * width, 1))
+    return q.new_empty((*batch, q.shape[-2], v.shape[-1]))
+
+
+def _as_heads(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """Broadcast to `shape`, and return that as [batch, head, position, last], in contiguous rows."""
+    if tensor.dim() < 1 or tensor.stride(-1) != 1 or tensor.shape[-1] != shape[-1]:
+        tensor = tensor.expand(*tensor.shape[:-1], shape[-1]).contiguous()
+    tensor = tensor if tensor.shape == shape else tensor.expand(shape)
+    return tensor if len(shape) == 4 else tensor.reshape(-1, *(1, *shape)[-3:])
+
+
+def attention(
+    job: Job,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    dropout: float,
+    is_causal: bool,
+    *,
+    scale: float | None,
+    enable_gqa: bool,
+) -> Tensor:
+    require(q.dtype == k.dtype == v.dtype and q.device == k.device == v.device)
+    require(min(q.dim(), k.dim(), v.dim()) >= 2 + enable_gqa)
+    require(q.shape[-1] == k.shape[-1] and k.shape[-2] == v.shape[-2])
+    out = empty_result(q, k, v, enable_gqa=enable_gqa)
+    batch = shared = out.shape[:-2]
+    if enable_gqa:
+        require(batch[-1] % k.shape[-3] == 0 and batch[-1] % v.shape[-3] == 0)
+        if k.shape[-3] != v.shape[-3]:
+            k, v = (t.repeat_interleave(batch[-1] // t.shape[-3], -3) for t in (k, v))
+        shared = (*batch[:-1], k.shape[-3])  # type: ignore[assignment]
+    seen: Tensor | bool = bool(is_causal)
+    if mask is not None:
+        require(mask.dtype in (torch.bool, torch.float32, q.dtype) and mask.device == q.device)
+        sizes = (q.shape[-2], k.shape[-2])
+        if is_causal:
+            earlier = torch.ones(sizes, dtype=torch.bool, device=q.device).tril_()
+            mask = mask.where(earlier, False if mask.dtype == torch.bool else -torch.inf)
+        seen = _as_heads(mask, (*batch, *sizes))
+    k, v = _as_heads(k, (*shared, *k.shape[-2:])), _as_heads(v, (*shared, *v.shape[-2:]))
+    scale = q.shape[-1] ** -0.5 if scale is None else scale
+    q = _as_heads(q, (*batch, *q.shape[-2:]))
+    job.kernels.attention(q, k, v, seen, scale, _as_heads(out, out.shape))
+    return out

@@ -1,0 +1,134 @@
+"""Functions of one element that a CPU rounds otherwise in a vector's body than in its tail.
+
+A GPU runs one routine for every element, so there torch's own kernels stay.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fxprecision.body.lowering import Job
+from fxprecision.body.safe_ops import Safe
+from fxprecision.ir import dtypes
+
+NAMES = [
+    "sigmoid",
+    "silu",
+    "gelu",
+    "softplus",
+    "rsqrt",
+    "pow",
+    "exp2",
+    "mish",
+    "elu",
+    "celu",
+    "hardswish",
+    "hardsigmoid",
+    "glu",
+    "logit",
+    "log_sigmoid_forward",
+    "sinh",
+    "cosh",
+    "asin",
+    "acos",
+    "asinh",
+    "acosh",
+    "atanh",
+    "atan2",
+    "erfinv",
+    "lerp",
+    "addcmul",
+    "addcdiv",
+    "logaddexp",
+    "xlogy",
+    "hypot",
+    "_prelu_kernel",
+    "add",
+    "sub",
+    "rsub",
+    "mul",
+    "div",
+]
+_ARITHMETIC = ("add", "sub", "rsub", "mul", "div")
+OFTEN_PLAIN = (*_ARITHMETIC, "pow", "rsqrt")
+_AT_ONCE = 1 << 22  # float64 values
+
+
+def _gelu(x: Tensor, approximate: str = "none") -> Tensor:
+    if approximate == "none":
+        return (x * -(0.5**0.5)).erfc_().mul_(x).mul_(0.5)
+    return x / (x * x).mul_(0.044715).add_(1).mul_(x).mul_(-((8 / torch.pi) ** 0.5)).exp_().add_(1)
+
+
+def _softplus(x: Tensor, beta: float = 1, threshold: float = 20) -> Tensor:
+    return x.where(x * beta > threshold, (x * beta).exp_().log1p_().div_(beta))
+
+
+# From safe ops alone. Other functions run as torch's in float64, where the two roundings differ
+# by 2^-29 of fp32's last place.
+_FORMULAS: dict[str, Callable[..., Tensor]] = {
+    "aten::sigmoid": lambda x: x.neg().exp_().add_(1).reciprocal_(),
+    "aten::silu": lambda x: x / x.neg().exp_().add_(1),
+    "aten::gelu": _gelu,
+    "aten::softplus": _softplus,
+}
+
+
+def is_plain(name: str, args: Any, kwargs: Any) -> bool:
+    """Whether this call is correctly rounded as it is. `args` may be a torch function's too."""
+    if name in _ARITHMETIC:
+        for value in args:
+            if isinstance(value, Tensor) and value.dtype.is_complex:
+                return name not in ("mul", "div")
+        return kwargs.get("alpha", 1) == 1
+    if name == "pow":
+        return len(args) == 2 and isinstance(args[1], int | float) and args[1] == 2
+    return name == "rsqrt" and bool(args) and args[0].dtype == torch.float32
+
+
+def objection(name: str, *args: Any, **kwargs: Any) -> Safe | None:
+    on_cpu = all(value.is_cpu for value in args if isinstance(value, Tensor))
+    return None if on_cpu and not is_plain(name, args, kwargs) else Safe.ROUNDS
+
+
+def _in_float64(op: Any, x: Tensor, rest: tuple[Any, ...], named: Any) -> Tensor:
+    return _FORMULAS.get(op.name(), op)(x.double(), *rest, **dict(named)).to(x.dtype)
+
+
+@functools.lru_cache(maxsize=64)
+def _table(op: Any, dtype: torch.dtype, rest: tuple[Any, ...], named: Any) -> Tensor:
+    every = torch.arange(1 << 16, dtype=torch.int32, device="cpu").to(torch.uint16).view(dtype)
+    return _in_float64(op, every, rest, named)
+
+
+def lower(job: Job, *args: Any, **kwargs: Any) -> Any:
+    x, rest, named = args[0], args[1:], tuple(kwargs.items())
+    unary = isinstance(x, Tensor) and not any(isinstance(value, Tensor) for value in rest)
+    if not unary or x.dtype not in dtypes.FLOATS or "glu" in job.op.name():
+        return _of_many(job.op, args, kwargs)
+    if job.op is torch.ops.aten.log_sigmoid_forward.default:
+        return _of_many(job.op, args, kwargs)
+    rows = x.reshape(-1, x.shape[-1] if x.dim() else 1)
+    if x.dtype in dtypes.HALVES:
+        rows = rows if rows.stride(1) == 1 else rows.contiguous()
+        out = job.kernels.lookup(rows, _table(job.op, x.dtype, rest, named))
+    else:
+        parts = rows.split(max(1, _AT_ONCE // rows.shape[1]))
+        out = torch.cat([_in_float64(job.op, part, rest, named) for part in parts]).contiguous()
+    out.resize_(x.shape)
+    in_order = x.is_contiguous() or x.stride() == tuple(sorted(x.stride(), reverse=True))
+    return out if in_order and 0 not in x.stride() else torch.empty_like(x).copy_(out)
+
+
+def _of_many(op: Any, args: Any, kwargs: Any) -> Any:
+    """Run any such op in float64. Complex products are exact there, but for their one sum."""
+    given = [value for value in args if isinstance(value, Tensor | int | float | complex)]
+    tensors = [value for value in given if isinstance(value, Tensor)]
+    dtype = torch.result_type(*given[:2]) if len(given) > 1 else tensors[0].dtype
+    dtype = dtype if dtype.is_floating_point or dtype.is_complex else torch.get_default_dtype()
+    wide = torch.complex128 if dtype.is_complex else torch.float64
+    result = op(*[v.to(wide) if isinstance(v, Tensor) else v for v in args], **kwargs)
+    return tuple(r.to(dtype) for r in result) if isinstance(result, tuple) else result.to(dtype)

@@ -1,0 +1,62 @@
+"""Telling the user of work in the body that cannot be made invariant."""
+
+import contextlib
+import inspect
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from fxprecision import torch_private
+from fxprecision.errors import PrecisionWarning
+from fxprecision.report.body import Finding
+from fxprecision.report.bound import ATTRIBUTE
+
+_listeners: list[list[Finding]] = []
+
+
+@contextlib.contextmanager
+def listening() -> Iterator[list[Finding]]:
+    """Collect a finding each time that such an op runs eagerly, in any thread."""
+    heard: list[Finding] = []
+    _listeners.append(heard)
+    try:
+        yield heard
+    finally:
+        _listeners[:] = [other for other in _listeners if other is not heard]
+
+
+def _running_part() -> Any:
+    """Return the body's part of the binding of the innermost module whose method is running."""
+    frame: Any = inspect.currentframe()
+    while frame is not None:
+        if frame.f_code.co_varnames[:1] == ("self",):
+            module = frame.f_locals.get("self")
+            binding = vars(module).get(ATTRIBUTE) if isinstance(module, nn.Module) else None
+            if binding is not None and binding.body is not None:
+                return binding.body
+        frame = frame.f_back
+    return None
+
+
+@torch_private.constant
+def tell(op: str, why: str) -> None:
+    """Warn, once for each kind of layer, that `op` has run in a bound model.
+
+    In a graph that no binding made, the pass `lower_body` has already named it.
+    """
+    if torch_private.in_backward() or (part := _running_part()) is None:
+        return
+    finding, record = Finding(part.path, op, why), part.record
+    if traced := torch_private.graph_being_compiled() is not None:
+        # Only the outermost module is running, so prefer what an eager run has found.
+        finding = next((known for known in record.told.values() if known.op == op), finding)
+    if traced or torch.compiler.is_exporting():
+        record.lasting[finding.key()] = finding
+    for heard in _listeners:
+        heard.append(finding)
+    if finding.key() not in record.told:
+        warnings.warn(f"fxprecision: {finding}", PrecisionWarning, stacklevel=2)
+        record.told[finding.key()] = finding

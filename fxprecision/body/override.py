@@ -1,0 +1,93 @@
+"""The dispatch mode that puts the table's kernels in the place of ATen's.
+
+It lies below autograd, so each op keeps torch's own backward formula and kernels. It is on only
+for the length of one torch call, which `body.running` makes.
+"""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fxprecision import torch_private
+from fxprecision.body import findings, opaque, table
+from fxprecision.body.safe_ops import Safe
+from fxprecision.body.table import Row
+
+_decomposition_of = functools.cache(torch_private.decomposition_of)
+
+
+def _is_traced(args: Any) -> bool:
+    return any(isinstance(value, torch_private.TRACED_TENSORS) for value in args)
+
+
+class Override(torch_private.TorchDispatchMode):
+    """Runs ops under the table.
+
+    Args:
+        kernel: "auto", "triton", or "torch" for the float64 reference.
+        ordered: Whether a matmul may be summing over keys.
+    """
+
+    supports_higher_order_operators = True
+
+    def __init__(self, kernel: str, ordered: bool) -> None:
+        super().__init__()
+        self.kernel, self.ordered = kernel, ordered
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        for kind in types:
+            own = kind.__torch_dispatch__ is not Tensor.__torch_dispatch__
+            if own and not issubclass(kind, torch_private.TRACED_TENSORS):
+                return NotImplemented  # a DTensor, say, which comes back with its shards
+        known = table.entry_of(op).verdict
+        if known is Safe.MOVES:
+            return op(*args, **kwargs)
+        # Autograd takes such ops apart, but inference mode does not.
+        fused = isinstance(known, Row) and known.name == "norm" and args[0].is_cuda
+        if not torch_private.is_higher_order(op) and not fused and _decomposition_of(op):
+            with self:
+                return _decomposition_of(op)(*args, **kwargs)  # type: ignore[misc]
+        return self.run(op, args, kwargs)
+
+    def run(self, op: Any, args: Any, kwargs: Any) -> Any:
+        verdict = table.judge(op, args, kwargs)
+        if isinstance(verdict, Row):
+            if torch_private.has_dispatch_mode() or _is_traced(args):
+                return opaque.call(op, self.kernel, self.ordered, args, kwargs)
+            return opaque.compute(verdict, op, self.kernel, self.ordered, args, kwargs)
+        if verdict is Safe.ROUNDS and _is_traced(args):
+            return opaque.call(op, opaque.AS_IS, False, args, kwargs)
+        if isinstance(verdict, str):
+            self.refuse(torch_private.op_name(op) or op.name(), verdict)
+        return op(*args, **kwargs)
+
+    def refuse(self, name: str, why: str) -> None:
+        findings.tell(name, why)
+
+
+class Census(Override):
+    """Notes what the table would do to each op, and runs torch's own.
+
+    Attributes:
+        rows: The name of the row of each call that our kernels would run.
+        refused: The name of each op that cannot be made invariant, and why.
+    """
+
+    def __init__(self) -> None:
+        super().__init__("torch", False)
+        self.rows, self.refused = list[str](), list[tuple[str, str]]()
+
+    def run(self, op: Any, args: Any, kwargs: Any) -> Any:
+        verdict = table.judge(op, args, kwargs)
+        if isinstance(verdict, Row):
+            self.rows.append(verdict.name)
+        elif isinstance(verdict, str):
+            self.refuse(torch_private.op_name(op) or op.name(), verdict)
+        with torch.no_grad():
+            return op(*args, **kwargs)
+
+    def refuse(self, name: str, why: str) -> None:
+        self.refused.append((name, why))

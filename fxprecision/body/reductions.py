@@ -1,0 +1,143 @@
+"""Sums, norms and softmax, lowered to kernels whose bits follow neither layout nor zeros."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fxprecision.body.lowering import Job, require
+from fxprecision.body.safe_ops import Safe
+from fxprecision.kernels.dispatch import check_storage
+
+
+def _axes(x: Tensor, dim: Any) -> list[int]:
+    named = [dim] if isinstance(dim, int) else dim or range(x.dim())
+    rank = x.dim() or 1
+    require(all(-rank <= axis < rank for axis in named))
+    return sorted(axis % rank for axis in named if x.dim())
+
+
+def _total(job: Job, x: Tensor, dim: Any, keepdim: bool, mean: bool, dtype: Any) -> Tensor:
+    shape = x.shape
+    if dim in (-1, [-1]) and shape and x.is_contiguous():  # a norm's, many times in each layer
+        rows, result = x.view(-1, shape[-1], 1), (*shape[:-1], *(1,) * keepdim)
+    else:
+        axes = _axes(x, dim)
+        require(len(set(axes)) == len(axes))
+        count = math.prod(shape[axis] for axis in axes)
+        result = tuple(
+            1 if i in axes else n for i, n in enumerate(shape) if keepdim or i not in axes
+        )
+        if axes and x.is_contiguous() and axes[-1] - axes[0] < len(axes):
+            rows = x.view(math.prod(shape[: axes[0]]), count, -1)
+        else:
+            rows = x.movedim(axes, list(range(-len(axes), 0))).contiguous().view(-1, count, 1)
+    return job.kernels.sum(rows, rows.shape[1] if mean else 1, dtype).resize_(result)
+
+
+def _given(x: Tensor, dtype: torch.dtype | None) -> Tensor:
+    """torch casts to a `dtype` argument first. The kernels widen as they read."""
+    return x if dtype in (None, x.dtype) or dtype == torch.float32 else x.to(dtype)
+
+
+def sum_(job: Job, x: Tensor, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Any:
+    return _total(job, _given(x, dtype), dim, keepdim, False, dtype or x.dtype)
+
+
+def mean(job: Job, x: Tensor, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Any:
+    return _total(job, _given(x, dtype), dim, keepdim, True, dtype or x.dtype)
+
+
+def _log_sum(job: Job, x: Tensor, dim: Any) -> tuple[Tensor, Tensor]:
+    """Return the maximum, and the log of the sum of exp(x - that), with their axes kept."""
+    top = x.amax(dim, True).to(job.kernels.wide).nan_to_num(math.nan, 0, 0)
+    return top, _total(job, (x - top).exp_(), dim, True, False, top.dtype).log_()
+
+
+def logsumexp(job: Job, x: Tensor, dim: list[int], keepdim: bool = False) -> Tensor:
+    top, log_sum = _log_sum(job, x, dim)
+    log_sum = log_sum.add_(top).to(x.dtype)
+    return log_sum if keepdim else log_sum.squeeze_(_axes(x, dim))
+
+
+def vector_norm_objection(name: str, x: Tensor, order: float = 2, *_: Any, **__: Any) -> Any:
+    if order in (math.inf, -math.inf):
+        return Safe.MOVES
+    return None if order in (1, 2) else f"only the norms 1, 2 and inf have a kernel, not {order}"
+
+
+def vector_norm(
+    job: Job, x: Tensor, order: float = 2, dim: Any = None, keepdim: bool = False, dtype: Any = None
+) -> Tensor:
+    wide = x.to(job.kernels.wide)
+    total = _total(job, wide.abs() if order == 1 else wide * wide, dim, keepdim, False, wide.dtype)
+    return (total if order == 1 else total.sqrt_()).to(dtype or x.dtype)
+
+
+def variance(
+    job: Job, x: Tensor, dim: Any = None, *, correction: Any = None, keepdim: bool = False
+) -> Any:
+    """`var` and `std`, and their forms that also return the mean."""
+    name, wide = job.op.name(), job.kernels.wide
+    centre = _total(job, x, dim, True, True, wide)
+    freedom = x.numel() // centre.numel() - (1 if correction is None else correction)
+    spread = _total(job, (x - centre).square_(), dim, keepdim, False, wide).div_(max(0, freedom))
+    spread = (spread.sqrt_() if "std" in name else spread).to(x.dtype)
+    return (spread, centre.resize_(spread.shape).to(x.dtype)) if "mean" in name else spread
+
+
+def _softmax(job: Job, x: Tensor, dim: int, safe: bool, dtype: torch.dtype) -> Tensor:
+    if dim in (-1, x.dim() - 1) or not x.dim():
+        rows = x.contiguous().view(-1, x.shape[-1] if x.dim() else 1)
+        return job.kernels.softmax(rows, safe, dtype).resize_(x.shape)
+    return _softmax(job, x.movedim(dim, -1), -1, safe, dtype).movedim(-1, dim).contiguous()
+
+
+def softmax(job: Job, x: Tensor, dim: int, half_to_float: bool = False) -> Tensor:
+    return _softmax(job, x, dim, False, torch.float32 if half_to_float else x.dtype)
+
+
+def safe_softmax(job: Job, x: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor:
+    return _softmax(job, _given(x, dtype), dim, True, dtype or x.dtype)
+
+
+def log_softmax_objection(name: str, x: Tensor, dim: int, *_: Any) -> Safe | None:
+    """Over a vocabulary, torch's own kernel treats each row alike.
+
+    It stays, so that log-probs have the same bits inside a model and outside it.
+    """
+    return Safe.ROUNDS if x.dim() < 4 and dim in (-1, x.dim() - 1) else None
+
+
+def log_softmax(job: Job, x: Tensor, dim: int, half_to_float: bool) -> Tensor:
+    top, log_sum = _log_sum(job, x, [dim])
+    return (x - top).sub_(log_sum).to(torch.float32 if half_to_float else x.dtype).contiguous()
+
+
+def _norm(
+    job: Job, x: Tensor, shape: list[int], factors: tuple[Any, Any], eps: float, centres: bool
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the result, the mean and 1 / deviation; the last two in fp32, with their axes kept."""
+    given = [factor for factor in factors if factor is not None]
+    require(list(x.shape[-len(shape) :]) == list(shape))
+    require(all(list(t.shape) == list(shape) and t.device == x.device for t in given))
+    check_storage(*given)
+    weight, bias = (None if t is None else t.float().contiguous().view(-1) for t in factors)
+    rows = x.contiguous().view(-1, math.prod(shape))
+    out, stats = job.kernels.norm(rows, weight, bias, eps, centres)
+    kept = (*x.shape[: -len(shape)], *[1] * len(shape))
+    centre, inverse = (t.clone(memory_format=torch.contiguous_format) for t in stats.unbind(1))
+    return out.resize_(x.shape), centre.resize_(kept), inverse.resize_(kept)
+
+
+def layer_norm(job: Job, x: Tensor, shape: list[int], weight: Any, bias: Any, eps: float) -> Any:
+    out, *stats = _norm(job, x, shape, (weight, bias), eps, True)
+    # torch's backward kernel for the CPU reads the statistics in the dtype of the parameters.
+    lead = next(tensor for tensor in (weight, bias, x) if tensor is not None)
+    return out, *(t.to(lead.dtype) if x.is_cpu else t for t in stats)
+
+
+def rms_norm(job: Job, x: Tensor, shape: list[int], weight: Any, eps: float | None) -> Any:
+    eps = torch.finfo(torch.float32).eps if eps is None else eps
+    return _norm(job, x, shape, (weight, None), eps, False)[::2]

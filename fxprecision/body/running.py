@@ -1,0 +1,217 @@
+"""Running one torch call under the table. A bound model and a compiled graph both do this.
+
+Most calls only move values or round them correctly, and run as they are. The others run under
+the override, which sees the ATen ops that they come down to.
+"""
+
+import functools
+import types
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from fxprecision import torch_private
+from fxprecision.body import safe_ops
+from fxprecision.body.attention import Shares
+from fxprecision.body.override import Override
+from fxprecision.semantics import calls
+
+# By the names that `calls.name_of` gives them. A compiler cannot change these either.
+MOVES = (safe_ops.MOVES | calls.QUERIES | calls.VIEWS | calls.JOINS | calls.GATHERS) | frozenset(
+    [
+        "setitem",
+        "item",
+        "tolist",
+        "bool",
+        "int",
+        "long",
+        "index",
+        "one_hot",
+        "tensor",
+        "as_tensor",
+        "new_tensor",
+        "and",
+        "or",
+        "xor",
+        "and_",
+        "or_",
+        "not_",
+        "iand",
+        "ior",
+        "requires_grad_",
+        "view_as_real",
+        "view_as_complex",
+        "real",
+        "imag",
+        "iter",
+        "contains",
+        "format",
+        "repr",
+        "deepcopy",
+        "is_inference",
+        "is_grad_enabled",
+        "_set_grad_enabled",
+        "_is_view",
+        "is_quantized",
+        "_enter_autocast",
+        "_exit_autocast",
+        "dim_order",
+        "is_mps",
+        "is_xpu",
+        "is_xla",
+    ]
+)
+_ATTENTION = torch.ops.aten.scaled_dot_product_attention.default
+_functions: dict[str, Callable[..., Any]] = {}
+
+
+def moves(name: str) -> bool:
+    """Whether a call needs no override, in eager or in compiled code."""
+    if "::" in name:
+        return safe_ops.judge_foreign(*name.split("::")) is safe_ops.Safe.MOVES
+    return name in MOVES
+
+
+@torch_private.constant
+def key_of(function: Any) -> str:
+    """Return the name by which a graph hands `function`, or a method of that name, to `call`."""
+    if isinstance(function, str):
+        function = getattr(Tensor, function)
+    key = torch_private.op_name(function) or getattr(function, "__name__", "call")
+    if getattr(Tensor, key, None) is function:
+        key = f"Tensor.{key}"
+    while _functions.setdefault(key, function) != function:
+        key += "'"
+    return key
+
+
+def function_of(key: str) -> Callable[..., Any]:
+    return _functions[key]
+
+
+@torch.fx.node.has_side_effect  # the call may work in place
+@torch.compiler.allow_in_graph
+def call(key: str, kernel: str, ordered: bool, /, *args: Any, **kwargs: Any) -> Any:
+    """A node of a graph: `run` of the function that `key_of` named.
+
+    Dynamo keeps it whole. AOTAutograd traces it, and finds `fxprecision::body` for each op.
+    """
+    return run(Override(kernel, ordered), _functions[key], args, kwargs)
+
+
+def run(override: Override, function: Any, args: Any, kwargs: Any) -> Any:
+    """Call `function` under the override."""
+    name = calls.name_of(function)
+    if (out := kwargs.get("out")) is not None and not torch_private.op_name(function):
+        result = run(override, function, args, {k: v for k, v in kwargs.items() if k != "out"})
+        pairs = [(out, result)] if isinstance(out, Tensor) else zip(out, result, strict=True)
+        for target, values in pairs:
+            (target if target.shape == values.shape else target.resize_(values.shape)).copy_(values)
+        return out
+    if name in _WHOLE:
+        return _WHOLE[name](override, *args, **kwargs)
+    if name == "einsum" and len(calls.operands(calls.Call(name, args, kwargs))) > 3:
+        override.refuse("torch.einsum", "with three operands, its path follows their sizes")
+    with override:
+        return function(*args, **kwargs)
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    traced = isinstance(tensor, torch_private.TRACED_TENSORS)
+    return traced or not (torch_private.is_wrapper(tensor) or tensor.is_nested)
+
+
+def _linear(override: Override, input: Tensor, weight: Tensor, bias: Any = None) -> Tensor:
+    """torch adds the bias before or after it rounds, by the input's strides. This is before."""
+    with override:
+        if bias is None or input.dim() == 2 or weight.dim() != 2 or not _is_plain(input):
+            return F.linear(input, weight, bias)
+        rows = input.flatten(0, -2) if input.dim() > 2 else input[None]
+        return F.linear(rows, weight, bias).view(*input.shape[:-1], weight.shape[0])
+
+
+class _WithValues(torch.autograd.Function):
+    """Our result, with the gradient of torch's."""
+
+    @staticmethod
+    def forward(ctx: Any, theirs: Tensor, ours: Callable[[], Tensor]) -> Tensor:
+        return ours()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return grad, None
+
+
+def _attention(
+    override: Override,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """Attention is taken whole, since torch picks among its kernels by the mask and the gradients.
+
+    Each of those has a backward kernel that needs its own statistics. So where a gradient is
+    wanted, torch's forward pass runs too.
+    """
+    tensors = [query, key, value, *([] if attn_mask is None else [attn_mask])]
+    options: dict[str, Any] = {"scale": scale, "enable_gqa": enable_gqa}
+
+    def theirs() -> Tensor:
+        return _ATTENTION(query, key, value, attn_mask, dropout_p, is_causal, **options)
+
+    def ours() -> Tensor:
+        given = [t.detach() if t.requires_grad else t for t in tensors]
+        if dtype := calls.autocast_dtype(query):
+            given = [t.to(dtype) if t.is_floating_point() else t for t in given]
+        return override.run(_ATTENTION, (*(*given, None)[:4], dropout_p, is_causal), options)
+
+    if dropout_p or torch_private.transforms_active() or not all(map(_is_plain, tensors)):
+        why = safe_ops.RANDOM if dropout_p else "its operands are no plain tensors"
+        override.refuse("aten::scaled_dot_product_attention", why)
+        return theirs()
+    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
+        return _WithValues.apply(theirs(), ours)
+    return ours()
+
+
+class _Within(TorchFunctionMode):
+    """Runs each call of a torch function that is itself written in Python."""
+
+    def __init__(self, override: Override) -> None:
+        self._override, self._shares = override, Shares()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = calls.name_of(func), kwargs or {}
+        self._override.ordered = self._shares.orders(name, args)
+        result = func(*args, **kwargs) if moves(name) else run(self._override, func, args, kwargs)
+        self._shares.note(name, args, result)
+        return result
+
+
+@functools.cache
+def _unannounced(function: Any) -> Any:
+    """Return a copy of a function of `torch.nn.functional` that does not hand itself to a mode."""
+    names = {**function.__globals__, "has_torch_function": lambda _: False}
+    return types.FunctionType(function.__code__, names, None, function.__defaults__)
+
+
+def _multi_head_attention(override: Override, *args: Any, **kwargs: Any) -> Any:
+    with _Within(override):
+        return _unannounced(F.multi_head_attention_forward)(*args, **kwargs)
+
+
+_WHOLE: dict[str, Callable[..., Any]] = {
+    "linear": _linear,
+    "scaled_dot_product_attention": _attention,
+    "multi_head_attention_forward": _multi_head_attention,
+}

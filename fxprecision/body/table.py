@@ -1,0 +1,141 @@
+"""The body's ops. The eager override, the graph pass and `watch` all read this one table.
+
+A row's lowerings are written against the kernels of `kernels.body.reference`. So each is its fast
+kernel when it is given C++ or Triton, and its reference when it is given float64.
+"""
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fxprecision import torch_private
+from fxprecision.body import attention, elementwise, matmuls, picking, reductions, safe_ops
+from fxprecision.body.safe_ops import Safe
+from fxprecision.ir import dtypes
+
+
+class Row(NamedTuple):
+    """Some ATen ops, and how they get the same bits in any batch.
+
+    Attributes:
+        name: What reports call them.
+        lowerings: For each op's name, a function of a `Job` and the op's own arguments.
+        objection: Takes that name and those arguments. Returns None if the call qualifies, a
+            `Safe` if torch's own kernel will do, and else why nothing will.
+    """
+
+    name: str
+    lowerings: Mapping[str, Callable[..., Any]]
+    objection: Callable[..., Safe | str | None] = lambda name, *args, **kwargs: None
+
+
+def _all(names: str, lowering: Callable[..., Any]) -> dict[str, Callable[..., Any]]:
+    return dict.fromkeys(names.split(), lowering)
+
+
+_MATMULS = ("mm", "addmm", "bmm", "baddbmm", "mv", "addmv", "dot")
+_SCATTERS = "scatter scatter_add scatter_reduce index_put _unsafe_index_put"
+MATMUL = Row("matmul", {name: getattr(matmuls, name) for name in _MATMULS})
+ATTENTION = Row("attention", {"scaled_dot_product_attention": attention.attention})
+ELEMENTWISE = Row(
+    "elementwise", dict.fromkeys(elementwise.NAMES, elementwise.lower), elementwise.objection
+)
+ROWS = (
+    MATMUL,
+    Row("grouped GEMM", {"_grouped_mm": matmuls.grouped_mm}, matmuls.grouped_objection),
+    Row("convolution", {"convolution": matmuls.convolution}, matmuls.convolution_objection),
+    ATTENTION,
+    Row("sum", {"sum": reductions.sum_, "mean": reductions.mean}),
+    Row("sum", {"logsumexp": reductions.logsumexp}),
+    Row("sum", _all("var std var_mean std_mean", reductions.variance)),
+    Row("sum", {"linalg_vector_norm": reductions.vector_norm}, reductions.vector_norm_objection),
+    Row("norm", {"native_layer_norm": reductions.layer_norm}),
+    Row("norm", {"_fused_rms_norm": reductions.rms_norm}),
+    Row("softmax", {"_softmax": reductions.softmax, "_safe_softmax": reductions.safe_softmax}),
+    Row("softmax", {"_log_softmax": reductions.log_softmax}, reductions.log_softmax_objection),
+    Row("top-k", {"topk": picking.top_k}, picking.top_k_objection),
+    Row("top-k", {"sort": picking.sort}, picking.sort_objection),
+    Row("sum by index", {"index_add": picking.index_add}),
+    Row("sum by index", _all(_SCATTERS, picking.scatter), picking.scatter_objection),
+    ELEMENTWISE,
+)
+_BY_NAME = {name: row for row in ROWS for name in row.lowerings}
+_WHOLE_NUMBERS = frozenset(
+    ["add", "sub", "rsub", "mul", "pow", "_to_copy", "remainder", "fmod", "floor_divide"]
+)
+
+Verdict = Row | Safe | str  # our kernel runs it, or torch's does, or this is why neither will do
+
+
+class Entry(NamedTuple):
+    """What can be said of an op before its arguments are known."""
+
+    name: str  # without its namespace, and without the `_` of an op that works in place
+    verdict: Verdict | None  # None for an ATen op that is not known
+    in_place: bool = False
+
+
+@functools.cache
+def entry_of(op: Any) -> Entry:
+    namespace, _, full = (torch_private.op_name(op) or f"higher_order::{op.name()}").partition("::")
+    name = full.removesuffix("_")
+    if namespace != "aten":
+        return Entry(name, safe_ops.judge_foreign(namespace, name))
+    if op.is_view or name in safe_ops.MOVES:
+        return Entry(name, Safe.MOVES)
+    if "out" in op.__name__.partition(".")[2]:
+        return Entry(name, None)
+    known = Safe.ROUNDS if name in safe_ops.ROUNDS else _BY_NAME.get(name)
+    return Entry(name, known, name != full)
+
+
+def _dtypes_in(args: Any, kwargs: Any) -> set[torch.dtype]:
+    found = set()
+    for value in (*args, *kwargs.values()):
+        if isinstance(value, Tensor | torch.dtype):
+            found.add(getattr(value, "dtype", value))
+        elif isinstance(value, float | torch.SymFloat):
+            found.add(torch.float32)
+        elif isinstance(value, list | tuple):
+            found |= _dtypes_in(value, {})
+    return found
+
+
+def judge(op: Any, args: Any, kwargs: Any) -> Verdict:
+    """Say how one call of an op gets the same bits in any batch, or why it cannot."""
+    name, verdict, _ = entry_of(op)
+    if verdict is Safe.MOVES or isinstance(verdict, str):
+        return verdict
+    held = _dtypes_in(args, kwargs)
+    floats = {dtype for dtype in held if dtype.is_floating_point or dtype.is_complex}
+    if verdict is None:
+        return _judge_unknown(op, name, args, bool(floats))
+    if not floats and name in _WHOLE_NUMBERS:
+        return Safe.MOVES
+    if isinstance(verdict, Safe):
+        return verdict
+    if (objection := verdict.objection(name, *args, **kwargs)) is not None:
+        return objection
+    if verdict.name == "top-k" or verdict is ELEMENTWISE:
+        return Safe.ROUNDS if verdict is ELEMENTWISE and torch.float64 in held else verdict
+    if not args[0].dtype.is_floating_point and not args[0].is_complex():
+        return Safe.MOVES
+    if torch.float64 in held:  # a sum in float64 is the reference, if the model rounds it later
+        return Safe.ROUNDS if verdict.name.startswith("sum") else "float64 has no wider kernel"
+    if name in ("sum", "mean") and held != floats:
+        return Safe.ROUNDS  # it casts its terms to integers first
+    return verdict if floats <= set(dtypes.FLOATS) else f"no kernel takes {args[0].dtype}"
+
+
+def _judge_unknown(op: Any, name: str, args: Any, on_floats: bool) -> Verdict:
+    if torch.Tag.nondeterministic_seeded in op.tags and "attention" not in name:
+        return safe_ops.RANDOM
+    if name == "cumsum" and (not on_floats or args[0].dim() == 1):
+        # Along the last axis it counts positions, or the rows of each expert.
+        return Safe.MOVES if args[1] in (-1, args[0].dim() - 1) else safe_ops.ACROSS_TOKENS
+    if name in safe_ops.REASONS:
+        return safe_ops.REASONS[name]
+    return "it is not among the ops that are known to be invariant" if on_floats else Safe.MOVES

@@ -1,0 +1,99 @@
+"""What each of the body's kernels computes, in float64 and rounded once.
+
+Another order of summation moves a float64 result so little that it almost never rounds otherwise.
+So this is invariant on any device, and is both the fallback and `compute_dtype: float64`.
+"""
+
+import itertools
+
+import torch
+from torch import Tensor
+
+_AT_ONCE = 1 << 22  # float64 values in one block of a weight, or of attention's scores
+
+
+class Reference:
+    """The kernels, which the fast families override. Operands share one dtype, and none is empty.
+
+    Every result is contiguous.
+    """
+
+    name = "float64"
+    wide = torch.float64  # for the elementwise arithmetic around a reduction
+
+    def matmul(self, x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+        """x [M, K] times weight [N, K], plus bias [N]. A row's bits depend on nothing but K."""
+        out, x, width = x.new_empty((len(x), len(weight)), dtype=dtype), x.double(), x.shape[1]
+        for first in range(0, len(weight), step := max(1, _AT_ONCE // width)):
+            span = slice(first, first + step)
+            sums = x @ weight[span].double().T
+            out[:, span] = sums if bias is None else sums + bias[span]
+        return out
+
+    def grouped(self, x: Tensor, weight: Tensor, ends: Tensor | None, dtype: torch.dtype) -> Tensor:
+        """`matmul` for groups of the rows of x [M, K], each with its own weight of [G, N, K].
+
+        Group g ends at row `ends[g]`, an int32; without `ends` the groups are equal. Rows beyond
+        the last group give zeros.
+        """
+        if ends is None:
+            rows = x.unflatten(0, (len(weight), -1))
+            return Reference.ordered(self, rows, weight, dtype).flatten(0, 1)
+        out = x.new_zeros((len(x), weight.shape[1]), dtype=dtype)
+        for group, (start, end) in enumerate(itertools.pairwise([0, *ends.tolist()])):
+            if end > start:
+                out[start:end] = Reference.matmul(self, x[start:end], weight[group], None, dtype)
+        return out
+
+    def ordered(self, x: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
+        """x [B, M, K] times weight [B, N, K]. Terms that are 0 change no bit, wherever they lie."""
+        step = max(1, _AT_ONCE // weight[0].numel())
+        pairs = zip(x.split(step), weight.split(step), strict=True)
+        return torch.cat([(left.double() @ right.double().mT).to(dtype) for left, right in pairs])
+
+    def attention(
+        self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | bool, scale: float, out: Tensor
+    ) -> Tensor:
+        """Fill and return `out` [B, H, L, E], from q [B, H, L, D] and the keys and their values.
+
+        k is [B, G, S, D] and v is [B, G, S, E], where G divides H. `mask` is [B, H, L, S], of bools
+        or of biases, or else says whether to mask causally. Each last axis is contiguous. A query
+        that sees no key gives zeros.
+        """
+        k, v = (t.double().repeat_interleave(q.shape[1] // t.shape[1], 1) for t in (k, v))
+        for first in range(0, q.shape[2], step := max(1, _AT_ONCE // k[..., 0].numel())):
+            rows = slice(first, first + step)
+            scores = q[:, :, rows].double() @ k.mT * scale
+            if isinstance(mask, Tensor):
+                own = mask[:, :, rows]
+                scores = scores.where(own, -torch.inf) if own.dtype == torch.bool else scores + own
+            elif mask:
+                scores += torch.full_like(scores[0, 0], -torch.inf).triu(first + 1)
+            out[:, :, rows] = Reference.softmax(self, scores, True, torch.float64) @ v
+        return out
+
+    def sum(self, x: Tensor, divisor: int, dtype: torch.dtype) -> Tensor:
+        """Sum a contiguous x [outer, n, inner] over n, and divide. Order and zeros do not count."""
+        return (x.sum(1, dtype=torch.float64) / divisor).to(dtype)
+
+    def softmax(self, x: Tensor, safe: bool, dtype: torch.dtype) -> Tensor:
+        """Of each row of a contiguous x [M, N]. If `safe`, a row of -inf gives zeros, not NaN."""
+        shares = x.softmax(-1, dtype=torch.float64)
+        return (shares.masked_fill(x.isneginf().all(-1, True), 0) if safe else shares).to(dtype)
+
+    def norm(
+        self, x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, centres: bool
+    ) -> tuple[Tensor, Tensor]:
+        """LayerNorm, or RMSNorm if not `centres`, of each row of a contiguous x [M, N].
+
+        The weight and bias are [N] in fp32. Also returns [M, 2] in fp32: mean and 1 / deviation.
+        """
+        mean = x.mean(1, True, dtype=torch.float64) * centres
+        inverse = ((x - mean).square().mean(1, True) + eps).rsqrt()
+        out = (x - mean) * inverse * (1 if weight is None else weight)
+        out = out if bias is None else out + bias
+        return out.to(x.dtype), torch.cat([mean, inverse], 1).float()
+
+    def lookup(self, x: Tensor, table: Tensor) -> Tensor:
+        """Index `table` [65536] by the bits of a 16-bit x [M, N], whose last axis is contiguous."""
+        return table[x.view(torch.uint16).int()].contiguous()

@@ -1,0 +1,60 @@
+"""Log-probs with the very bits of `logits.log_softmax(-1)`, for a few tokens' logits at a time.
+
+A sampler takes its log-probs outside the model, with torch's own kernel. A trainer can match those
+only by running the same kernel on whole rows, after the same unfused steps.
+"""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from fxprecision.ir.spec import Spec
+from fxprecision.kernels import reference
+from fxprecision.kernels.problem import Named
+from fxprecision.kernels.tails.stats import dtype_of
+
+# Logits at one time. Each such tile reads the whole weight, so a GPU needs more to stay busy.
+_ON_CPU, _ON_GPU = 1 << 23, 1 << 26
+
+
+class WholeRows:
+    """The tail `stats`. `matmul` takes x [M, K] and the weight [N, K] to their raw sums."""
+
+    name = "batch-invariant GEMM, then log_softmax"
+
+    def __init__(self, spec: Spec, matmul: Callable[[Tensor, Tensor], Tensor]) -> None:
+        self._spec, self._matmul = spec, matmul
+
+    def __call__(self, x: Tensor, weight: Tensor, named: Named) -> Tensor:
+        spec, width = self._spec, len(weight)
+        stats = x.new_zeros((4, len(x)), dtype=dtype_of(spec))
+        height = max(1, (_ON_CPU if x.is_cpu else _ON_GPU) // width)
+        for first in range(0, len(x), height):
+            rows = slice(first, first + height)
+            sums, labels = self._matmul(x[rows], weight), named["labels"][rows]
+            if "keep" in named:
+                named["keep"][rows] = sums
+            each = named["per_token"][rows] if "per_token" in named else None
+            logits = reference.logits(spec, sums, named.get("bias"), each).to(stats.dtype)
+            # torch computes (logit - top) - log_sum, so its largest result is -log_sum exactly.
+            top, shifted = logits.amax(1), logits.log_softmax(1)
+            empty = top == -torch.inf  # a shard of the vocabulary may hold nothing else
+            log_sum = shifted.amax(1).neg_().masked_fill_(empty, 0)
+            picked = logits.gather(1, labels.clamp(0, width - 1)[:, None])[:, 0]
+            stats[0, rows], stats[1, rows] = top.clamp(min=torch.finfo(torch.float32).min), log_sum
+            stats[2, rows] = picked.where((labels >= 0) & (labels < width), 0)
+            if spec.entropy:
+                terms = torch.exp(shifted, out=logits).mul_(shifted.clamp_(min=-1e4))
+                stats[3, rows] = (_row_sums(terms) + log_sum).masked_fill_(empty, 0)
+        return stats
+
+
+def _row_sums(terms: Tensor) -> Tensor:
+    """Sum each row by halves, in place. torch's own sum takes an order that follows the batch."""
+    width = terms.shape[1]
+    while width > 1:
+        half = width // 2
+        terms[:, :half] += terms[:, width - half : width]
+        width -= half
+    return terms[:, 0]
