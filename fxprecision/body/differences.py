@@ -104,23 +104,20 @@ def traced(model: nn.Module) -> Iterator[list[Event]]:
 def first_difference(smaller: list[Event], larger: list[Event]) -> Difference | None:
     """Return where a row of `smaller` first fails to occur in `larger`.
 
-    An op alone proves nothing, since it may hold masked scores or padding. So the search ends at
-    the first module's input or output that differs, and names the op that led to it.
+    A result that differs proves nothing yet: it may hold masked scores, or padding. It counts only
+    if the output of every module around it differs too, up to the model's own.
     """
     known: defaultdict[Any, set[int]] = defaultdict(set)
     for event in larger:
         known[event.key()].update(event.hashes.tolist())
     suspects: list[Event] = []
     for event in smaller:
-        comparable = event.key() in known
-        if comparable and known[event.key()].issuperset(event.hashes.tolist()):
-            if event.op == _OUTPUT:  # whatever differed within this module has left no trace
-                depth = len(event.stack)
-                suspects = [each for each in suspects if each.stack[:depth] != event.stack]
-        elif event.op not in (_INPUT, _OUTPUT):
-            suspects += [event] * comparable
-        elif comparable:
-            if suspects:
+        if event.key() not in known:
+            continue
+        if not known[event.key()].issuperset(event.hashes.tolist()):
+            suspects.append(event)
+            if event.op == _OUTPUT and len(event.stack) == 1:
                 return Difference(suspects[0].stack[-1], suspects[0].op)
-            return Difference(event.stack[-1], event.op)
+        elif event.op == _OUTPUT:
+            suspects = [each for each in suspects if each.stack[: len(event.stack)] != event.stack]
     return None

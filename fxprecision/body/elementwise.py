@@ -13,45 +13,13 @@ from torch import Tensor
 from fxprecision.body.lowering import Job
 from fxprecision.body.safe_ops import Safe
 from fxprecision.ir import dtypes
+from fxprecision.semantics import calls
 
-NAMES = [
-    "sigmoid",
-    "silu",
-    "gelu",
-    "softplus",
-    "rsqrt",
-    "pow",
-    "exp2",
-    "mish",
-    "elu",
-    "celu",
-    "hardswish",
-    "hardsigmoid",
-    "glu",
-    "logit",
-    "log_sigmoid_forward",
-    "sinh",
-    "cosh",
-    "asin",
-    "acos",
-    "asinh",
-    "acosh",
-    "atanh",
-    "atan2",
-    "erfinv",
-    "lerp",
-    "addcmul",
-    "addcdiv",
-    "logaddexp",
-    "xlogy",
-    "hypot",
-    "_prelu_kernel",
-    "add",
-    "sub",
-    "rsub",
-    "mul",
-    "div",
-]
+NAMES = calls.words(
+    """sigmoid silu gelu softplus rsqrt pow exp2 mish elu celu hardswish hardsigmoid glu logit
+    log_sigmoid_forward sinh cosh asin acos asinh acosh atanh atan2 erfinv lerp addcmul
+    addcdiv logaddexp xlogy hypot _prelu_kernel add sub rsub mul div"""
+)
 _ARITHMETIC = ("add", "sub", "rsub", "mul", "div")
 OFTEN_PLAIN = (*_ARITHMETIC, "pow", "rsqrt")
 _AT_ONCE = 1 << 22  # float64 values

@@ -21,49 +21,11 @@ from fxprecision.body.override import Override
 from fxprecision.semantics import calls
 
 # By the names that `calls.name_of` gives them. A compiler cannot change these either.
-MOVES = (safe_ops.MOVES | calls.QUERIES | calls.VIEWS | calls.JOINS | calls.GATHERS) | frozenset(
-    [
-        "setitem",
-        "item",
-        "tolist",
-        "bool",
-        "int",
-        "long",
-        "index",
-        "one_hot",
-        "tensor",
-        "as_tensor",
-        "new_tensor",
-        "and",
-        "or",
-        "xor",
-        "and_",
-        "or_",
-        "not_",
-        "iand",
-        "ior",
-        "requires_grad_",
-        "view_as_real",
-        "view_as_complex",
-        "real",
-        "imag",
-        "iter",
-        "contains",
-        "format",
-        "repr",
-        "deepcopy",
-        "is_inference",
-        "is_grad_enabled",
-        "_set_grad_enabled",
-        "_is_view",
-        "is_quantized",
-        "_enter_autocast",
-        "_exit_autocast",
-        "dim_order",
-        "is_mps",
-        "is_xpu",
-        "is_xla",
-    ]
+MOVES = (safe_ops.MOVES | calls.QUERIES | calls.VIEWS | calls.JOINS | calls.GATHERS) | calls.words(
+    """setitem item tolist bool int long index one_hot tensor as_tensor new_tensor and or xor and_
+    or_ not_ iand ior requires_grad_ view_as_real view_as_complex real imag iter contains
+    format repr deepcopy is_inference is_grad_enabled _set_grad_enabled _is_view is_quantized
+    _enter_autocast _exit_autocast dim_order is_mps is_xpu is_xla"""
 )
 _ATTENTION = torch.ops.aten.scaled_dot_product_attention.default
 _functions: dict[str, Callable[..., Any]] = {}

@@ -15,6 +15,7 @@ from fxprecision import torch_private
 from fxprecision.body import attention, elementwise, matmuls, picking, reductions, safe_ops
 from fxprecision.body.safe_ops import Safe
 from fxprecision.ir import dtypes
+from fxprecision.semantics import calls
 
 
 class Row(NamedTuple):
@@ -63,9 +64,7 @@ ROWS = (
     ELEMENTWISE,
 )
 _BY_NAME = {name: row for row in ROWS for name in row.lowerings}
-_WHOLE_NUMBERS = frozenset(
-    ["add", "sub", "rsub", "mul", "pow", "_to_copy", "remainder", "fmod", "floor_divide"]
-)
+_WHOLE_NUMBERS = calls.words("add sub rsub mul pow _to_copy remainder fmod floor_divide")
 
 Verdict = Row | Safe | str  # our kernel runs it, or torch's does, or this is why neither will do
 

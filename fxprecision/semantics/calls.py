@@ -13,47 +13,47 @@ from torch import Tensor
 from fxprecision import torch_private
 
 
-def _words(text: str) -> frozenset[str]:
+def words(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
 # They ask about a tensor, or about its gradient, and make no value from it.
-QUERIES = _words("""size dim shape dtype device ndim numel nelement stride is_floating_point len
+QUERIES = words("""size dim shape dtype device ndim numel nelement stride is_floating_point len
     is_cuda is_cpu is_meta is_contiguous requires_grad layout sym_size data_ptr element_size
     is_nested is_sparse is_leaf grad_fn placements device_mesh get_device hash _base
     sym_numel sym_stride storage_offset untyped_storage itemsize nbytes is_complex _version
     backward grad register_hook retain_grad""")
-CASTS = _words("to type type_as float double half bfloat16 _to_copy convert_element_type")
-RESHAPES = _words("view reshape flatten unflatten squeeze unsqueeze view_as reshape_as")
-TRANSPOSES = _words("t T mT transpose permute swapaxes swapdims movedim moveaxis")
-COPIES = _words("clone contiguous")
-SPREADS = _words("expand expand_as repeat repeat_interleave broadcast_to tile")
-PLACEMENTS = _words("to_local redistribute full_tensor from_local")
-VIEWS = (RESHAPES | TRANSPOSES | COPIES | SPREADS | PLACEMENTS) | _words(
+CASTS = words("to type type_as float double half bfloat16 _to_copy convert_element_type")
+RESHAPES = words("view reshape flatten unflatten squeeze unsqueeze view_as reshape_as")
+TRANSPOSES = words("t T mT transpose permute swapaxes swapdims movedim moveaxis")
+COPIES = words("clone contiguous")
+SPREADS = words("expand expand_as repeat repeat_interleave broadcast_to tile")
+PLACEMENTS = words("to_local redistribute full_tensor from_local")
+VIEWS = (RESHAPES | TRANSPOSES | COPIES | SPREADS | PLACEMENTS) | words(
     """getitem detach data narrow select slice index index_select alias move cpu cuda
     split split_with_sizes tensor_split chunk unbind with_gradient_of"""
 )
-JOINS = _words("cat stack vstack hstack pad")
-STEPS = _words("""add sub rsub mul div neg tanh clamp clamp_min clamp_max hardtanh masked_fill
+JOINS = words("cat stack vstack hstack pad")
+STEPS = words("""add sub rsub mul div neg tanh clamp clamp_min clamp_max hardtanh masked_fill
     where nan_to_num""")
-SCORINGS = _words("""sigmoid softmax log_softmax logsigmoid softplus gumbel_softmax sqrt rsqrt exp
+SCORINGS = words("""sigmoid softmax log_softmax logsigmoid softplus gumbel_softmax sqrt rsqrt exp
     log log1p abs pow square relu silu gelu reciprocal maximum minimum normalize dropout
     layer_norm rms_norm""")
-REDUCTIONS = _words("sum mean amax amin norm vector_norm logsumexp std var")
-SELECTIONS = _words("topk max sort argmax argsort multinomial")
-GATHERS = _words("gather take_along_dim")
-SCATTERS = _words("""scatter scatter_add scatter_reduce index_add index_copy index_put setitem
+REDUCTIONS = words("sum mean amax amin norm vector_norm logsumexp std var")
+SELECTIONS = words("topk max sort argmax argsort multinomial")
+GATHERS = words("gather take_along_dim")
+SCATTERS = words("""scatter scatter_add scatter_reduce index_add index_copy index_put setitem
     copy masked_scatter""")
-LIKES = _words("zeros_like ones_like full_like empty_like rand_like randn_like")
-NEWS = _words("new_zeros new_ones new_full new_empty new_tensor")
-RANDOMS = _words("rand randn rand_like randn_like normal uniform exponential bernoulli")
-GEMMS = _words("""linear matmul mm addmm bmm baddbmm mv einsum tensordot conv1d grouped_mm
+LIKES = words("zeros_like ones_like full_like empty_like rand_like randn_like")
+NEWS = words("new_zeros new_ones new_full new_empty new_tensor")
+RANDOMS = words("rand randn rand_like randn_like normal uniform exponential bernoulli")
+GEMMS = words("""linear matmul mm addmm bmm baddbmm mv einsum tensordot conv1d grouped_mm
     _grouped_mm _scaled_mm scaled_dot_product_attention embedding_bag inner addmv
     linear_cross_entropy""")
-LOSSES = _words("""cross_entropy nll_loss kl_div mse_loss l1_loss smooth_l1_loss huber_loss
+LOSSES = words("""cross_entropy nll_loss kl_div mse_loss l1_loss smooth_l1_loss huber_loss
     binary_cross_entropy binary_cross_entropy_with_logits""")
 # They write a Python number into a tensor, and raise if its dtype cannot hold it.
-FILLS = _words("masked_fill where full full_like new_full fill setitem scatter index_fill pad")
+FILLS = words("masked_fill where full full_like new_full fill setitem scatter index_fill pad")
 
 _SYNONYMS = {
     "truediv": "div",
