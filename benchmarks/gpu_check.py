@@ -19,7 +19,7 @@ from unittest import mock
 
 import torch
 
-from benchmarks import contests, gpu_tests, runner
+from benchmarks import body, contests, gpu_tests, runner
 from benchmarks.contests import INVARIANT, LOSS, NARROW, OURS, PER_TOKEN
 from benchmarks.rivals import FUSED_TOP_K
 from benchmarks.runner import Job, Row, Target, gain_over, rows_of, speed
@@ -116,6 +116,12 @@ TARGETS = [
         gain_over("upcast, eager"),
         5,
     ),
+    Target(
+        "the body's kernels: within 1.25x of cuBLAS and of torch's own",
+        lambda r: body.TORCH in r["rivals"],
+        lambda r: 1 / gain_over(body.TORCH)(r),
+        most=1.25,
+    ),
     *(
         target
         for name, work, ours, most in (
@@ -150,6 +156,7 @@ def gpu_jobs() -> list[Job]:
         Job(contests.decode_step, qwen, (1,)),
         Job(contests.losses, qwen, (16384,)),
         Job(contests.trained_heads, qwen, (16384,)),
+        *(Job(body.contests, layer, body.TOKENS) for layer in body.LAYERS[:3]),
         *(Job(contests.heads, model, few) for model in MODELS),
         *(Job(contests.router_gemms, model, TOKENS) for model in MOE_MODELS),
         *(Job(contests.routers, model, TOKENS) for model in MOE_MODELS[1:]),
@@ -166,7 +173,11 @@ def cpu_jobs() -> list[Job]:
         contests.losses,
     )
     kinds += (contests.trained_heads,)
-    return [*(Job(kind, small, (4,)) for kind in kinds), Job(contests.decode_step, small, (1,))]
+    return [
+        *(Job(kind, small, (4,)) for kind in kinds),
+        Job(contests.decode_step, small, (1,)),
+        Job(body.contests, body.Layer("small", 64, 2, 1, 32, 4, 2, 32), (16,)),
+    ]
 
 
 def _warm(index: int) -> None:

@@ -14,6 +14,7 @@ import fxprecision
 from benchmarks.contests import head_loss, relative_error
 from benchmarks.shapes import Model, Router, logits_of
 from fxprecision.backend import backend
+from fxprecision.binding import body_mode
 from fxprecision.kernels import dispatch, timing
 
 BOUND = 2e-6
@@ -83,6 +84,36 @@ def a_scalar_loss_skips_ignored_tokens(device: str) -> None:
     assert all(relative_error(ours, exact) < 2e-3 for ours, exact in pairs)
 
 
+def the_body_gives_one_rows_bits_in_every_form(device: str) -> None:
+    def ours(function: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+        return body_mode.under("auto", function, args, kwargs)
+
+    x, weight = _operands(600, 512, 1024, torch.bfloat16, device)
+    ends = torch.tensor([1, 600], dtype=torch.int32, device=device)
+    want = ours(F.linear, x, weight)
+    assert torch.equal(ours(F.linear, x[:1], weight), want[:1])
+    assert torch.equal(ours(torch._grouped_mm, x, torch.stack([weight] * 2).mT, ends), want)
+    assert torch.equal(ours(torch.bmm, torch.stack([weight] * 2), x[:2, :, None])[..., 0], want[:2])
+
+
+def attention_sees_neither_padding_nor_the_cache(device: str) -> None:
+    def written_out(q: Tensor, k: Tensor, v: Tensor, mask: Tensor) -> Tensor:
+        return (q @ k.mT / 8).masked_fill(~mask, -torch.inf).softmax(-1) @ v
+
+    def fused(q: Tensor, k: Tensor, v: Tensor, mask: Tensor) -> Tensor:
+        return F.scaled_dot_product_attention(q, k, v, None if mask.all() else mask)
+
+    window = torch.ones(400, 400, dtype=torch.bool, device=device).tril().triu(-149)
+    for depth, attend in itertools.product((64, 128), (written_out, fused)):
+        q, k, v = torch.randn(3, 1, 4, 400, depth, device=device).bfloat16()
+        want = body_mode.under("auto", attend, (q, k, v, window), {})
+        assert relative_error(want, attend(q.double(), k.double(), v.double(), window)) < 1e-2
+        for last in (20, 333):
+            kept = slice(max(0, last - 149), last + 1)
+            step = (q[:, :, last, None], k[:, :, kept], v[:, :, kept], window[None, last, kept])
+            assert torch.equal(body_mode.under("auto", attend, step, {}), want[:, :, last, None])
+
+
 def a_long_gemm_matches_float64(device: str) -> None:
     """On sm_90 this one loads through TMA."""
     x, weight = _operands(4001, 8200, 1040, torch.bfloat16, device)
@@ -128,6 +159,8 @@ ANY_DEVICE = (
     a_token_has_the_same_bits_in_any_batch,
     log_probs_and_their_gradients_match_float64,
     a_scalar_loss_skips_ignored_tokens,
+    the_body_gives_one_rows_bits_in_every_form,
+    attention_sees_neither_padding_nor_the_cache,
 )
 CUDA_ONLY = (
     a_long_gemm_matches_float64,

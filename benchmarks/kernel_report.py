@@ -4,6 +4,7 @@ python -m benchmarks.kernel_report --target sm_90 --json
 """
 
 import argparse
+import itertools
 import json
 import math
 import multiprocessing
@@ -18,6 +19,7 @@ import torch
 from tabulate import tabulate
 from tqdm import tqdm
 
+from benchmarks import body
 from benchmarks.shapes import MODELS, TOKENS, Model
 from fxprecision.ir import dtypes
 from fxprecision.ir.spec import Spec
@@ -116,6 +118,13 @@ def cases() -> Iterator[Case]:
                     yield after_cublas(case)
 
 
+def _body_gemms() -> Iterator[Case]:
+    for layer, m in itertools.product(body.LAYERS, body.TOKENS):
+        spec = Spec(out_dtype="bfloat16", batch_invariant=True, role="body")
+        x, weight = _empty(m, layer.hidden), _empty(layer.heads * layer.depth, layer.hidden)
+        yield Case(f"body/{layer.name}/linear/M={m}", "store", spec, x, weight, {})
+
+
 def after_cublas(case: Case) -> Case:
     """The same tail, on sums that cuBLAS has computed."""
     named = {name: tensor for name, tensor in case.named.items() if name != "keep"}
@@ -141,14 +150,24 @@ def compiled(case: Case, target: str) -> Iterator[tuple[launch.Launch, tiles.Til
         yield each, kernel.tile, binary
 
 
-def rows(case: Case, target: str) -> list[dict[str, Any]]:
+def _compiled_for_the_body(case: body.Case, target: str) -> Iterator[tuple[Any, str, Any]]:
+    from benchmarks import absent_gpu
+
+    for each in body.launches(case, hardware.GPUS[target]):
+        with absent_gpu.pretending(target):
+            binary = each.build()
+        yield each, f"{each.kernel.__name__}, {each.options['num_warps']} warps", binary
+
+
+def rows(case: Case | body.Case, target: str) -> list[dict[str, Any]]:
     from benchmarks import binaries
 
-    gpu, built = hardware.GPUS[target], list(compiled(case, target))
+    build: Any = compiled if isinstance(case, Case) else _compiled_for_the_body
+    gpu, built = hardware.GPUS[target], list(build(case, target))
     return [
         {
             "name": case.name + (f"/{each.kernel.__name__}" if i else ""),
-            "tile": "one row" if i else str(tile),
+            "tile": "one row" if i and isinstance(case, Case) else str(tile),
             **binaries.resources(binary),
             "launches": len(built),
             "shared_limit": gpu.shared_bytes,
@@ -166,7 +185,8 @@ def main() -> int:
     parser.add_argument("--json", action="store_true")
     arguments = parser.parse_args()
     os.environ.pop("TRITON_INTERPRET", None)
-    chosen = [case for case in cases() if re.search(arguments.only, case.name)]
+    everything: list[Any] = [*cases(), *_body_gemms(), *body.cases()]
+    chosen = [case for case in everything if re.search(arguments.only, case.name)]
     if not chosen:
         parser.error(f"no row matches {arguments.only!r}")
     workers = min(8, os.cpu_count() or 1, math.ceil(len(chosen) / 16))

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 import torch
 
 from benchmarks.contests import OURS, Contest
-from benchmarks.shapes import Model
 from fxprecision.errors import first_line
 from fxprecision.kernels import dispatch, timing
 
@@ -18,8 +17,8 @@ Row = dict[str, Any]  # one contest: its rivals' figures are under "rivals"
 
 
 class Job(NamedTuple):
-    contests: Callable[[Model, Sequence[int], str], Iterator[Contest]]
-    model: Model
+    contests: Callable[[Any, Sequence[int], str], Iterator[Contest]]
+    model: Any  # the sizes that `contests` takes
     tokens: Sequence[int]
     only: Sequence[str] = ()  # the rivals to run, if not all
     seconds: float = 0.005  # of timing, for each rival in each contest

@@ -59,9 +59,15 @@ _dispatch_modes, _function_modes = (
 _is_tracing, _is_profiling = torch._C._is_tracing, torch._C._autograd._profiler_enabled
 
 
-def is_intercepted() -> bool:
+def is_intercepted(own_modes: int = 0) -> bool:
     """Whether a mode, a tracer or the profiler expects to see the ops that are called."""
-    return bool(_dispatch_modes() or _function_modes() or _is_tracing() or _is_profiling())
+    others = _function_modes() > own_modes
+    return bool(others or _dispatch_modes() or _is_tracing() or _is_profiling())
+
+
+def is_at_work() -> bool:
+    """Whether autograd, autocast, a transform or anything that `is_intercepted` knows is on."""
+    return torch.is_grad_enabled() or any_autocast() or is_intercepted() or transforms_active()
 
 
 def has_dispatch_mode() -> bool:

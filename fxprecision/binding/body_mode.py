@@ -11,28 +11,25 @@ from torch.overrides import TorchFunctionMode
 
 from fxprecision import torch_private
 from fxprecision.binding import scope
-from fxprecision.body import elementwise, findings, running, safe_ops
+from fxprecision.body import direct, findings, running, safe_ops
 from fxprecision.body.attention import Shares
 from fxprecision.body.override import Override
 from fxprecision.semantics import calls
 
-_FREE, _USUALLY_FREE, _ESCAPES, _OVERRIDDEN = range(4)
 _RAW = "its memory goes to a kernel that is no ATen op"
-_kinds: dict[Any, tuple[str, int]] = {}
+_ESCAPES = ("data_ptr", "numpy", "dlpack")
+_is_traced = torch.compiler.is_dynamo_compiling
+# For each function that eager code has called: its name, and whether it runs as it is. That may
+# take a look at the arguments.
+_known: dict[Any, tuple[str, Any]] = {}
 
 
-def _kind_of(function: Any) -> tuple[str, int]:
-    """Return a function's name, and what eager code does with it."""
+def _learn(function: Any) -> tuple[str, Any]:
     name = calls.name_of(function)
-    if name in ("data_ptr", "numpy", "dlpack"):
-        kind = _ESCAPES
-    elif running.moves(name) or name in safe_ops.ROUNDS | calls.CASTS:
-        kind = _FREE
-    else:
-        kind = _USUALLY_FREE if name in elementwise.OFTEN_PLAIN else _OVERRIDDEN
-    if len(_kinds) < 4096:
-        _kinds[function] = name, kind
-    return name, kind
+    plain = name not in (*_ESCAPES, "exp") and running.plainness(name)
+    if len(_known) < 4096:
+        _known[function] = name, plain
+    return name, plain
 
 
 @torch_private.constant
@@ -58,31 +55,32 @@ class BodyMode(TorchFunctionMode):
         self.trains = torch.is_grad_enabled()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if torch.compiler.is_dynamo_compiling():
+        if _is_traced():
             return self._traced(func, args, kwargs or {})
-        name, kind = _kinds.get(func) or _kind_of(func)
-        if (
-            kind == _FREE
-            or self.kernel is None
-            or (kind == _USUALLY_FREE and elementwise.is_plain(name, args, kwargs or {}))
-        ):
+        name, plain = _known.get(func) or _learn(func)
+        if plain is True or (plain and plain(args, kwargs)) or self.kernel is None:
             result = func(*args, **kwargs) if kwargs else func(*args)
-        else:
-            return self._overridden(func, name, kind, args, kwargs or {})
-        if self.shares.tensor is not None or name == "exp":
+            if self.shares.tensor is not None:
+                self.shares.note(name, args, result)
+            return result
+        kwargs, route = kwargs or {}, direct.ROUTES.get(name)
+        if self.trains:
+            self._carry_into_backward()
+        result = None if route is None else direct.attempt(route, self.kernel, args, kwargs)
+        if result is None:
+            return self._overridden(func, name, args, kwargs)
+        if name == "softmax" or self.shares.tensor is not None:
             self.shares.note(name, args, result)
         return result
 
-    def _overridden(self, func: Any, name: str, kind: int, args: Any, kwargs: Any) -> Any:
-        if kind == _ESCAPES:
+    def _overridden(self, func: Any, name: str, args: Any, kwargs: Any) -> Any:
+        if name in _ESCAPES:
             caller: Any = inspect.currentframe().f_back.f_back  # type: ignore[union-attr]
             if args[0].is_floating_point() and not isinstance(args[0], nn.Parameter):
                 if torch_private.is_users(caller.f_code):
                     findings.tell(f"Tensor.{name}", _RAW)
             return func(*args, **kwargs)
-        if self.trains:
-            self._carry_into_backward()
-        operands = calls.operands(calls.Call(name, args, kwargs)) if name == "einsum" else args
+        operands = calls.operands(calls.Call(name, args, {})) if name == "einsum" else args
         override = Override(self.kernel, self.shares.orders(name, operands))  # type: ignore[arg-type]
         result = running.run(override, func, args, kwargs)
         self.shares.note(name, operands, result)
@@ -103,7 +101,7 @@ class BodyMode(TorchFunctionMode):
         return result
 
     def _carry_into_backward(self) -> None:
-        """Have each running checkpoint recompute under this mode, and so choose the same experts."""
+        """Have each running checkpoint recompute under this mode, to get the same values."""
         for block, _ in torch_private.recomputers(under.__code__):
             ours = type(block).__name__.startswith("FxPrecision")
             if not ours and "_fxprecision_body" not in vars(block):

@@ -21,21 +21,24 @@ from fxprecision.ops.witness import watchers
 
 
 class GemmOnly(TorchFunctionMode):
-    def __init__(self, weight: Tensor, spec: str) -> None:
-        self.weight, self.spec = weight, spec
+    def __init__(self, weight: Tensor, spec: str, in_body: bool) -> None:
+        self.weight, self.spec, self.in_body = weight, spec, in_body
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is not F.linear or len(args) < 2 or args[1] is not self.weight:
             return func(*args, **kwargs) if kwargs else func(*args)
         x = args[0]
         seen = torch.is_grad_enabled() or torch.compiler.is_compiling()
-        seen = seen or torch_private.is_intercepted() or torch_private.transforms_active()
+        seen = (
+            seen or torch_private.is_intercepted(self.in_body) or torch_private.transforms_active()
+        )
         if seen or type(x) is not Tensor or x.dim() != 2 or x.is_meta or x.is_neg() or watchers:
             return sharded.linear(x, self.weight, None, self.spec)
-        return dispatch.run("store", self.spec, x, self.weight)
+        with torch_private.no_function_modes():
+            return dispatch.run("store", self.spec, x, self.weight)
 
 
-def mode_for(site: BoundSite, module: nn.Module, forward: Any) -> GemmOnly | None:
+def mode_for(site: BoundSite, module: nn.Module, forward: Any, in_body: bool) -> GemmOnly | None:
     """Return the mode for one eager call of a router's own module, if all is as it was recorded."""
     name, dtype, digest = site.facts.gemm_only  # type: ignore[misc]
     weight = torch_private.own_tensor(module, name)
@@ -48,7 +51,7 @@ def mode_for(site: BoundSite, module: nn.Module, forward: Any) -> GemmOnly | Non
         same = code_facts.digest(code) == digest
         spec = site.recipes[recipe_key(dtype, dtype)].spec if same else None
         site.checked = code, spec
-    return None if spec is None else GemmOnly(weight, spec)
+    return None if spec is None else GemmOnly(weight, spec, in_body)
 
 
 torch_private.inline_only(GemmOnly.__torch_function__, mode_for)

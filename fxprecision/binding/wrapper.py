@@ -81,8 +81,10 @@ class Binding:
         if outer is None and not self.sites and not self.op_contracts:
             return forward(*args, **kwargs)
         if eager and outer is None and not self.op_contracts and len(self.sites) == 1:
-            site = self.sites[0]
-            if site.facts.gemm_only and (mode := gemm_only.mode_for(site, module, forward)):
+            site, in_body = self.sites[0], self.body is not None and self.body.kernel is not None
+            if site.facts.gemm_only and (
+                mode := gemm_only.mode_for(site, module, forward, in_body)
+            ):
                 with mode:
                     return forward(*args, **kwargs)
         inner, args, kwargs = self._entered(module, outer, args, kwargs)

@@ -10,6 +10,7 @@ from fxprecision.semantics import calls
 
 MATMULS = frozenset(("matmul", "rmatmul", "mm", "bmm", "baddbmm", "mv", "einsum", "tensordot"))
 _SOURCES = frozenset(("softmax", "_safe_softmax", "exp"))
+_READERS = calls.QUERIES | calls.REDUCTIONS
 _KEEPERS = calls.CASTS | calls.VIEWS | {"dropout", "pad", "tril", "gather"}
 
 
@@ -25,7 +26,10 @@ class Shares:
         self.tensor: Tensor | None = None
 
     def _among(self, operands: Any) -> bool:
-        return self.tensor is not None and any([value is self.tensor for value in operands])  # noqa: C419
+        for value in operands:  # noqa: SIM110, as a generator costs several times more
+            if value is self.tensor and value is not None:
+                return True
+        return False
 
     def orders(self, name: str, operands: Any) -> bool:
         """Whether this call is a matmul that reads a softmax, or has axes for batch and head."""
@@ -39,7 +43,7 @@ class Shares:
     def note(self, name: str, operands: Any, result: Any) -> None:
         if name in _SOURCES:
             self.tensor = result
-        elif self._among(operands) and name not in calls.QUERIES | calls.REDUCTIONS:
+        elif self._among(operands) and name not in _READERS:
             if name in _KEEPERS and operands[0] is not self.tensor:
                 return  # it only lends its dtype or shape
             kept = isinstance(result, Tensor) and (
@@ -50,9 +54,9 @@ class Shares:
 
 def empty_result(q: Tensor, k: Tensor, v: Tensor, *_: Any, enable_gqa: bool, **__: Any) -> Tensor:
     """Return the result's tensor. As in torch's fused kernels, it lies in memory as q does."""
-    shapes = [t.shape[:-3] + (1,) if enable_gqa else t.shape[:-2] for t in (k, v)]
-    plain = all(shape == q.shape[:-2] for shape in shapes)
-    batch = q.shape[:-2] if plain else torch.broadcast_shapes(q.shape[:-2], *shapes)
+    batch, end = q.shape[:-2], -3 if enable_gqa else -2
+    if not q.shape[:end] == k.shape[:end] == v.shape[:end]:
+        batch = torch.broadcast_shapes(batch, *(t.shape[:end] + (1,) * enable_gqa for t in (k, v)))
     if len(batch) == q.dim() - 2 == 2 and q.stride(1) < q.stride(2):
         size, width = (*batch, q.shape[2], v.shape[-1]), v.shape[-1]
         return q.new_empty_strided(size, (size[1] * size[2] * width, width, size[1] * width, 1))
@@ -60,7 +64,9 @@ def empty_result(q: Tensor, k: Tensor, v: Tensor, *_: Any, enable_gqa: bool, **_
 
 
 def _as_heads(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
-    """Broadcast to `shape`, and return that as [batch, head, position, last], in contiguous rows."""
+    """Broadcast to `shape`, and return that as [batch, head, position, last] with dense rows."""
+    if len(shape) == 4 and tensor.shape == shape and tensor.stride(3) == 1:
+        return tensor
     if tensor.dim() < 1 or tensor.stride(-1) != 1 or tensor.shape[-1] != shape[-1]:
         tensor = tensor.expand(*tensor.shape[:-1], shape[-1]).contiguous()
     tensor = tensor if tensor.shape == shape else tensor.expand(shape)

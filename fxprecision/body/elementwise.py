@@ -20,8 +20,7 @@ NAMES = calls.words(
     log_sigmoid_forward sinh cosh asin acos asinh acosh atanh atan2 erfinv lerp addcmul
     addcdiv logaddexp xlogy hypot _prelu_kernel add sub rsub mul div"""
 )
-_ARITHMETIC = ("add", "sub", "rsub", "mul", "div")
-OFTEN_PLAIN = (*_ARITHMETIC, "pow", "rsqrt")
+_RESHAPING = (torch.ops.aten.glu.default, torch.ops.aten.log_sigmoid_forward.default)
 _AT_ONCE = 1 << 22  # float64 values
 
 
@@ -45,21 +44,26 @@ _FORMULAS: dict[str, Callable[..., Tensor]] = {
 }
 
 
-def is_plain(name: str, args: Any, kwargs: Any) -> bool:
-    """Whether this call is correctly rounded as it is. `args` may be a torch function's too."""
-    if name in _ARITHMETIC:
-        for value in args:
-            if isinstance(value, Tensor) and value.dtype.is_complex:
-                return name not in ("mul", "div")
-        return kwargs.get("alpha", 1) == 1
-    if name == "pow":
-        return len(args) == 2 and isinstance(args[1], int | float) and args[1] == 2
-    return name == "rsqrt" and bool(args) and args[0].dtype == torch.float32
+def _is_real(args: Any, kwargs: Any) -> bool:
+    for value in args:  # noqa: SIM110, as a generator costs several times more
+        if isinstance(value, Tensor) and value.is_complex():
+            return False
+    return True
+
+
+# Whether a call is correctly rounded as it is, by the arguments of the op or of its function.
+IS_PLAIN: dict[str, Callable[[Any, Any], bool]] = {
+    **dict.fromkeys(("add", "sub", "rsub"), lambda _, named: not named or "alpha" not in named),
+    **dict.fromkeys(("mul", "div"), _is_real),
+    "pow": lambda args, _: len(args) == 2 and type(args[1]) in (int, float) and args[1] == 2,
+    "rsqrt": lambda args, _: bool(args) and args[0].dtype is torch.float32,
+}
 
 
 def objection(name: str, *args: Any, **kwargs: Any) -> Safe | None:
     on_cpu = all(value.is_cpu for value in args if isinstance(value, Tensor))
-    return None if on_cpu and not is_plain(name, args, kwargs) else Safe.ROUNDS
+    plain = name in IS_PLAIN and IS_PLAIN[name](args, kwargs)
+    return None if on_cpu and not plain else Safe.ROUNDS
 
 
 def _in_float64(op: Any, x: Tensor, rest: tuple[Any, ...], named: Any) -> Tensor:
@@ -72,23 +76,21 @@ def _table(op: Any, dtype: torch.dtype, rest: tuple[Any, ...], named: Any) -> Te
     return _in_float64(op, every, rest, named)
 
 
-def lower(job: Job, *args: Any, **kwargs: Any) -> Any:
-    x, rest, named = args[0], args[1:], tuple(kwargs.items())
-    unary = isinstance(x, Tensor) and not any(isinstance(value, Tensor) for value in rest)
-    if not unary or x.dtype not in dtypes.FLOATS or "glu" in job.op.name():
-        return _of_many(job.op, args, kwargs)
-    if job.op is torch.ops.aten.log_sigmoid_forward.default:
-        return _of_many(job.op, args, kwargs)
-    rows = x.reshape(-1, x.shape[-1] if x.dim() else 1)
+def lower(job: Job, x: Any, *rest: Any, **kwargs: Any) -> Any:
+    alone = isinstance(x, Tensor) and not (rest and any(isinstance(v, Tensor) for v in rest))
+    if not alone or x.dtype not in dtypes.FLOATS or job.op in _RESHAPING:
+        return _of_many(job.op, (x, *rest), kwargs)
+    shape, named = x.shape, tuple(kwargs.items())
+    rows = x if len(shape) == 2 else x.reshape(-1, shape[-1] if shape else 1)
     if x.dtype in dtypes.HALVES:
         rows = rows if rows.stride(1) == 1 else rows.contiguous()
         out = job.kernels.lookup(rows, _table(job.op, x.dtype, rest, named))
     else:
         parts = rows.split(max(1, _AT_ONCE // rows.shape[1]))
         out = torch.cat([_in_float64(job.op, part, rest, named) for part in parts]).contiguous()
-    out.resize_(x.shape)
-    in_order = x.is_contiguous() or x.stride() == tuple(sorted(x.stride(), reverse=True))
-    return out if in_order and 0 not in x.stride() else torch.empty_like(x).copy_(out)
+    out, strides = out if len(shape) == 2 else out.resize_(shape), x.stride()
+    in_order = sorted(strides, reverse=True) == list(strides)
+    return out if in_order else torch.empty_like(x).copy_(out)  # torch keeps the layout
 
 
 def _of_many(op: Any, args: Any, kwargs: Any) -> Any:

@@ -14,9 +14,12 @@ from fxprecision.kernels.dispatch import check_storage
 
 def _check(x: Tensor, weight: Tensor, ranks: tuple[int, int]) -> None:
     """Kernels take raw pointers, and FSDP frees a weight's storage between uses."""
-    require((x.dim(), weight.dim()) == ranks and x.shape[-1] == weight.shape[-1])
-    require(x.dtype == weight.dtype and x.device == weight.device)
-    check_storage(weight)
+    ours, theirs = x.shape, weight.shape
+    fits = (len(ours), len(theirs)) == ranks and ours[-1] == theirs[-1]
+    require(fits and x.dtype is weight.dtype and x.get_device() == weight.get_device())
+    require(not weight.is_meta)
+    if not weight.untyped_storage().nbytes():
+        check_storage(weight)
 
 
 def linear(job: Job, x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:

@@ -17,8 +17,10 @@ def top_k_objection(name: str, x: Tensor, k: int, dim: int = -1, *_: Any) -> str
 def top_k(job: Job, x: Tensor, k: int, dim: int = -1, largest: bool = True, *_: Any) -> Any:
     """The lowest index wins a tie. torch's own choice follows the length of the row."""
     require(0 <= k <= (x.shape[dim] if x.dim() else 1))
-    ranked = x.sort(dim=dim, descending=largest, stable=True)
-    return tuple(t.narrow_copy(dim, 0, k).contiguous() if x.dim() else t for t in ranked)
+    values, ids = x.sort(dim=dim, descending=largest, stable=True)
+    if not x.dim():
+        return values, ids
+    return values.narrow_copy(dim, 0, k).contiguous(), ids.narrow_copy(dim, 0, k).contiguous()
 
 
 def sort_objection(name: str, x: Tensor, *_: Any, **kwargs: Any) -> Safe | None:

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from fxprecision import torch_private
-from fxprecision.body import safe_ops
+from fxprecision.body import elementwise, safe_ops
 from fxprecision.body.attention import Shares
 from fxprecision.body.override import Override
 from fxprecision.semantics import calls
@@ -24,9 +24,17 @@ from fxprecision.semantics import calls
 MOVES = (safe_ops.MOVES | calls.QUERIES | calls.VIEWS | calls.JOINS | calls.GATHERS) | calls.words(
     """setitem item tolist bool int long index one_hot tensor as_tensor new_tensor and or xor and_
     or_ not_ iand ior requires_grad_ view_as_real view_as_complex real imag iter contains
-    format repr deepcopy is_inference is_grad_enabled _set_grad_enabled _is_view is_quantized
-    _enter_autocast _exit_autocast dim_order is_mps is_xpu is_xla"""
+    format repr deepcopy _set_grad_enabled _is_view
+    _enter_autocast _exit_autocast dim_order"""
 )
+_OFTEN_PLAIN: dict[str, Callable[[Any, Any], bool]] = {
+    **elementwise.IS_PLAIN,
+    "sort": lambda args, _: bool(args) and not args[0].is_floating_point(),
+    "cumsum": lambda args, _: bool(args) and args[0].dim() == 1,
+    "dropout": lambda _, named: (
+        bool(named) and not (named.get("training", 1) and named.get("p", 1))
+    ),
+}
 _ATTENTION = torch.ops.aten.scaled_dot_product_attention.default
 _functions: dict[str, Callable[..., Any]] = {}
 
@@ -35,7 +43,14 @@ def moves(name: str) -> bool:
     """Whether a call needs no override, in eager or in compiled code."""
     if "::" in name:
         return safe_ops.judge_foreign(*name.split("::")) is safe_ops.Safe.MOVES
-    return name in MOVES
+    return name in MOVES or name.startswith("is_")
+
+
+def plainness(name: str) -> bool | Callable[[Any, Any], bool]:
+    """Whether eager code needs no override for a call, or a test of its args and kwargs."""
+    if moves(name) or name in safe_ops.ROUNDS | calls.CASTS | {"floordiv", "mod"}:
+        return True
+    return _OFTEN_PLAIN.get(name, False)
 
 
 @torch_private.constant

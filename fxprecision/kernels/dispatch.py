@@ -102,6 +102,11 @@ def observed() -> Iterator[list[Served]]:
         _observers[:] = [other for other in _observers if other is not served]
 
 
+def note_served(tail: str, kernel: str, fallback: str | None) -> None:
+    for served in _observers:
+        served.append(Served(tail, kernel, fallback, threading.get_ident()))
+
+
 def family(spec: Spec, device: torch.device, *operand_dtypes: torch.dtype) -> str:
     """Return which implementation is meant to serve a call."""
     if spec.kernel == "torch" or spec.needs_float64() or torch.float64 in operand_dtypes:
@@ -160,9 +165,8 @@ def run(tail: str, text: str, x: Tensor, weight: Tensor, **operands: Tensor | No
     elif named:
         tail_named(tail).check_operands(decode(text), x, weight, named)
     check_storage(x, weight, *named.values())
-    for served in _observers:
-        fallback = getattr(kernel, "fallback", None)
-        served.append(Served(tail, kernel.name, fallback, threading.get_ident()))
+    if _observers:
+        note_served(tail, kernel.name, getattr(kernel, "fallback", None))
     return kernel(x, weight, named)
 
 

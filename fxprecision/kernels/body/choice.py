@@ -27,13 +27,20 @@ def kernels_for(kernel: str, device: torch.device) -> Reference:
         return REFERENCE
     if (found := _chosen.get((kernel, device))) is None:
         found = _chosen[kernel, device] = _load(family(kernel, device), device)
+    dispatch.note_served("body", found.name, found.fallback)
     return found
 
 
 def give_up(kernel: str, device: torch.device, reason: str) -> None:
     """Leave all of a device's work to the reference, since one family's kernels must agree."""
-    dispatch.warn_of_fallback(f"{family(kernel, device)} kernels for the body", reason)
-    _chosen[kernel, device] = REFERENCE
+    _chosen[kernel, device] = _fallback(f"{family(kernel, device)} kernels for the body", reason)
+
+
+def _fallback(subject: str, reason: str) -> Reference:
+    dispatch.warn_of_fallback(subject, reason)
+    reference = Reference()
+    reference.fallback = reason
+    return reference
 
 
 def _load(name: str, device: torch.device) -> Reference:
@@ -41,12 +48,12 @@ def _load(name: str, device: torch.device) -> Reference:
         try:
             return CpuKernels()
         except Exception as error:  # a compiler can fail in any way, and the policy must still hold
-            dispatch.warn_of_fallback(f"{name} kernels", first_line(error))
-    elif name == dispatch.TRITON:
-        dispatch.check_triton_can_run(device)
-        if (reason := (gpu := hardware.gpu_of(device)).objection()) is None:
-            from fxprecision.kernels.gpu.body.checked import CheckedKernels
+            return _fallback(f"{name} kernels", first_line(error))
+    if name != dispatch.TRITON:
+        return REFERENCE
+    dispatch.check_triton_can_run(device)
+    if reason := (gpu := hardware.gpu_of(device)).objection():
+        return _fallback(f"{name} kernels", reason)
+    from fxprecision.kernels.gpu.body.checked import CheckedKernels
 
-            return CheckedKernels(gpu)
-        dispatch.warn_of_fallback(f"{name} kernels", reason)
-    return REFERENCE
+    return CheckedKernels(gpu)

@@ -19,6 +19,7 @@ class Reference:
     """
 
     name = "float64"
+    fallback: str | None = None  # why it runs in the place of faster kernels
     wide = torch.float64  # for the elementwise arithmetic around a reduction
 
     def matmul(self, x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:

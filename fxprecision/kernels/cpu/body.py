@@ -31,7 +31,7 @@ def _address(tensor: Tensor | None) -> int:
 
 
 def _readable(weight: Tensor) -> tuple[Tensor, int, int, bool]:
-    """Return [..., N, K] or a copy, its strides between and within matrices, and if it is turned."""
+    """Return [..., N, K] or a copy, its strides between matrices and within, and if turned."""
     *outer, row, step = weight.stride()
     if step != 1 and row != 1:
         return _readable(weight.clone(memory_format=torch.contiguous_format))

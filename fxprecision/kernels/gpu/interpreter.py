@@ -31,6 +31,11 @@ def corrected() -> Iterator[None]:
     unchecked = dataclasses.replace(options, sanitize_overflow=options.debug)
 
     def dot(self: Any, a: Any, b: Any, acc: Any, *_: Any) -> Any:
+        if a.dtype.scalar == tl.float32:  # without tensor cores it is one chain of FMAs along K
+            total = acc.data
+            for left, right in zip(a.data.T.astype(np.float64), b.data, strict=True):
+                total = (total + left[:, None] * right).astype(np.float32)
+            return interpreter.TensorHandle(total, tl.float32)
         # In float64, so that the result cannot depend on how BLAS treats a tile's shape.
         product = _floats(a).astype(np.float64) @ _floats(b).astype(np.float64)
         return interpreter.TensorHandle((product + acc.data).astype(np.float32), tl.float32)

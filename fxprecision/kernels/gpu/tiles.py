@@ -137,6 +137,12 @@ def candidates(problem: Problem, gpu: Gpu) -> list[Tile]:
     return ranked
 
 
+def unsplit(problem: Problem, gpu: Gpu) -> Tile:
+    """Return the best tile that takes all of K in one program, and loads through pointers."""
+    whole = (tile for tile in _dot_tiles(problem, gpu) if tile.splits == 1)
+    return min(whole, key=lambda tile: _cost(problem, tile, gpu))
+
+
 def _ranked(problem: Problem, gpu: Gpu) -> list[Tile]:
     ranked = sorted(_dot_tiles(problem, gpu), key=lambda tile: _cost(problem, tile, gpu))[:8]
     if _takes_tma(problem, gpu):

@@ -1,0 +1,107 @@
+"""The calls that a decode step makes in every layer, taken straight to their lowerings.
+
+In the cold caches between two GEMMs, a trip through the override costs several times as much as
+a norm or a softmax itself. These give the same bits, and return None for a call that they do not
+know. They serve plain floating tensors that need no gradient, outside autocast.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fxprecision import torch_private
+from fxprecision.body import attention, elementwise, matmuls, picking, reductions
+from fxprecision.body.lowering import Job, Malformed
+from fxprecision.kernels.body import choice
+from fxprecision.kernels.gpu.selfcheck import Disagreement
+
+_PLAIN, _DTYPES = (Tensor, nn.Parameter), (torch.bfloat16, torch.float32, torch.float16)
+_aten = torch.ops.aten
+
+
+def _linear(job: Job, x: Tensor, weight: Any = None, bias: Any = None, **other: Any) -> Any:
+    if other or type(weight) not in _PLAIN or not weight.numel():
+        return None
+    if bias is not None and (type(bias) not in _PLAIN or bias.dtype is not x.dtype):
+        return None
+    *rows, depth = x.shape
+    return matmuls.linear(job, x.reshape(-1, depth), weight, bias, x.dtype).resize_(
+        *rows, len(weight)
+    )
+
+
+def _grouped(job: Job, x: Tensor, b: Any = None, offs: Any = None, *more: Any, **other: Any) -> Any:
+    if any(more) or any(other.values()) or type(b) not in _PLAIN or type(offs) is not Tensor:
+        return None
+    return matmuls.grouped_mm(job, x, b, offs) if b.numel() else None
+
+
+def _attention(
+    job: Job,
+    query: Tensor,
+    key: Any = None,
+    value: Any = None,
+    attn_mask: Any = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Any:
+    if dropout_p or type(key) is not Tensor or type(value) is not Tensor or not value.numel():
+        return None
+    if attn_mask is not None and type(attn_mask) is not Tensor:
+        return None
+    given = (query, key, value, attn_mask, dropout_p, is_causal)
+    return attention.attention(job, *given, scale=scale, enable_gqa=enable_gqa)
+
+
+def _reduced(
+    lowering: Any, job: Job, x: Tensor, dim: Any = None, keepdim: bool = False, **other: Any
+) -> Any:
+    return None if other or type(dim) is not int else lowering(job, x, dim, keepdim)
+
+
+def _softmax(job: Job, x: Tensor, dim: Any = None, dtype: Any = None, **other: Any) -> Any:
+    if type(dim) is not int or dtype not in (None, x.dtype, torch.float32) or "out" in other:
+        return None
+    return None if "axis" in other else reductions.softmax(job, x, dim, dtype is torch.float32)
+
+
+def _top_k(job: Job, x: Tensor, k: Any = None, dim: Any = -1, *more: Any, **other: Any) -> Any:
+    if dim != -1 or type(k) is not int or more or other.keys() - {"sorted"}:
+        return None
+    return torch.return_types.topk(picking.top_k(job, x, k))
+
+
+def _silu(job: Job, x: Tensor, inplace: bool = False) -> Any:
+    if inplace or not x.is_cpu:
+        return None if inplace else torch.nn.functional.silu(x)
+    return elementwise.lower(job._replace(op=_aten.silu.default), x)
+
+
+ROUTES: dict[str, Callable[..., Any]] = {
+    "linear": _linear,
+    "_grouped_mm": _grouped,
+    "scaled_dot_product_attention": _attention,
+    "mean": functools.partial(_reduced, reductions.mean),
+    "sum": functools.partial(_reduced, reductions.sum_),
+    "softmax": _softmax,
+    "topk": _top_k,
+    "silu": _silu,
+}
+
+
+def attempt(route: Callable[..., Any], kernel: str, args: Any, kwargs: Any) -> Any:
+    """Return the result of a call through one of `ROUTES`, or None to leave it to the override."""
+    x = args[0] if args else None
+    if type(x) is not Tensor or x.dtype not in _DTYPES or torch_private.is_at_work():
+        return None
+    if not x.numel() or not x.dim() or x.is_meta or x.is_neg() or x.layout is not torch.strided:
+        return None
+    try:
+        return route(Job(None, choice.kernels_for(kernel, x.device), False), *args, **kwargs)
+    except (Malformed, Disagreement):
+        return None

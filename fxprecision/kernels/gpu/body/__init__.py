@@ -1,0 +1,1 @@
+"""The body's Triton kernels, their launches, and their check on first use."""

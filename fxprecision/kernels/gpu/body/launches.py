@@ -1,0 +1,175 @@
+"""The body's kernels on Triton: tiles and launches. `kernels.body.reference` defines each."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fxprecision.ir import dtypes
+from fxprecision.ir.spec import Spec
+from fxprecision.kernels import dispatch
+from fxprecision.kernels.body.reference import Reference
+from fxprecision.kernels.gpu import tiles
+from fxprecision.kernels.gpu.body import attention, matmuls, rows
+from fxprecision.kernels.gpu.hardware import Gpu
+from fxprecision.kernels.gpu.launch import Launch
+from fxprecision.kernels.problem import (
+    IN_ROWS,
+    Problem,
+    bucket,
+    power_of_two,
+    round_up,
+    with_plain_rows,
+)
+
+_WIDEST_NORM = 16384  # one program holds a row
+
+
+@functools.cache
+def gemm_spec(dtype: torch.dtype) -> Spec:
+    return Spec(out_dtype=dtypes.name(dtype), batch_invariant=True, kernel="triton", role="body")
+
+
+@functools.lru_cache(maxsize=1024)
+def _group_tile(m: int, n: int, k: int, dtype: torch.dtype, gpu: Gpu) -> tiles.Tile:
+    """Return one of the plain GEMM's own tiles, which all add in one order."""
+    problem = Problem(gemm_spec(dtype), "store", m, n, k, dtype, dtype, IN_ROWS, IN_ROWS)
+    return tiles.unsplit(problem, gpu)
+
+
+def _grid_bits(n: int) -> int:
+    return min(40, 62 - n.bit_length())
+
+
+def _cdiv(n: int, unit: int) -> int:
+    return -(-n // unit)
+
+
+class TritonKernels(Reference):
+    """Nothing here waits for the device, so every call can be captured in a CUDA graph."""
+
+    name, wide = "Triton", torch.float32
+
+    def __init__(self, gpu: Gpu) -> None:
+        self._gpu = gpu
+
+    def start(self, launch: Launch) -> None:
+        if (first := launch.arguments[0]).is_cuda:
+            with torch.cuda.device(first.device):
+                launch.through_the_jit()
+        else:
+            launch.through_the_jit()
+
+    def _launch(
+        self, kernel: Any, grid: tuple[int, int], *arguments: Any, warps: int = 4, stages: int = 1
+    ) -> None:
+        # Contraction into FMAs depends on a kernel's code, and so would the bits.
+        options = {"enable_fp_fusion": False, "num_warps": warps, "num_stages": stages}
+        if self._gpu.generation():  # unless told its true limit, ptxas spills to fit more programs
+            options["maxnreg"] = min(255, 65536 // (warps * self._gpu.lanes))
+        self.start(Launch(kernel, grid, arguments, options))
+
+    def matmul(self, x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+        text = dispatch.encode(gemm_spec(dtype))
+        return dispatch.run("store", text, with_plain_rows(x), weight, bias=bias)
+
+    def grouped(self, x: Tensor, weight: Tensor, ends: Tensor | None, dtype: torch.dtype) -> Tensor:
+        x, (m, k), (groups, n, _) = with_plain_rows(x), x.shape, weight.shape
+        out = x.new_empty((m, n), dtype=dtype)
+        everything = power_of_two(n * min(m, groups))  # the columns that are at work together
+        tile = _group_tile(bucket(_cdiv(m, groups)), everything, k, x.dtype, self._gpu)
+        down = groups * _cdiv(m // groups, tile.m)
+        if ends is not None:  # each group may end in part of a tile
+            ends, down = ends.contiguous(), min(m, m // tile.m + groups + 1)
+        self._launch(
+            matmuls.grouped, (down, _cdiv(n, tile.n)),
+            x, weight, ends, out, m, n, k, groups, x.stride(0), *weight.stride(),
+            tile.m, tile.n, tile.k, tile.flush, tile.weight_first, k % tile.k != 0,
+            0 if ends is None else power_of_two(groups + 1),
+            warps=tile.warps, stages=tile.stages,
+        )  # fmt: skip
+        return out
+
+    def ordered(self, x: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
+        (batch, m, k), n = x.shape, weight.shape[1]
+        out, height = x.new_empty((batch, m, n), dtype=dtype), 16 if m <= 16 else 64
+        self._launch(
+            matmuls.ordered, (batch * _cdiv(m, height) * _cdiv(n, 64), 1),
+            x.contiguous(), weight, out, m, n, k, *weight.stride(), height, 64, 16,
+            warps=4 if m <= 16 else 8, stages=2,
+        )  # fmt: skip
+        return out
+
+    def attention(
+        self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | bool, scale: float, out: Tensor
+    ) -> Tensor:
+        (batch, heads, queries, depth), (_, key_heads, keys, width) = q.shape, v.shape
+        lanes, group = [max(16, power_of_two(size)) for size in (depth, width)], heads // key_heads
+        height, block, warps, stages = self._attention_tile(max(lanes), q.dtype)
+        masking: tuple[Any, ...] = (None, None, None)
+        strides: tuple[int, ...] = (0, 0, 0)
+        if isinstance(mask, Tensor):
+            aligned, bounds = self._aligned(mask)
+            firsts, order = bounds[..., 0].expand(batch, heads, queries), None
+            if queries * group > height:
+                order = (firsts[:, 0] % block).argsort(stable=True).contiguous()
+            masking, strides = (aligned, bounds, order), tuple(s // 2 for s in firsts.stride())
+        self._launch(
+            attention.attention, (batch * key_heads * _cdiv(queries * group, height), 1),
+            q, k, v, out, *masking, key_heads, group, queries, keys, int(mask is True), float(scale),
+            *(stride for tensor in (q, k, v, out) for stride in tensor.stride()[:3]), *strides,
+            depth, lanes[0], width, lanes[1], height, block, warps=warps, stages=stages,
+        )  # fmt: skip
+        return out
+
+    def _attention_tile(self, lanes: int, dtype: torch.dtype) -> tuple[int, int, int, int]:
+        """Return queries, keys, warps and stages. They fix the bits, so no length may count."""
+        if dtype == torch.float32:
+            return 16, 16, 8, 1
+        if lanes <= 128 and self._gpu.name in ("sm_90", "sm_100"):
+            return 64, 64 if lanes <= 64 else 32, 4, 2
+        if lanes <= 128:  # other GPUs also hold the operands in registers
+            return 64, 32, 4 if lanes <= 64 else 8, 2
+        return (32, 32, 8, 1) if lanes <= 256 else (16, 16, 8, 1)
+
+    def _aligned(self, mask: Tensor) -> tuple[Tensor, Tensor]:
+        """Run `attention.align` on a mask [B, H, L, S], taking a row that is shared only once."""
+        mask, keys = mask.view(torch.uint8) if mask.dtype == torch.bool else mask, mask.shape[3]
+        sizes = [n if step else 1 for n, step in zip(mask.shape, mask.stride()[:3], strict=False)]
+        aligned = mask.new_empty((*sizes, round_up(keys, attention.BLOCKS.value)))
+        bounds = mask.new_empty((*sizes, 2), dtype=torch.int32)
+        arguments = (mask, bounds, aligned, *sizes[1:], keys, *mask.stride()[:3], 1024)
+        self._launch(attention.align, (bounds.numel() // 2, 1), *arguments)
+        return aligned, bounds
+
+    def sum(self, x: Tensor, divisor: int, dtype: torch.dtype) -> Tensor:
+        outer, n, inner = x.shape
+        out = x.new_empty((outer, inner), dtype=dtype)
+        width = min(power_of_two(n), 1024 if inner == 1 else 8)
+        sizes = (out.numel(), n, inner, divisor, 1024 // width, width, _grid_bits(n))
+        self._launch(rows.total, (_cdiv(out.numel(), 1024 // width), 1), x, out, *sizes)
+        return out
+
+    def softmax(self, x: Tensor, safe: bool, dtype: torch.dtype) -> Tensor:
+        (m, n), out = x.shape, x.new_empty(x.shape, dtype=dtype)
+        width = 16 if n <= 16 else 256 if n <= 256 else 1024
+        sizes = (m, n, safe, 1024 // width, width, _grid_bits(n))
+        self._launch(rows.softmax, (_cdiv(m, 1024 // width), 1), x, out, *sizes)
+        return out
+
+    def norm(
+        self, x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, centres: bool
+    ) -> tuple[Tensor, Tensor]:
+        m, n = x.shape
+        if n > _WIDEST_NORM:
+            return super().norm(x, weight, bias, eps, centres)
+        out, stats = x.new_empty(x.shape), x.new_empty((m, 2), dtype=torch.float32)
+        width = max(16, power_of_two(n))
+        height = max(1, 1024 // width)
+        self._launch(
+            rows.norm, (_cdiv(m, height), 1),
+            x, weight, bias, out, stats, m, n, float(eps), centres, height, width, _grid_bits(n),
+            warps=min(16, max(4, width // 512)),
+        )  # fmt: skip
+        return out, stats

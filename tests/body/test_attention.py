@@ -1,0 +1,124 @@
+"""A query's result depends only on the keys that it sees, fused or written out."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from tests.body.test_matmuls import DTYPES, assert_no_worse
+from tests.support.helpers import BF16, error, randn
+
+LENGTH = 75
+attend = F.scaled_dot_product_attention
+
+
+def heads(dtype=BF16, depth=24, width=24):
+    sizes = ((2, depth), (1, depth), (1, width))
+    return [randn(1, count, LENGTH, size, dtype=dtype) for count, size in sizes]
+
+
+def band(window=LENGTH):
+    return torch.ones(LENGTH, LENGTH, dtype=torch.bool).tril().triu(1 - window)
+
+
+def as_bias(mask, dtype):
+    return torch.zeros(mask.shape, dtype=dtype).masked_fill(~mask, torch.finfo(dtype).min)
+
+
+def grouped(q, k, v, mask=None, **options):
+    return attend(q, k, v, mask, enable_gqa=True, **options)
+
+
+def padded(tensor, before, after):
+    junk = [
+        randn(1, tensor.shape[1], n, tensor.shape[3], dtype=tensor.dtype) for n in (before, after)
+    ]
+    return torch.cat([junk[0], tensor, junk[1]], 2)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_masks_padding_and_decoding_are_forms_of_one_computation(body, dtype):
+    q, k, v = heads(dtype, width=40)
+    want = body(grouped, q, k, v, is_causal=True)
+    even = [F.pad(t, (0, 16)) for t in (q, k)]  # torch's fused kernel takes only equal widths
+    assert_no_worse(want, lambda *own: grouped(*own, is_causal=True, scale=24**-0.5), *even, v)
+    wider = [padded(t, 5, 9) for t in (q, k, v)]
+    mask = F.pad(band(), (5, 9, 5, 9))
+    repeated = [t.expand(-1, 2, -1, -1).contiguous() for t in (k, v)]
+    forms = {
+        "padded": body(grouped, *wider, mask)[:, :, 5:-9],
+        "a bias": body(grouped, *wider, as_bias(mask, dtype))[:, :, 5:-9],
+        "repeated heads": body(attend, q, *repeated, band()),
+        "three axes": body(attend, q[0], k[0], v[0], is_causal=True)[None],
+    }
+    assert [name for name, got in forms.items() if not torch.equal(got, want)] == []
+    decoded = body(grouped, q[:, :, 70:71], k[:, :, :71], v[:, :, :71])
+    static = body(grouped, q[:, :, 60:71], k, v, band()[60:71])
+    assert torch.equal(decoded, want[:, :, 70:71])
+    assert torch.equal(static, want[:, :, 60:71])
+
+
+def test_a_sliding_window_against_a_cache_that_has_dropped_old_keys(body):
+    q, k, v = heads()
+    want = body(grouped, q, k, v, band(67))
+    assert_no_worse(want, grouped, q, k, v, band(67))
+    for last in (67, 70, 74):
+        kept = slice(last - 66, last + 1)
+        decoded = body(grouped, q[:, :, last, None], k[:, :, kept], v[:, :, kept])
+        assert torch.equal(decoded, want[:, :, last, None])
+
+
+def test_packed_sequences_and_a_bias_for_each_head(body):
+    q, k, v = heads()
+    mask, bias = band(), randn(1, 2, LENGTH, LENGTH)
+    mask[7:, :7] = False
+    bias = bias.masked_fill(~mask, -torch.inf)
+    want = body(grouped, q, k, v, bias, scale=0.3)
+    assert_no_worse(want, lambda *own: grouped(*own, scale=0.3), q, k, v, bias)
+    alone = body(grouped, *(t[:, :, 7:] for t in (q, k, v)), bias[..., 7:, 7:], scale=0.3)
+    assert torch.equal(alone, want[:, :, 7:])
+
+
+def test_a_query_that_sees_nothing_gives_zeros_and_a_nan_stays_in_its_row(body):
+    q, k, v = (t[:, :, :20].clone() for t in heads())
+    mask = band()[:20, :20].clone()
+    mask[2], q[0, 0, 4, 0] = False, torch.nan
+    got = body(grouped, q, k, v, mask)
+    assert not got[:, :, 2].any()
+    assert got.isnan().any(-1).nonzero().tolist() == [[0, 0, 4]]
+
+
+def with_sinks_and_softcap(q, k, v, bias, sinks):
+    scores = torch.tanh(q @ k.mT * 0.2 / 5) * 5 + bias
+    scores = torch.cat([scores, sinks.expand(*scores.shape[:-1], 1)], -1)
+    return (
+        scores.softmax(-1, dtype=torch.promote_types(q.dtype, torch.float32))[..., :-1].to(v.dtype)
+        @ v
+    )
+
+
+@pytest.mark.parametrize("rank", [2, 3, 4])
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_attention_that_is_written_out(body, dtype, rank):
+    q, k, v = (t[:, :1] for t in heads(dtype))
+    sink, mask = torch.tensor(0.5, dtype=dtype), F.pad(band(67), (5, 9, 5, 9))
+
+    def run(q, k, v, mask):
+        given = [t.view(t.shape[-rank:]) for t in (q, k, v)]
+        return body(with_sinks_and_softcap, *given, as_bias(mask, dtype), sink).flatten(0, -2)
+
+    want = run(q, k, v, band(67))
+    exact = with_sinks_and_softcap(*(t.double() for t in (q, k, v, as_bias(band(67), dtype), sink)))
+    assert error(want, exact[0, 0]) < (1e-6 if dtype == torch.float32 else 1e-2)
+    assert torch.equal(run(*(padded(t, 5, 9) for t in (q, k, v)), mask)[5:-9], want)
+    decoded = run(q[:, :, 70:71], k[:, :, 4:71], v[:, :, 4:71], band(67)[70:71, 4:71])
+    assert torch.equal(decoded, want[70:71])
+
+
+def test_gradients_are_torchs_and_reach_the_bias(body):
+    operands = [t[:, :, :20].requires_grad_() for t in heads()]
+    operands.append(randn(1, 2, 20, 20).requires_grad_())
+    got, want, grad = body(grouped, *operands), grouped(*operands), randn(1, 2, 20, 24)
+    with torch.no_grad():
+        assert torch.equal(got, body(grouped, *operands))
+    pairs = zip(*(torch.autograd.grad(out, operands, grad) for out in (got, want)), strict=True)
+    assert all(error(ours, theirs) < 1e-2 for ours, theirs in pairs)
