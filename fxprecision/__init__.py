@@ -16,6 +16,7 @@ from fxprecision import released
 
 if TYPE_CHECKING:
     from fxprecision.audit.comparison import compare
+    from fxprecision.audit.gap import gap
     from fxprecision.binding.applying import apply
     from fxprecision.compiler.inductor_pass import InductorPass
     from fxprecision.coverage.verification import verify, watch
@@ -40,6 +41,7 @@ __all__ = [
     "apply",
     "compare",
     "explain",
+    "gap",
     "linear",
     "log_probs",
     "record_routing",
@@ -61,6 +63,7 @@ _MODULES = {
     "apply": "binding.applying",
     "compare": "audit.comparison",
     "explain": "tracing.explanation",
+    "gap": "audit.gap",
     "linear": "ops.functional",
     "log_probs": "ops.functional",
     "record_routing": "replay.routing",

@@ -121,7 +121,7 @@ def gap(
     device: Device = None,
     trust_remote_code: Trust = False,
 ) -> None:
-    """Measure cached decoding against one forward pass, with and without routing replay."""
+    """Measure cached decoding against one forward pass, and find where they first differ."""
     source = (model, dtype, trust_remote_code, device)
     _run(lambda c: c.gap(c.Model(*source), text, tokens, policy or [], html, as_json))
 

@@ -66,8 +66,8 @@ def is_intercepted(own_modes: int = 0) -> bool:
 
 
 def is_at_work() -> bool:
-    """Whether autograd, autocast, a transform or anything that `is_intercepted` knows is on."""
-    return torch.is_grad_enabled() or any_autocast() or is_intercepted() or transforms_active()
+    """Whether autograd, a transform or anything that `is_intercepted` knows is on."""
+    return torch.is_grad_enabled() or is_intercepted() or transforms_active()
 
 
 def has_dispatch_mode() -> bool:

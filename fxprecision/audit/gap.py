@@ -9,17 +9,22 @@ from typing import Any
 
 import torch
 from tabulate import tabulate
-from torch import Tensor
+from torch import Tensor, nn
 
-from fxprecision.audit import whole_model
+from fxprecision import torch_private
+from fxprecision.audit import comparison, whole_model
 from fxprecision.audit.tallies import LogitErrors, Rate
 from fxprecision.audit.text import Batch
 from fxprecision.audit.verdict import percent
 from fxprecision.binding import placement
 from fxprecision.binding.body_trial import cache_argument
+from fxprecision.body import differences
 from fxprecision.errors import InputError
+from fxprecision.passes import runner
+from fxprecision.passes.lower_body import lower_body
 from fxprecision.policy.model import Policy
 from fxprecision.replay.routing import record_routing, replay_routing
+from fxprecision.report.bound import policy_of
 from fxprecision.tracing import recording
 
 CLIP = 0.2  # PPO's usual range for the importance ratio
@@ -30,10 +35,13 @@ class _Tally:
     logits: LogitErrors = field(default_factory=LogitErrors)
     log_ratios: list[Tensor] = field(default_factory=list)
     any_layer: Rate = field(default_factory=Rate)
+    identical: Rate = field(default_factory=Rate)
+    cause: dict[str, Any] | None = None
     by_layer: dict[int, Rate] = field(default_factory=lambda: defaultdict(Rate))
 
     def add(self, trainer: whole_model.Run, sampler: whole_model.Run, labels: Tensor) -> None:
         self.logits.add(trainer.logits, sampler.logits, labels.flatten())
+        self.identical.add((trainer.logits == sampler.logits).all(-1).flatten())
         ours, theirs = (_log_probs(run.logits, labels) for run in (trainer, sampler))
         self.log_ratios.append((ours - theirs).cpu())
         if trainer.ids is not None and sampler.ids is not None:
@@ -48,6 +56,8 @@ class _Tally:
         return {
             "log_prob_gap": errors["log_prob_error"],
             "kl": errors["kl"],
+            "identical_logits": self.identical.summary(),
+            "first_difference": self.cause,
             "importance_ratio": {
                 **dict(zip(("min", "p1", "p99", "max"), tails, strict=True)),
                 "clipped": float(((ratios - 1).abs() > CLIP).double().mean()),
@@ -74,7 +84,6 @@ class Gap:
         self._tallies: dict[tuple[str, bool], _Tally] = defaultdict(_Tally)
         self._bindings: dict[str, Any] = {}
 
-    @torch.no_grad()
     def add(self, batch: Batch) -> None:
         if batch.ids is None:
             raise InputError("gap needs token ids; pass --text, or have the factory return some")
@@ -82,14 +91,30 @@ class Gap:
             return
         ids, labels = batch.ids[:, :-1], batch.ids[:, 1:]
         for name in self.policies:
-            with whole_model.eagerly_under(self.model, self._planned(name, ids)):
+            with (
+                recording.evaluating(self.model),
+                whole_model.eagerly_under(self.model, self._planned(name, ids)),
+            ):
                 sampler = self._recorded(lambda: self._decoded(ids))
                 for replays in (False, True)[: 1 + (sampler.ids is not None)]:
                     steered = replay_routing(self.model, sampler.ids)
                     with steered if replays else contextlib.nullcontext():
                         trainer = self._recorded(lambda: self.model(ids, use_cache=False).logits)
-                    self._tallies[name, replays].add(trainer, sampler, labels)
+                    tally = self._tallies[name, replays]
+                    tally.add(trainer, sampler, labels)
+                    differs = (trainer.logits != sampler.logits).any(-1).any(0)
+                    if not replays and tally.cause is None and differs.any():
+                        tally.cause = self._cause(ids, int(differs.int().argmax()))
         self.tokens += labels.numel()
+
+    def _cause(self, ids: Tensor, token: int) -> dict[str, Any] | None:
+        """Run both sides again, up to the first token whose logits differ, and find where."""
+        with differences.traced(self.model) as trainer:
+            self.model(ids, use_cache=False)
+        with differences.traced(self.model) as sampler:
+            self._decoded(ids[:, : token + 1], counts=False)
+        found = differences.first_difference(sampler, trainer)
+        return found and found._asdict() | {"token": self.tokens + token}
 
     def _planned(self, name: str, ids: Tensor) -> Any:
         if name not in self._bindings:
@@ -97,6 +122,7 @@ class Gap:
             recorder, _ = recording.record(self.model, inputs, policy)
             context = recording.analysed(self.model, recorder, policy)
             self._bindings[name] = placement.plan(self.model, [(recorder, context)])
+            runner.run(context, [lower_body])  # for its warnings
             self.notes += [f"Under {name}: {warning}." for warning in context.warnings]
         return self._bindings[name]
 
@@ -111,13 +137,13 @@ class Gap:
             self.routers = routing.routers
             return whole_model.Run(logits_of(), routing.ids)
 
-    def _decoded(self, ids: Tensor) -> Tensor:
+    def _decoded(self, ids: Tensor, counts: bool = True) -> Tensor:
         cache, logits = None, []
         for token in ids.split(1, 1):
             output = self.model(token, use_cache=True, **{self._cache: cache})
             cache = getattr(output, self._cache)
             logits.append(output.logits)
-            self._step(len(token))
+            self._step(len(token) * counts)
         return torch.cat(logits, 1)
 
     def result(self, model_name: str) -> "GapReport":
@@ -138,6 +164,8 @@ def label(row: dict[str, Any]) -> str:
 
 @dataclass
 class GapReport:
+    """The figures of one measurement. `str()` gives tables and a verdict."""
+
     data: dict[str, Any]
 
     def to_json(self) -> str:
@@ -145,6 +173,10 @@ class GapReport:
 
     def verdict(self) -> str:
         own, best = self.data["rows"][0], min(self.data["rows"], key=lambda row: row["kl"])
+        if best["identical_logits"]["rate"] == 1:
+            return (
+                f"Verdict: with {label(best)}, the KL is 0, and every token has identical logits."
+            )
         if best is own:
             return "Verdict: nothing here lowers the KL of the unchanged model."
         cut = (
@@ -158,7 +190,8 @@ class GapReport:
             [
                 label(row),
                 f"{row['log_prob_gap']['mean']:.1e} / {row['log_prob_gap']['p99']:.1e}",
-                f"{row['kl']:.1e}",
+                f"{row['kl']:.1e}" if row["kl"] else "0",
+                percent(row["identical_logits"]["rate"]),
                 " / ".join(
                     f"{row['importance_ratio'][k]:.3f}" for k in ("min", "p1", "p99", "max")
                 ),
@@ -167,15 +200,21 @@ class GapReport:
             ]
             for row in rows
         ]
-        header = ["policy", "log-prob gap: mean / p99", "KL", "ratio: min / p1 / p99 / max"]
-        header += [f"beyond 1 ± {CLIP}", "other experts"]
+        header = ["policy", "log-prob gap: mean / p99", "KL", "identical logits"]
+        header += ["ratio: min / p1 / p99 / max", f"beyond 1 ± {CLIP}", "other experts"]
         free = [row for row in rows if not row["replay"] and row["other_experts"]]
         layers = [
             [name, *(percent(row["other_experts_by_layer"][i]) for row in free)]
             for i, name in enumerate(self.data["routers"])
         ]
+        causes = [
+            [label(row), cause["module"] or "the model", cause["op"], str(cause["token"])]
+            for row in rows
+            if (cause := row["first_difference"])
+        ]
         tables = [
             ("One forward pass against cached decoding", header, summary),
+            ("Where the two first differ", ["policy", "module", "op", "token"], causes),
             ("Tokens with other experts, without replay", ["router", *map(label, free)], layers),
         ]
         return [table for table in tables if table[2]]
@@ -187,3 +226,34 @@ class GapReport:
         ]
         ending = [f"{self.data['tokens']} tokens.", *self.data["notes"], self.verdict()]
         return "\n\n".join([*parts, "\n".join(ending)])
+
+
+def gap(model: nn.Module, input_ids: Tensor, *, policies: Any = None) -> GapReport:
+    """Measure cached decoding against one forward pass, and find where the two first differ.
+
+    Both sides run eagerly, unchanged and then under each policy.
+
+    Args:
+        model: A Hugging Face decoder with a KV cache. It is left as it was.
+        input_ids: Text for both sides to score; int64, [sequences, tokens], without padding.
+        policies: Anything that `Policy.load` takes, or a list or dict of such. The default is the
+            bound policy, or else "accurate".
+
+    Returns:
+        The figures. Print them, or read their `data["rows"]`: for each policy the `kl`, the
+        `identical_logits`, and the `first_difference` with its `module`, `op` and `token`.
+
+    Raises:
+        PolicyError: If a policy cannot be read.
+        ValueError: If the model has no KV cache, or the ids are not as described.
+
+    Example:
+        >>> print(fxprecision.gap(model, input_ids, policies="bitwise"))  # doctest: +SKIP
+    """
+    if not isinstance(input_ids, Tensor) or input_ids.dim() != 2 or input_ids.is_floating_point():
+        raise InputError("gap needs input_ids as a tensor of integers, [sequences, tokens]")
+    model = torch_private.uncompiled(model)
+    chosen = (policy_of(model) or "accurate") if policies is None else policies
+    measured = Gap(model, comparison.named(chosen), lambda _: None)
+    measured.add(Batch(((input_ids,), {}), input_ids))
+    return measured.result(type(model).__name__)

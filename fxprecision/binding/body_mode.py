@@ -63,10 +63,10 @@ class BodyMode(TorchFunctionMode):
             if self.shares.tensor is not None:
                 self.shares.note(name, args, result)
             return result
-        kwargs, route = kwargs or {}, direct.ROUTES.get(name)
+        kwargs = kwargs or {}
         if self.trains:
             self._carry_into_backward()
-        result = None if route is None else direct.attempt(route, self.kernel, args, kwargs)
+        result = direct.attempt(name, self.kernel, args, kwargs) if name in direct.ROUTES else None
         if result is None:
             return self._overridden(func, name, args, kwargs)
         if name == "softmax" or self.shares.tensor is not None:

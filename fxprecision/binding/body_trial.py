@@ -38,8 +38,8 @@ def findings_of(model: nn.Module, planned: wrapper.Planned, body: Body) -> list[
     if not parts:
         return []
     record = parts[0].record
-    for finding in body.findings:
-        record.told[finding.key()] = finding
+    record.told |= {finding.key(): finding for finding in body.findings}
+    record.lasting |= {f.key(): f for f in body.findings if f.op.startswith("fxprecision::")}
     known, found = set(record.told), []
     if not body.findings and all(part.kernel for part in parts) and _is_a_decoder(model):
         found = _tried(model, planned)
@@ -56,13 +56,10 @@ def _is_a_decoder(model: Any) -> bool:
 
 
 def _tried(model: nn.Module, planned: wrapper.Planned) -> list[Finding]:
-    modes = [(module, module.training) for module in model.modules()]
     ids = recording.example_inputs(model, (), None)[1]["input_ids"]
     try:
-        for module, _ in modes:
-            module.training = False
         with (
-            torch.no_grad(),
+            recording.evaluating(model),
             recording.rehearsal(model, ((), {})),
             wrapper.installed(model, planned),
             torch_private.stance_of_this_thread("force_eager"),
@@ -73,9 +70,6 @@ def _tried(model: nn.Module, planned: wrapper.Planned) -> list[Finding]:
             raise
         _log.debug("no trial of the body", exc_info=True)
         return []
-    finally:
-        for module, training in modes:
-            module.training = training
 
 
 def _compared(model: nn.Module, ids: Tensor) -> list[Finding]:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from fxprecision.ir.steps import Steps
 from fxprecision.semantics import calls
 from fxprecision.semantics.calls import Call
 
@@ -29,6 +30,7 @@ class Facts(NamedTuple):
     weights_follow_logits: bool = False  # whether the top-k weights are cast to that dtype
     # For `binding.gemm_only`: the weight's name and dtype, and the digest of its module's forward.
     gemm_only: tuple[str, torch.dtype, str] | None = None
+    head_steps: Steps = ()  # the scales and softcap after a head's GEMM, as the model writes them
 
 
 def dtype_key(name: str, phase: int | None, as_the_logits: bool | None) -> str:

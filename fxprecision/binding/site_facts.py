@@ -12,11 +12,22 @@ from fxprecision.binding import code_facts
 from fxprecision.binding.facts import Choice, Facts, Selection, dtype_key, selection_sizes
 from fxprecision.binding.sites import BoundSite, recipe_key
 from fxprecision.ir import dtypes
+from fxprecision.ir.steps import Steps
 from fxprecision.passes.context import Context, Found
 from fxprecision.passes.graph import choices, nodes
 from fxprecision.passes.graph.nodes import call_of, tensor_of
+from fxprecision.passes.graph.step_matching import link_of
 from fxprecision.semantics import calls, region
 from fxprecision.tracing.recording import Recorder
+
+
+def _steps_after(node: Node) -> Steps:
+    """Return the scales and softcap that a value goes through, one after another."""
+    steps: Steps = ()
+    while len(readers := nodes.readers(node)) == 1 and (link := link_of(readers[0])):
+        steps += tuple(step for step in link.steps if step.op in ("mul", "div", "tanh"))
+        node = readers[0]
+    return steps
 
 
 def bound_site(recorder: Recorder, context: Context, found: Found) -> BoundSite:
@@ -46,6 +57,7 @@ def bound_site(recorder: Recorder, context: Context, found: Found) -> BoundSite:
         widens_weight=bool(wide) and private,
         unpacks=any(call_of(node).name == "unbind" for node in found.region),
         draws_noise=any(tensor_of(n).dtype == tensor_of(found.gemm).dtype for n in drawn),
+        head_steps=_steps_after(found.gemm) if found.site.role == "lm_head" else (),
     )
     if found.site.role == "router":
         site.choice = _choice(found)

@@ -2,7 +2,7 @@
 
 In the cold caches between two GEMMs, a trip through the override costs several times as much as
 a norm or a softmax itself. These give the same bits, and return None for a call that they do not
-know. They serve plain floating tensors that need no gradient, outside autocast.
+know. They serve plain floating tensors that need no gradient, and that autocast would not cast.
 """
 
 import functools
@@ -17,6 +17,7 @@ from fxprecision.body import attention, elementwise, matmuls, picking, reduction
 from fxprecision.body.lowering import Job, Malformed
 from fxprecision.kernels.body import choice
 from fxprecision.kernels.gpu.selfcheck import Disagreement
+from fxprecision.semantics import calls
 
 _PLAIN, _DTYPES = (Tensor, nn.Parameter), (torch.bfloat16, torch.float32, torch.float16)
 _aten = torch.ops.aten
@@ -94,14 +95,26 @@ ROUTES: dict[str, Callable[..., Any]] = {
 }
 
 
-def attempt(route: Callable[..., Any], kernel: str, args: Any, kwargs: Any) -> Any:
+def _is_cast(name: str, x: Tensor, args: Any, kwargs: Any) -> bool:
+    """Whether autocast may cast an operand."""
+    if (dtype := calls.autocast_dtype(x)) is None or name in ("mean", "topk", "silu"):
+        return False
+    if name in ("sum", "softmax"):
+        return not x.is_cpu and x.dtype is not torch.float32
+    tensors = [value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)]
+    return any(tensor.is_floating_point() and tensor.dtype is not dtype for tensor in tensors)
+
+
+def attempt(name: str, kernel: str, args: Any, kwargs: Any) -> Any:
     """Return the result of a call through one of `ROUTES`, or None to leave it to the override."""
     x = args[0] if args else None
     if type(x) is not Tensor or x.dtype not in _DTYPES or torch_private.is_at_work():
         return None
     if not x.numel() or not x.dim() or x.is_meta or x.is_neg() or x.layout is not torch.strided:
         return None
+    if torch_private.any_autocast() and _is_cast(name, x, args, kwargs):
+        return None
     try:
-        return route(Job(None, choice.kernels_for(kernel, x.device), False), *args, **kwargs)
+        return ROUTES[name](Job(None, choice.kernels_for(kernel, x.device), False), *args, **kwargs)
     except (Malformed, Disagreement):
         return None

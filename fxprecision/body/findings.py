@@ -14,13 +14,14 @@ from fxprecision.errors import PrecisionWarning
 from fxprecision.report.body import Finding
 from fxprecision.report.bound import ATTRIBUTE
 
-_listeners: list[list[Finding]] = []
+Heard = list[tuple[Any, Finding]]  # each with the `Record` of its model
+_listeners: list[Heard] = []
 
 
 @contextlib.contextmanager
-def listening() -> Iterator[list[Finding]]:
+def listening() -> Iterator[Heard]:
     """Collect a finding each time that such an op runs eagerly, in any thread."""
-    heard: list[Finding] = []
+    heard: Heard = []
     _listeners.append(heard)
     try:
         yield heard
@@ -56,7 +57,7 @@ def tell(op: str, why: str) -> None:
     if traced or torch.compiler.is_exporting():
         record.lasting[finding.key()] = finding
     for heard in _listeners:
-        heard.append(finding)
+        heard.append((record, finding))
     if finding.key() not in record.told:
         warnings.warn(f"fxprecision: {finding}", PrecisionWarning, stacklevel=2)
         record.told[finding.key()] = finding

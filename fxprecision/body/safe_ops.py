@@ -15,22 +15,22 @@ class Safe(enum.Enum):
 
 MOVES = calls.words(
     """_unsafe_view _unsafe_index _reshape_alias _local_scalar_dense alias_copy lift_fresh_copy
-    clone copy cat stack repeat repeat_interleave roll flip tril triu diag_embed
-    pixel_shuffle pixel_unshuffle im2col constant_pad_nd reflection_pad1d replication_pad1d
+    clone copy cat stack repeat repeat_interleave roll flip tril triu diag_embed pixel_shuffle
+    pixel_unshuffle im2col constant_pad_nd reflection_pad1d replication_pad1d
     split_with_sizes_copy _chunk_cat _foreach_copy resize set squeeze unsqueeze t transpose
     detach as_strided embedding index index_select index_copy index_fill gather take
     select_scatter slice_scatter masked_fill masked_select masked_scatter where nonzero
     nonzero_static unsafe_split complex empty empty_strided empty_like new_empty
-    new_empty_strided zeros zeros_like new_zeros ones ones_like new_ones full full_like
-    new_full fill zero eye arange scalar_tensor eq ne lt le gt ge equal isnan isinf isneginf
-    isposinf isin all any count_nonzero logical_and logical_or logical_not logical_xor
-    bitwise_and bitwise_or bitwise_not bitwise_xor neg abs sign sgn floor ceil trunc round
-    relu hardtanh threshold nan_to_num copysign clamp clamp_min clamp_max maximum minimum
-    fmax fmin max min amax amin aminmax argmax argmin cummax cummin histc bincount bucketize
-    searchsorted _unique2 unique_consecutive unique_dim _assert_async _assert_scalar
-    _assert_tensor_metadata _has_compatible_shallow_copy_type sym_size sym_numel sym_stride
-    sym_storage_offset sym_constrain_range_for_size is_same_size _fused_sdp_choice
-    record_stream _pin_memory is_pinned"""
+    new_empty_strided zeros zeros_like new_zeros ones ones_like new_ones full full_like new_full
+    fill zero eye arange scalar_tensor eq ne lt le gt ge equal allclose isclose isnan isinf
+    isneginf isposinf isin all any count_nonzero logical_and logical_or logical_not logical_xor
+    bitwise_and bitwise_or bitwise_not bitwise_xor neg abs sign sgn floor ceil trunc round relu
+    hardtanh threshold nan_to_num copysign clamp clamp_min clamp_max maximum minimum fmax fmin
+    max min amax amin aminmax argmax argmin cummax cummin histc bincount bucketize searchsorted
+    _unique2 unique_consecutive unique_dim _assert_async _assert_scalar _assert_tensor_metadata
+    _has_compatible_shallow_copy_type sym_size sym_numel sym_stride sym_storage_offset
+    sym_constrain_range_for_size is_same_size _fused_sdp_choice record_stream _pin_memory
+    is_pinned"""
 )
 # Correctly rounded, or run by one routine for vectors and their tails. A loss only picks values.
 ROUNDS = calls.words(

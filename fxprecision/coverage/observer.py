@@ -6,6 +6,7 @@ So a view, a slice or a cast of a weight, an `autograd.Function` and a recomputa
 
 import threading
 import weakref
+from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -14,9 +15,11 @@ import torch.fx.traceback
 from torch import Tensor, nn
 
 from fxprecision import torch_private
+from fxprecision.body import opaque, table
 from fxprecision.ir import dtypes
 from fxprecision.ir.spec import Spec, decode
 from fxprecision.kernels import dispatch
+from fxprecision.kernels.body import choice
 from fxprecision.passes.graph.view import owners_in, tensor_at
 from fxprecision.semantics import annotation
 
@@ -40,6 +43,7 @@ class Use:
     line: str
     marked: str | None
     reached: set[str] = field(default_factory=set)  # the kinds of call that its results met
+    on_torchs_kernel: str | None = None  # the line of one that ran outside the body too
 
 
 class Held(NamedTuple):
@@ -69,6 +73,7 @@ class Observer(torch_private.TorchDispatchMode):
         self.weights: dict[str, tuple[int, ...]] = {}
         self.uses: dict[str, Use] = {}
         self.ours: list[tuple[str | None, tuple[int, ...], Spec, list[str]]] = []
+        self.body_calls, self.body_kernels = Counter[str](), set[str]()
         self._held: Any = weakref.WeakKeyDictionary()  # for each storage, its `Held` parts
         self._results: Any = weakref.WeakKeyDictionary()  # and the `Use`s that it comes from
         self._learn()
@@ -103,13 +108,20 @@ class Observer(torch_private.TorchDispatchMode):
         if any(kind.__name__ == "DTensor" for kind in types):
             return NotImplemented  # it comes back with its shards
         namespace, _, name = full.partition("::")
-        if namespace == "fxprecision":
+        in_body = full == "fxprecision::body"
+        if namespace == "fxprecision" and not in_body:
             return self._run_ours(func, name, args, kwargs)
         result = func(*args, **kwargs)
+        if in_body:  # from here on it counts as the op that it stands for
+            func, kernel, _, args, _ = opaque.decode(*args)
+            name, row, _ = table.entry_of(func)
+            if kernel != opaque.AS_IS and row is not table.ELEMENTWISE:
+                self.body_calls[row.name] += 1  # type: ignore[union-attr]
+                self.body_kernels.add(choice.kernels_for(kernel, result[0].device).name)
         tensors, made = _tensors_in(args), _tensors_in([result])
         name = name.removesuffix("_")
         if name in _MATMULS or name in _LINEARS:
-            self._note_matmul(name, args, made[0])
+            self._note_matmul(name, args, made[0], in_body)
         elif made and tensors:
             self._follow(name, torch.Tag.pointwise in getattr(func, "tags", ()), tensors, made)
         return result
@@ -134,7 +146,7 @@ class Observer(torch_private.TorchDispatchMode):
         storage = _storage(tensor)
         return [] if storage is None else self._results.get(storage, [])
 
-    def _note_matmul(self, name: str, args: Any, result: Tensor) -> None:
+    def _note_matmul(self, name: str, args: Any, result: Tensor, in_body: bool) -> None:
         left, right = (args[i] for i in _MATMULS.get(name, (0, 1)))
         axes = (-1, -1 if name in _LINEARS or right.dim() == 1 else -2)
         sources = [self.source_of(left), self.source_of(right)]
@@ -161,6 +173,8 @@ class Observer(torch_private.TorchDispatchMode):
             self.uses[held.name] = Use(
                 (size // max(1, depth), depth), result.dtype, f"{file}:{line}", marked
             )
+        if not in_body and self.uses[held.name].on_torchs_kernel is None:
+            self.uses[held.name].on_torchs_kernel = ":".join(map(str, torch_private.user_line()))
         if storage is not None:
             self._results[storage] = [self.uses[held.name]]
 

@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from fxprecision import torch_private
+from fxprecision.body.findings import listening
+from fxprecision.coverage.body import body_as_run
 from fxprecision.coverage.observer import Observer, Use
 from fxprecision.errors import CoverageError, PrecisionWarning
 from fxprecision.ir import dtypes
@@ -68,6 +70,7 @@ class Watch:
         hidden = {name: site.shape[1] for name, site in self._known().items()}
         self._observer = self._stack.enter_context(Observer(self._model, hidden))
         self._stack.enter_context(witness.of_cuda_graphs(self._note_graph))
+        self._heard = self._stack.enter_context(listening())
 
     def stop(self) -> None:
         self._stack.close()
@@ -139,14 +142,16 @@ class Watch:
             others += findings.unmatched_rules(policy, list(sites.values()))
             others += findings.rounded_biases(survey)
             others += map(str, findings.out_of_sight(self._model, survey))
-        lines += [_Finding(None, problem) for problem in others]
+        governed = {name for name, site in sites.items() if self._covers(policy, site)}
+        body = body_as_run(self._model, policy, seen, self._heard, governed)
+        lines += [_Finding(None, str(each)) for each in (*others, *(body.findings if body else ()))]
         reported = [
             self._as_run(policy, site, kernels.get(name), lines) for name, site in sites.items()
         ]
-        self.report = Report(policy, reported, list(survey.notes) if survey else [])
+        self.report = Report(policy, reported, list(survey.notes) if survey else [], body)
         if lines:
             raise CoverageError(dict.fromkeys(map(str, lines)))
-        if not sites:
+        if not sites and not (body and body.calls):
             warnings.warn("fxprecision: no router or head ran", PrecisionWarning, stacklevel=3)
 
     def _covers(self, policy: Policy, site: Site) -> bool:
@@ -235,7 +240,8 @@ def watch(model: nn.Module, *, policy: "PolicySource | None" = None) -> Watch:
 
     Raises:
         CoverageError: On leaving the block, if a site's weight was multiplied outside the policy,
-            or if a matmul looks like a router or head but is no site.
+            or if a matmul looks like a router or head but is no site. Under a rule for the body,
+            also for any work there that is not invariant.
 
     Example:
         >>> model = torch.nn.Sequential()

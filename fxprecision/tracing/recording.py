@@ -91,6 +91,20 @@ def rehearsal(model: nn.Module, inputs: Inputs) -> Iterator[Inputs]:
                 buffer.data.copy_(before)
 
 
+@contextlib.contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """Turn off gradients and each module's `training`, for the length of a block."""
+    modes = [(module, module.training) for module in model.modules()]
+    try:
+        for module, _ in modes:
+            module.training = False
+        with torch.no_grad():
+            yield
+    finally:
+        for module, training in modes:
+            module.training = training
+
+
 class Recorder(TorchFunctionMode):
     """Builds the graph. A node's `modules` are the paths of the forwards that it ran in."""
 

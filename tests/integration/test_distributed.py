@@ -7,7 +7,7 @@ from tests.support.helpers import python, slow
 
 @pytest.mark.parametrize("compiler", ["aot", slow("inductor")])
 def test_twenty_steps_on_two_ranks_follow_hand_written_fp32_sites(compiler, tmp_path):
-    cases = ["ddp", "fsdp", "tensor_parallel"]
+    cases = ["ddp", "fsdp", "tensor_parallel", "bitwise"]
 
     def rank(number):
         arguments = ("-m", "tests.support.two_ranks", number, tmp_path / "store", compiler, *cases)

@@ -7,11 +7,14 @@ import torch
 
 import fxprecision
 from fxprecision.kernels import dispatch
+from fxprecision.kernels.body import choice
 from fxprecision.kernels.cpu import build
+from tests.body import test_attention, test_matmuls, test_other_ops
+from tests.body.conftest import Body
 from tests.kernels import test_kernels
 from tests.kernels.test_kernels import operands
 from tests.ops import test_gradients
-from tests.support.helpers import BF16, BOUND, FP16, FP32, error, exact
+from tests.support.helpers import BF16, BOUND, FP16, FP32, error, exact, slow
 
 ON_CPU = ("auto", "cpu")
 TARGETS = {
@@ -32,6 +35,7 @@ def _built_for(monkeypatch, target):
     monkeypatch.setattr(build, "TARGET", TARGETS[target])
     monkeypatch.setattr(build, "packs", lambda: target == "AVX-512 BF16")
     monkeypatch.setattr(dispatch, "_kernels", {})
+    monkeypatch.setattr(choice, "_chosen", {})
     with dispatch.observed() as served:
         yield
     assert {call.kernel for call in served} == {"C++"}
@@ -66,3 +70,14 @@ def test_fp16_on_other_processors(target):
     torch.testing.assert_close(
         got, (x * every_half.float().T).half(), rtol=0, atol=0, equal_nan=True
     )
+
+
+@pytest.mark.parametrize("target", ["AVX2", "AVX-512 BF16", slow("SSE2"), slow("AMX")])
+def test_the_body_on_other_processors(target):
+    body = Body(*ON_CPU)
+    test_matmuls.test_a_row_has_the_same_bits_in_every_form(body, BF16)
+    test_matmuls.test_groups_that_are_empty_or_leave_rows_over(body)
+    test_attention.test_masks_padding_and_decoding_are_forms_of_one_computation(body, BF16)
+    test_attention.test_attention_that_is_written_out(body, BF16, 4)
+    test_other_ops.test_sums_and_softmax_follow_neither_order_nor_masked_terms(body)
+    test_other_ops.test_reductions(body, "layer_norm", BF16)

@@ -39,6 +39,19 @@ def test_kernels_build_within_each_gpus_limits(target, sample):
             assert row["mma"] == "wgmma" if target == "sm_90" else row["mma"]
 
 
+@pytest.mark.parametrize("target", ["sm_90", "sm_80", "sm_100"])
+def test_the_bodys_kernels_build_without_spills(target):
+    wanted = r"^body/qwen3-30b/(linear|(?!bmm|attention-b)[\w-]+/bf16)/M=4096$"
+    report = python(
+        "-m", "benchmarks.kernel_report", "--target", target, "--json", "--only", wanted
+    )
+    rows = {row["name"].split("/")[2]: row for row in json.loads(report.stdout)}
+    assert [name for name, row in rows.items() if row["spill_bytes"] or row["uses_tf32"]] == []
+    on_tensor_cores = {name for name, row in rows.items() if row["mma"]}
+    assert on_tensor_cores == {"linear", "grouped", "attention-causal", "attention-masked"}
+    assert {"ordered", "softmax", "mean", "layer-norm"} <= set(rows)
+
+
 def test_what_the_sm_90_machine_code_shows():
     wanted = (
         r"(deepseek-v3/(router/bf16|log-probs)/M=(1|4096)$"

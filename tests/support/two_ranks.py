@@ -119,6 +119,25 @@ def sharded_log_probs(mesh):
     assert max(error(x.grad, wide[0].grad), error(shard.grad.full_tensor(), wide[1].grad)) < 2e-5
 
 
+def bitwise(mesh):
+    """Gathering weights keeps the bits. Summing across ranks does not, and is named."""
+    model, ids = TinyMoE(layers=1), tokens()
+    with fxprecision.apply(model, (ids,), policy="bitwise"):
+        want = model(ids)
+    gathered, split = copy.deepcopy(model), copy.deepcopy(model)
+    for module in (*gathered.layers, gathered):
+        fully_shard(module, mesh=mesh)
+    fxprecision.apply(gathered, (ids,), policy="bitwise")
+    with fxprecision.watch(gathered):
+        got = gathered(ids)
+        got.sum().backward()
+    assert torch.equal(got, want)
+    parallelize_module(split.layers[0].gate_proj, mesh, RowwiseParallel(input_layouts=Replicate()))
+    with pytest.warns(PrecisionWarning, match="gate_proj is not invariant .* across ranks"):
+        fxprecision.apply(split, (ids,), policy="bitwise")
+        split(ids)
+
+
 if __name__ == "__main__":
     rank, store, compiler, *cases = sys.argv[1:]
     if compiler == "aot":

@@ -19,6 +19,17 @@ def surveyed(name):
     return report.sites, true_sites(model)
 
 
+# Why `bitwise` warns. A test holds the real warnings to this.
+NOT_INVARIANT = {
+    **dict.fromkeys(("bailing_hybrid", "glm5_next", "lara_mini", "minimax"), "recurrent layer"),
+    **dict.fromkeys(("nemotron_h", "qwen3_5_moe_text", "qwen3_next"), "recurrent layer"),
+    "qwen4_exp_text": "recurrent layer",
+    "switch_transformers": "routing with a capacity",
+    "doge": "mixes tokens",
+    "minimax_m3_vl_text": "depends on padding",
+}
+
+
 def is_one_op(sites):
     routers = [site for site in sites if site.role == "router"]
     return all(s.op == "route" and not any("Inductor" in n for n in s.notes) for s in routers)
@@ -29,13 +40,16 @@ def _steps(site):
 
 
 def table():
-    lines = ["| Architecture | Routers | One op | Fused into the router | Into the head |"]
-    lines.append("|---|---|---|---|---|")
+    lines = [
+        "| Architecture | `bitwise` | Routers | One op | Fused into the router | Into the head |"
+    ]
+    lines.append("|---|---|---|---|---|---|")
     for name in zoo.ALL:
         *routers, head = sites = surveyed(name)[0]
         whole = ("yes" if is_one_op(sites) else "no") if routers else ""
         fused = _steps(routers[-1]) if routers else ""
-        lines.append(f"| {name} | {len(routers)} | {whole} | {fused} | {_steps(head)} |")
+        bits = f"warns: {NOT_INVARIANT[name]}" if name in NOT_INVARIANT else "identical"
+        lines.append(f"| {name} | {bits} | {len(routers)} | {whole} | {fused} | {_steps(head)} |")
     return "\n".join(lines)
 
 

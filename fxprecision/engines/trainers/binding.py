@@ -5,13 +5,14 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from torch import nn
 
 from fxprecision import torch_private
 from fxprecision.binding.handle import Handle, Prepared
 from fxprecision.errors import PrecisionWarning
-from fxprecision.policy.model import Policy, PolicySource, resolve
-from fxprecision.report.bound import sites_in
+from fxprecision.policy.model import Policy, PolicySource, body_rules, resolve
+from fxprecision.report.bound import bindings_in, sites_in
 from fxprecision.tracing import recording
 
 _MODELS = ("model", "ref_model", "teacher_model")
@@ -47,6 +48,9 @@ def bind_trainer(
         undo.append(handle.remove)
         for site in sites_in(model):
             site.serves_a_trainer = True
+        for _, binding in bindings_in(model):
+            if binding.body is not None:
+                binding.body.record.autocast = _autocast_of(trainer)
         return handle
 
     def remove() -> None:
@@ -74,6 +78,13 @@ def bind_trainer(
     return Handle(reports[0], remove)
 
 
+def _autocast_of(trainer: Any) -> tuple[str, torch.dtype] | None:
+    """Return the autocast of a trainer's passes. With an adapter, `generate` would run without."""
+    accelerator = trainer.accelerator
+    dtype = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(accelerator.mixed_precision)
+    return (accelerator.device.type, dtype) if dtype and accelerator.native_amp else None
+
+
 def _warn_of_other_paths(trainer: Any, policy: Policy, fused: bool) -> None:
     lines = []
     if not fused:
@@ -83,7 +94,13 @@ def _warn_of_other_paths(trainer: Any, policy: Policy, fused: bool) -> None:
             "around trainer.train() tells"
         )
     served = os.environ.get("FXPRECISION_POLICY")
-    if getattr(trainer.args, "use_vllm", False) and not (served and resolve(served) == policy):
+    uses_vllm = getattr(trainer.args, "use_vllm", False)
+    if uses_vllm and body_rules(policy):
+        lines.append(
+            "vLLM generates for this trainer, and runs the body on kernels of its own, so the "
+            "sampler will not have the trainer's bits"
+        )
+    elif uses_vllm and not (served and resolve(served) == policy):
         lines.append(
             f"vLLM generates for this trainer. Start it with FXPRECISION_POLICY naming "
             f"{policy!r}, or the sampler and the trainer will differ more than before"

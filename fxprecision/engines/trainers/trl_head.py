@@ -14,10 +14,11 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from fxprecision.binding import operands, scope
-from fxprecision.binding.sites import recipe_key
+from fxprecision.binding.sites import BoundSite, recipe_key
 from fxprecision.errors import PolicyError
-from fxprecision.ir.spec import Spec, decode
-from fxprecision.ir.steps import Step, softcap_steps
+from fxprecision.ir.spec import decode
+from fxprecision.ir.steps import Step, Steps, softcap_steps
+from fxprecision.ir.steps import run as run_steps
 from fxprecision.kernels import reference, softmax_stats
 from fxprecision.ops import label_ops, sharded
 from fxprecision.ops.rules import entry
@@ -108,34 +109,43 @@ class _Replacement:
             return self.original.apply(*arguments)
         result = autocast_dtype(head.hidden) or head.hidden.dtype
         recipe = origin.site.recipes[recipe_key(origin.source.dtype, result)]
-        return scope.within(
-            None, running, _scored, (head._replace(weight=origin.source), recipe), {}
-        )
+        given = (head._replace(weight=origin.source), recipe, _steps(head, recipe, origin.site))
+        return scope.within(None, running, _scored, given, {})
 
 
-def _scored(head: _Head, recipe: Recipe) -> tuple[Tensor | None, ...]:
+def _steps(head: _Head, recipe: Recipe, site: BoundSite) -> Steps:
+    """Return the scale and softcap of the logits.
+
+    TRL multiplies by 1 / s where a model divides by s. For the sampler's bits, the model's own
+    steps take the place of TRL's.
+    """
+    cap, scale = head.final_logit_softcapping, head.logit_scale
+    theirs = (*[Step("mul", scale)] * (scale != 1), *(softcap_steps(cap) if cap else ()))
+    if not decode(recipe.spec).whole_rows or site.facts.head_steps == theirs:
+        return theirs
+    sample = torch.tensor([-40.0, 0.5, 7.0], dtype=torch.float64, device="cpu")
+    if torch.allclose(*(run_steps(each, sample) for each in (site.facts.head_steps, theirs))):
+        return site.facts.head_steps
+    site.warn("TRL scales or caps its logits otherwise than the model's own forward does")
+    return theirs
+
+
+def _scored(head: _Head, recipe: Recipe, steps: Steps) -> tuple[Tensor | None, ...]:
     """Return the log-probs, the four extras and the scores, with None for what is not asked."""
-    spec = decode(recipe.spec)
     plain = head.support_ids is None and head.score_ids is None
     plain = plain and label_ops.objection(recipe.chain) is None
     nonlinear = {"log_sum_sq_probs", "mean_logits" * bool(head.final_logit_softcapping)}
     with torch.autocast(head.hidden.device.type, enabled=False):
         fusable = plain and not nonlinear.intersection(head.outputs)
-        found = _fused(head, recipe, spec) if fusable else _by_chunks(head, recipe)
+        found = (_fused if fusable else _by_chunks)(head, recipe, steps)
     extras = (found[name] if name in head.outputs else None for name in _EXTRAS)
     return found["log_probs"], *extras, found.get("scores")
 
 
-def _fused(head: _Head, recipe: Recipe, spec: Spec) -> dict[str, Tensor]:
-    x, weight, bias = head[:3]
-    cap, scale = head.final_logit_softcapping, head.logit_scale
-    steps = (
-        *spec.steps,
-        *[Step("mul", scale)] * (scale != 1),
-        *(softcap_steps(cap) if cap else ()),
-    )
-    steps += (Step("div", head.temperature),) * (head.temperature != 1)
-    text = spec.replace(steps=steps, entropy="entropy" in head.outputs).encode()
+def _fused(head: _Head, recipe: Recipe, steps: Steps) -> dict[str, Tensor]:
+    (x, weight, bias), scale, spec = head[:3], head.logit_scale, decode(recipe.spec)
+    every = (*spec.steps, *steps, *[Step("div", head.temperature)] * (head.temperature != 1))
+    text = spec.replace(steps=every, entropy="entropy" in head.outputs).encode()
     labels = entry(checked_labels)(head.targets, len(weight), None)
     stats = sharded.stats(x, weight, bias, labels, text)
     found = {"log_probs": softmax_stats.log_prob(stats), "entropy": softmax_stats.entropy(stats)}
@@ -152,7 +162,7 @@ def _fused(head: _Head, recipe: Recipe, spec: Spec) -> dict[str, Tensor]:
             doubtful = (best & (stats[1] >= math.log(2) - 1e-6)).nonzero()[:, 0]
             if len(doubtful):
                 some = head._replace(hidden=x[doubtful], targets=labels[doubtful])
-                best[doubtful] = _by_chunks(some, recipe)["is_top1"]
+                best[doubtful] = _by_chunks(some, recipe, steps)["is_top1"]
             found["is_top1"] = best
     return found
 
@@ -161,7 +171,7 @@ def _rounded(matrix: Tensor, chain: list[torch.dtype], rows: int = 4096) -> Any:
     return (reference.rounded(block, chain) for block in matrix.split(rows))
 
 
-def _by_chunks(head: _Head, recipe: Recipe) -> dict[str, Tensor]:
+def _by_chunks(head: _Head, recipe: Recipe, steps: Steps) -> dict[str, Tensor]:
     """Compute any of TRL's outputs from the logits of a few tokens at a time.
 
     Each chunk is checkpointed, so no logits are kept for the backward pass.
@@ -171,7 +181,8 @@ def _by_chunks(head: _Head, recipe: Recipe) -> dict[str, Tensor]:
         rows = slice(start, start + height)
         ids = [None if t is None else t[rows] for t in (head.targets, *head[-2:])]
         operands = (head.hidden[rows], head.weight, head.bias, *ids)
-        parts.append(checkpoint(_of_logits, *operands, head[4:9], recipe, use_reentrant=False))
+        options = (steps, head.temperature, head.outputs)
+        parts.append(checkpoint(_of_logits, *operands, options, recipe, use_reentrant=False))
     return {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
 
 
@@ -185,9 +196,8 @@ def _of_logits(
     options: tuple[Any, ...],
     recipe: Recipe,
 ) -> dict[str, Tensor]:
-    temperature, _, cap, scale, outputs = options
-    logits = sharded.linear(x, weight, bias, recipe.spec) * scale
-    logits = torch.tanh(logits / cap) * cap if cap else logits
+    steps, temperature, outputs = options
+    logits = run_steps(steps, sharded.linear(x, weight, bias, recipe.spec))
     logits = reference.rounded(logits, list(recipe.chain[1:])).float() / temperature
     whole = allowed = logits.log_softmax(-1)
     if support is not None:

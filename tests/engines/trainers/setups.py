@@ -19,10 +19,12 @@ def tokenizer():
     )
 
 
-def checkpoint(folder, **sizes):
+def checkpoint(folder, kind="Qwen3Moe", **sizes):
     torch.manual_seed(0)
     small = {"vocab_size": 512, "hidden_size": 64, "moe_intermediate_size": 32, "num_experts": 8}
-    config = transformers.Qwen3MoeConfig(
+    if kind != "Qwen3Moe":
+        small = {"vocab_size": 512, "hidden_size": 64, "intermediate_size": 32}
+    config = getattr(transformers, f"{kind}Config")(
         **small | sizes, num_hidden_layers=2, num_attention_heads=2, num_key_value_heads=2,
         head_dim=32, num_experts_per_tok=2, pad_token_id=0, eos_token_id=1,
     )  # fmt: skip
