@@ -102,7 +102,7 @@ def main() -> int:
     arguments = parser.parse_args()
     loaded = loading.with_weights(arguments.model, "bfloat16", None, trust=False)
     model: Any = loaded.model
-    # Both are copies on the same weights, since a copy can be slower than the model that was loaded.
+    # Both are copies on the same weights, since a copy can be slower than the loaded model.
     models = [copy.deepcopy(model, {id(p): p for p in model.parameters()}) for _ in range(2)]
     fxprecision.apply(models[1], policy="bitwise")
     sample: Any = next(text.batches(loaded, None, 1024, 1024)).ids

@@ -482,14 +482,12 @@ def modules_around(placeholders: list[Node]) -> list[nn.Module]:
     return list({id(m): m for m in modules if not isinstance(m, GraphModule)}.values())
 
 
-def module_of(node: Node) -> Any:
-    """Return the innermost module that a node of the graph being compiled runs in, if any."""
-    translator, stack = _translator(), node.meta.get("nn_module_stack", {})
-    scope = {"L": translator.f_locals, "G": translator.f_globals} if translator else {}
-    for source in [*(source for source, _ in reversed(stack.values())), "L['self']"]:
-        with contextlib.suppress(Exception):
-            return eval(source, scope)
-    return None
+def module_id_of(node: Node) -> int:
+    """Return the `id` of the innermost module that a node of the graph being compiled runs in."""
+    if stack := node.meta.get("nn_module_stack"):
+        return int(next(reversed(stack)).partition("@")[0])
+    own = _translator().f_code.co_varnames[:1]
+    return id(_translator().f_locals.get(own[0]) if own else None)
 
 
 @contextlib.contextmanager

@@ -389,6 +389,53 @@ def test_a_wrapper_subclass_reaches_the_dispatcher_and_a_mode_sees_its_ops():
     )
 
 
+def test_the_stacks_of_modes():
+    class Counting(torch.overrides.TorchFunctionMode):
+        calls = 0
+
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            self.calls += 1
+            return func(*args, **(kwargs or {}))
+
+    with torch.no_grad():
+        assert not private.is_at_work() and not private.has_dispatch_mode()
+        with Counting() as mode:
+            assert private.function_modes() == [mode]
+            assert private.is_at_work() and not private.is_intercepted(1)
+            with private.no_function_modes():
+                torch.ones(1)
+            assert mode.calls == 0
+        with private.TorchDispatchMode():
+            assert private.has_dispatch_mode()
+    assert private.is_at_work()
+
+
+def test_ops_that_are_written_in_terms_of_others():
+    x = torch.ones(2, 2)
+    assert torch.equal(private.decomposition_of(torch.ops.aten.linear.default)(x, x), 2 * x)
+    assert private.decomposition_of(torch.ops.aten.mm.default) is None
+    assert private.is_higher_order(torch.ops.higher_order.cond)
+    assert not private.is_higher_order(torch.ops.aten.mm.default)
+
+
+def test_the_module_of_a_node_and_the_tensors_that_it_is_traced_on():
+    model, ids, kinds = nn.Sequential(nn.Identity(), nn.Tanh()), [], []
+
+    @torch.compiler.allow_in_graph
+    def noted(x):
+        kinds.append(type(x))
+        return x.neg()
+
+    def backend(graph, _):
+        ids.extend(private.module_id_of(n) for n in graph.graph.nodes if "tanh" in str(n.target))
+        return graph
+
+    torch.compile(model, backend=backend)(torch.ones(1))
+    torch.compile(lambda x: noted(x), backend="aot_eager")(torch.ones(1))
+    assert ids == [id(model[1])]
+    assert set(kinds) == set(private.TRACED_TENSORS)
+
+
 def test_the_parts_of_modules_and_tensors():
     model = nn.Sequential(nn.Linear(2, 2))
     layer = private.child_of(model, "0")

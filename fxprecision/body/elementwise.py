@@ -95,7 +95,7 @@ def lower(job: Job, x: Any, *rest: Any, **kwargs: Any) -> Any:
 
 def _of_many(op: Any, args: Any, kwargs: Any) -> Any:
     """Run any such op in float64. Complex products are exact there, but for their one sum."""
-    given = [value for value in args if isinstance(value, Tensor | int | float | complex)]
+    given: Any = [value for value in args if isinstance(value, Tensor | int | float | complex)]
     tensors = [value for value in given if isinstance(value, Tensor)]
     dtype = torch.result_type(*given[:2]) if len(given) > 1 else tensors[0].dtype
     dtype = dtype if dtype.is_floating_point or dtype.is_complex else torch.get_default_dtype()

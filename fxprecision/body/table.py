@@ -92,7 +92,7 @@ def entry_of(op: Any) -> Entry:
 
 
 def _dtypes_in(args: Any, kwargs: Any) -> set[torch.dtype]:
-    found = set()
+    found: set[Any] = set()
     for value in (*args, *kwargs.values()):
         if isinstance(value, Tensor | torch.dtype):
             found.add(getattr(value, "dtype", value))

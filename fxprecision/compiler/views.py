@@ -45,7 +45,7 @@ class DynamoView(GraphView):
         return {id(module): without_wrappers(f"{path}.")[:-1] for path, module in named}
 
     def path_of(self, node: Node) -> str:
-        return self._paths.get(id(torch_private.module_of(node)), "")
+        return self._paths.get(torch_private.module_id_of(node), "")
 
     def later_code_needs_narrow(self) -> bool:
         """Whether the code after the graph break multiplies, scatters or names a weight."""

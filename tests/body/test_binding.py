@@ -206,7 +206,7 @@ def test_a_branch_that_the_example_did_not_take_warns_when_it_runs():
 
 def test_watch_finds_a_weight_that_is_multiplied_outside_the_body():
     model, x = stack(Layer()), rows()
-    with pytest.raises(CoverageError, match="0.proj is not invariant .* torch's own kernel"):
+    with pytest.raises(CoverageError, match=r"0.proj is not invariant .* torch's own kernel"):
         fxprecision.verify(model, (x,), policy=body())
     fxprecision.apply(model, (x,), policy=body())
     with pytest.raises(CoverageError, match="call the module instead"), fxprecision.watch(model):

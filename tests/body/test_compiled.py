@@ -78,7 +78,8 @@ def test_the_backend_alone_with_dynamic_shapes_and_its_dump(tmp_path, aten_graph
     model = Decoder(checkpointed=True)
     options = {"dynamic": True, "policy": "bitwise", "dump": tmp_path}
     function = assert_agrees(model, lambda m: compiled(m, **options), False, (20, 9))
-    (folder,) = tmp_path.iterdir()
+    assert len(aten_graphs) == 2  # one forward and one backward graph serve both lengths
+    folder = max(tmp_path.iterdir())
     assert "+    softmax" in (dumped := next(folder.glob("*_lower_body.diff")).read_text())
     assert "call('matmul', 'auto', True, " in dumped
     assert "Body: invariant; " in (folder / "report.txt").read_text()
@@ -118,7 +119,7 @@ def test_watch_knows_of_an_unsafe_op_in_a_bound_models_graph():
         fxprecision.apply(model, (x,), policy=body())
     function = torch.compile(model, backend="aot_eager")
     function(x)
-    with pytest.raises(CoverageError, match="1 is not .* aten::cumsum"), fxprecision.watch(model):
+    with pytest.raises(CoverageError, match=r"1 is not .* aten::cumsum"), fxprecision.watch(model):
         function(x)
 
 

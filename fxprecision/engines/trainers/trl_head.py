@@ -124,7 +124,7 @@ def _steps(head: _Head, recipe: Recipe, site: BoundSite) -> Steps:
     if not decode(recipe.spec).whole_rows or site.facts.head_steps == theirs:
         return theirs
     sample = torch.tensor([-40.0, 0.5, 7.0], dtype=torch.float64, device="cpu")
-    if torch.allclose(*(run_steps(each, sample) for each in (site.facts.head_steps, theirs))):
+    if torch.allclose(run_steps(site.facts.head_steps, sample), run_steps(theirs, sample)):
         return site.facts.head_steps
     site.warn("TRL scales or caps its logits otherwise than the model's own forward does")
     return theirs

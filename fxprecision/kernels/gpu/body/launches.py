@@ -117,7 +117,8 @@ class TritonKernels(Reference):
             masking, strides = (aligned, bounds, order), tuple(s // 2 for s in firsts.stride())
         self._launch(
             attention.attention, (batch * key_heads * _cdiv(queries * group, height), 1),
-            q, k, v, out, *masking, key_heads, group, queries, keys, int(mask is True), float(scale),
+            q, k, v, out, *masking, key_heads, group, queries, keys,
+            int(mask is True), float(scale),
             *(stride for tensor in (q, k, v, out) for stride in tensor.stride()[:3]), *strides,
             depth, lanes[0], width, lanes[1], height, block, warps=warps, stages=stages,
         )  # fmt: skip
