@@ -10,9 +10,9 @@ VLLM = .venv-vllm
 CORE = tests/ops tests/passes tests/semantics tests/binding/test_apply.py tests/released \
 	tests/kernels/test_triton_build.py tests/kernels/test_dispatch.py tests/test_torch_private.py \
 	tests/binding/test_checkpointing.py tests/binding/test_model_code.py tests/binding/test_patches.py \
-	tests/coverage tests/integration/test_generated_programs.py
+	tests/coverage tests/integration/test_generated_programs.py tests/body
 # Costly cases that run on the newest torch alone.
-ONCE = other_processors or no_compiler or sm_80 or sm_100 or gfx942
+ONCE = other_processors or no_compiler or sm_80 or sm_100 or gfx942 or (any_backend and inductor)
 
 .PHONY: demo test test-oldest test-trainers test-vllm bench-vllm test-all zoo lint
 
@@ -42,7 +42,7 @@ test-all: $(VENV)/installed-trainers
 	$(BIN)/python $(PYTEST) -m ""
 
 zoo: $(VENV)/installed-dev
-	$(BIN)/python $(PYTEST) -m "" tests/integration/test_zoo.py
+	$(BIN)/python $(PYTEST) -m "" tests/integration/test_zoo.py tests/body/test_models.py
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .

@@ -80,7 +80,7 @@ def _peak(run: timing.Run, device: str) -> int:
 def measure(models: list[Any], work: Work, ids: Tensor, turns: int) -> dict[str, Any]:
     """`models` are the plain one and the bound one. They take turns, so that drift hits both."""
     runs, device, pairs = [work(model, ids) for model in models], ids.device.type, []
-    peaks = [_peak(run, device) for run in runs * 2][2:]  # the first run also builds kernels
+    peaks = [_peak(run, device) for run in runs]  # this also warms both up
     for turn in range(turns):
         order = slice(None, None, -1 if turn % 2 else 1)
         pairs.append([_seconds(run, device) for run in runs[order]][order])

@@ -70,6 +70,17 @@ def is_at_work() -> bool:
     return torch.is_grad_enabled() or is_intercepted() or transforms_active()
 
 
+class ThreadsOwnMode(TorchDispatchMode):
+    """A dispatch mode that threads can enter at once. torch's own sets flags that they share."""
+
+    def __enter__(self) -> Any:
+        torch._C._push_on_torch_dispatch_stack(self)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        torch._C._pop_torch_dispatch_stack(None)
+
+
 def has_dispatch_mode() -> bool:
     return _dispatch_modes() > 0
 
@@ -412,6 +423,15 @@ def outermost_compiled_call() -> tuple[Any, list[Callable[[], None]]] | None:
         return None
     target = inspect.unwrap(found[0], stop=lambda each: isinstance(each, nn.Module))
     return getattr(target, "__self__", target), found[1]
+
+
+def runs_eager_code() -> bool:
+    """Whether Dynamo has left some caller of the frame being compiled to run as it is."""
+    found, frame = False, inspect.currentframe()
+    while frame is not None and frame.f_code.co_name != "compile_wrapper":
+        compiling = frame.f_code.co_filename == torch._dynamo.convert_frame.__file__
+        found, frame = not compiling and (found or is_users(frame.f_code)), frame.f_back
+    return found and frame is not None
 
 
 def compiles_only_decoding(model: nn.Module) -> bool:

@@ -61,9 +61,9 @@ def lower_body(context: Context) -> None:
             node.args = (running.key_of(function), kernel, ordered, *args)
             node.op, node.target = "call_function", running.call
     findings += _of_sites(context)
-    if view.broken and not bound:
+    if view.partial and not bound:
         why = "Dynamo may leave code to torch's own kernels there; fxprecision.apply covers it"
-        findings.append(Finding(min(paths, key=len, default=""), "a graph break", why))
+        findings.append(Finding("", "a graph break", why))
     if not bound:
         _check_patterns(context, paths)
     devices = {t.device for t in view.tensors.values() if t.is_floating_point() and t.dim()}

@@ -405,8 +405,9 @@ def test_the_stacks_of_modes():
             with private.no_function_modes():
                 torch.ones(1)
             assert mode.calls == 0
-        with private.TorchDispatchMode():
+        with private.ThreadsOwnMode():
             assert private.has_dispatch_mode()
+            assert not torch.utils._python_dispatch.is_in_torch_dispatch_mode()
     assert private.is_at_work()
 
 
@@ -434,6 +435,25 @@ def test_the_module_of_a_node_and_the_tensors_that_it_is_traced_on():
     torch.compile(lambda x: noted(x), backend="aot_eager")(torch.ones(1))
     assert ids == [id(model[1])]
     assert set(kinds) == set(private.TRACED_TENSORS)
+
+
+def test_a_frame_that_is_compiled_beneath_eager_code():
+    seen = []
+
+    def backend(graph, _):
+        seen.append(private.runs_eager_code())
+        return graph
+
+    def inner(x):
+        return x.sin()
+
+    @torch.compiler.disable(recursive=False)
+    def skipped(x):
+        return inner(x)
+
+    torch.compile(lambda x: x.cos(), backend=backend)(torch.ones(1))
+    torch.compile(lambda x: skipped(x), backend=backend)(torch.ones(1))
+    assert seen == [False, True]
 
 
 def test_the_parts_of_modules_and_tensors():

@@ -28,6 +28,7 @@ from fxprecision.report.bound import policy_of
 from fxprecision.tracing import recording
 
 CLIP = 0.2  # PPO's usual range for the importance ratio
+_TRACED = 24  # tokens; a layer that rounds to 16 bits hides most of its differences
 
 
 @dataclass
@@ -108,13 +109,13 @@ class Gap:
         self.tokens += labels.numel()
 
     def _cause(self, ids: Tensor, token: int) -> dict[str, Any] | None:
-        """Run both sides again, up to the first token whose logits differ, and find where."""
+        """Run both sides again, a little beyond the first `token` that differs, and find where."""
         with differences.traced(self.model) as trainer:
             self.model(ids, use_cache=False)
         with differences.traced(self.model) as sampler:
-            self._decoded(ids[:, : token + 1], counts=False)
+            self._decoded(ids[:, : token + _TRACED], counts=False)
         found = differences.first_difference(sampler, trainer)
-        return found and found._asdict() | {"token": self.tokens + token}
+        return found and {"module": found.module, "op": found.op, "token": self.tokens + found.call}
 
     def _planned(self, name: str, ids: Tensor) -> Any:
         if name not in self._bindings:

@@ -26,6 +26,7 @@ _known: dict[Any, tuple[str, Any]] = {}
 
 def _learn(function: Any) -> tuple[str, Any]:
     name = calls.name_of(function)
+    name += "_" * (name in direct.ROUTES and calls.parse(function, (), {}).in_place)
     plain = name not in (*_ESCAPES, "exp") and running.plainness(name)
     if len(_known) < 4096:
         _known[function] = name, plain

@@ -73,8 +73,7 @@ class Part:
         return self.kernel != (None if mode is None else mode.kernel)
 
     def run(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        if torch.compiler.is_exporting():
-            _warn_of_export()
+        _warn_of_export()
         autocast = self.record.autocast
         if autocast is None or body_mode.current() or torch.is_autocast_enabled(autocast[0]):
             return body_mode.under(self.kernel, function, arguments, {})
@@ -84,8 +83,9 @@ class Part:
 
 @torch_private.constant
 def _warn_of_export() -> None:
-    message = "fxprecision: an exported program keeps the policy of its sites, but not of its body"
-    warnings.warn(message, PrecisionWarning, stacklevel=2)
+    if torch.compiler.is_exporting():  # asked in here, since to torch 2.11's Dynamo it always is
+        message = "an exported program keeps the policy of its sites, but not of its body"
+        warnings.warn(f"fxprecision: {message}", PrecisionWarning, stacklevel=2)
 
 
 def _parameters(module: nn.Module) -> tuple[str, ...]:

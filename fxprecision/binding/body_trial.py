@@ -81,7 +81,7 @@ def _compared(model: nn.Module, ids: Tensor) -> list[Finding]:
         for part in ids[:, :-1].split([_PROMPT, *[1] * _STEPS], 1):
             cache = getattr(model(input_ids=part, use_cache=True, **{name: cache}), name)
     if where := differences.first_difference(decoded, alone):
-        return [Finding(*where, _DECODING)]
+        return [Finding(where.module, where.op, _DECODING)]
     padded = torch.cat([ids[:, :_PADDING], ids], 1)
     batch = torch.cat([padded, padded.flip(1)])
     mask = torch.ones_like(batch)
@@ -89,4 +89,4 @@ def _compared(model: nn.Module, ids: Tensor) -> list[Finding]:
     with differences.traced(model) as batched:
         model(input_ids=batch, attention_mask=mask, use_cache=False)
     where = differences.first_difference(alone, batched)
-    return [Finding(*where, _PADDED)] if where else []
+    return [Finding(where.module, where.op, _PADDED)] if where else []

@@ -27,6 +27,7 @@ _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 class Difference(NamedTuple):
     module: str
     op: str
+    call: int  # which of the smaller run's calls of the model shows it
 
 
 class Event(NamedTuple):
@@ -102,7 +103,7 @@ def traced(model: nn.Module) -> Iterator[list[Event]]:
 
 
 def first_difference(smaller: list[Event], larger: list[Event]) -> Difference | None:
-    """Return where a row of `smaller` first fails to occur in `larger`.
+    """Return the earliest place in the model at which a row of `smaller` is not in `larger`.
 
     A result that differs proves nothing yet: it may hold masked scores, or padding. It counts only
     if the output of every module around it differs too, up to the model's own.
@@ -110,14 +111,15 @@ def first_difference(smaller: list[Event], larger: list[Event]) -> Difference | 
     known: defaultdict[Any, set[int]] = defaultdict(set)
     for event in larger:
         known[event.key()].update(event.hashes.tolist())
-    suspects: list[Event] = []
+    places = {key: place for place, key in enumerate(known)}
+    suspects, found, calls = list[Event](), list[tuple[int, Difference]](), 0
     for event in smaller:
-        if event.key() not in known:
-            continue
-        if not known[event.key()].issuperset(event.hashes.tolist()):
+        if event.key() in known and not known[event.key()].issuperset(event.hashes.tolist()):
             suspects.append(event)
-            if event.op == _OUTPUT and len(event.stack) == 1:
-                return Difference(suspects[0].stack[-1], suspects[0].op)
-        elif event.op == _OUTPUT:
+        elif event.key() in known and event.op == _OUTPUT:
             suspects = [each for each in suspects if each.stack[: len(event.stack)] != event.stack]
-    return None
+        if event.op == _OUTPUT and len(event.stack) == 1:
+            for first in suspects[:1]:
+                found.append((places[first.key()], Difference(first.stack[-1], first.op, calls)))
+            suspects, calls = [], calls + 1
+    return min(found, key=lambda each: each[0])[1] if found else None

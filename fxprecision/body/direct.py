@@ -24,7 +24,7 @@ _aten = torch.ops.aten
 
 
 def _linear(job: Job, x: Tensor, weight: Any = None, bias: Any = None, **other: Any) -> Any:
-    if other or type(weight) not in _PLAIN or not weight.numel():
+    if other or type(weight) not in _PLAIN or not weight.numel() or weight.layout is not x.layout:
         return None
     if bias is not None and (type(bias) not in _PLAIN or bias.dtype is not x.dtype):
         return None
@@ -35,7 +35,9 @@ def _linear(job: Job, x: Tensor, weight: Any = None, bias: Any = None, **other: 
 
 
 def _grouped(job: Job, x: Tensor, b: Any = None, offs: Any = None, *more: Any, **other: Any) -> Any:
-    if any(more) or any(other.values()) or type(b) not in _PLAIN or type(offs) is not Tensor:
+    if more or other.get("bias") is not None or other.get("out_dtype") is not None:
+        return None
+    if type(b) not in _PLAIN or type(offs) is not Tensor:
         return None
     return matmuls.grouped_mm(job, x, b, offs) if b.numel() else None
 
@@ -110,7 +112,9 @@ def attempt(name: str, kernel: str, args: Any, kwargs: Any) -> Any:
     x = args[0] if args else None
     if type(x) is not Tensor or x.dtype not in _DTYPES or torch_private.is_at_work():
         return None
-    if not x.numel() or not x.dim() or x.is_meta or x.is_neg() or x.layout is not torch.strided:
+    if x.layout is not torch.strided or x.is_nested or x.is_meta or x.is_neg():
+        return None
+    if not x.numel() or not x.dim():
         return None
     if torch_private.any_autocast() and _is_cast(name, x, args, kwargs):
         return None

@@ -22,7 +22,7 @@ def _is_traced(args: Any) -> bool:
     return any(isinstance(value, torch_private.TRACED_TENSORS) for value in args)
 
 
-class Override(torch_private.TorchDispatchMode):
+class Override(torch_private.ThreadsOwnMode):
     """Runs ops under the table.
 
     Args:

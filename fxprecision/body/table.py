@@ -118,6 +118,8 @@ def judge(op: Any, args: Any, kwargs: Any) -> Verdict:
         return verdict
     if (objection := verdict.objection(name, *args, **kwargs)) is not None:
         return objection
+    if any(isinstance(v, Tensor) and (v.is_nested or v.layout != torch.strided) for v in args):
+        return "no kernel takes a sparse or nested tensor"
     if verdict.name == "top-k" or verdict is ELEMENTWISE:
         return Safe.ROUNDS if verdict is ELEMENTWISE and torch.float64 in held else verdict
     if not args[0].dtype.is_floating_point and not args[0].is_complex():

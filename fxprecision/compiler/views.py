@@ -38,6 +38,7 @@ class DynamoView(GraphView):
             roots.sort(key=lambda root: not names_any(root, patterns))
         super().__init__(graphs, tensors, roots)
         self.broken = torch_private.ends_in_graph_break()
+        self.partial = self.broken or torch_private.runs_eager_code()
 
     @functools.cached_property
     def _paths(self) -> dict[int, str]:

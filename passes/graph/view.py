@@ -51,6 +51,7 @@ class GraphView:
     whole = False  # the graph is the whole model, run once, so it serves no other layer
     faithful = True  # fake tensors have their values' device, aliasing and `requires_grad`
     broken = False  # the code goes on, unseen, after the outermost graph
+    partial = False  # some of the compiled function, before this graph or after it, runs eagerly
 
     def __init__(
         self,

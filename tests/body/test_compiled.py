@@ -113,6 +113,20 @@ def test_the_backend_names_unsafe_ops_and_graph_breaks(aten_graphs):
         compiled(Decoder(breaks=True), policy="bitwise")(torch.randint(96, (2, 6)))
 
 
+def test_the_backend_knows_of_a_frame_that_dynamo_skips(aten_graphs):
+    def work(self, x):
+        for _ in range(2):  # a break in a loop leaves the whole frame to eager code
+            torch._dynamo.graph_break()
+            x = self.inner(x).softmax(-1)
+        return x
+
+    model = Layer(work)
+    model.inner = Layer()
+    with pytest.warns(PrecisionWarning, match="at a graph break") as caught:
+        compiled(model, policy=body())(rows())
+    assert len(caught) == 1
+
+
 def test_watch_knows_of_an_unsafe_op_in_a_bound_models_graph():
     model, x = stack(Layer(), Layer(lambda self, x: x.cumsum(0))), rows()
     with pytest.warns(PrecisionWarning, match="aten::cumsum"):

@@ -17,7 +17,7 @@ from tests.support.zoo_table import NOT_INVARIANT  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("error:.*is not invariant")
 
-PADDING, LENGTH, NEW = (7, 0, 61), 150, 16
+PADDING, LENGTH, NEW = (7, 0, 61), 150, 48
 _WIDER = {
     **dict.fromkeys(("hidden_size", "d_model", "n_embd"), 512),
     **dict.fromkeys(("max_position_embeddings", "n_positions", "max_seq_len"), 256),
@@ -81,7 +81,9 @@ def test_generate_and_a_lone_pass_agree_or_a_warning_says_why(name):
             fxprecision.verify(model)
         return
     assert identical_share(model) == 1
-    assert not fxprecision.verify(model).body.findings
+    with fxprecision.watch(model) as watched:
+        generated(model, 2)
+    assert watched.report.body.calls["matmul"]
     handle.remove()
     if identical_share(model) == 1:
         pytest.skip("plain bf16 agrees too on this processor, so the test shows nothing")

@@ -135,3 +135,19 @@ def test_experts_are_combined_alike_in_any_order(body, name):
     got, order = body(ADDING[name], into, index, terms), torch.randperm(64)
     assert_no_worse(got, ADDING[name], into, index, terms)
     assert torch.equal(body(ADDING[name], into, index[order], terms[order]), got)
+
+
+@torch.no_grad()
+def test_calls_that_only_look_like_the_common_ones():
+    def ours(function, *args):
+        return body_mode.under("auto", function, args, {})
+
+    x, weight = randn(4, 32), randn(8, 32)
+    written = x.clone()
+    assert ours(torch.ops.aten.silu_, written) is written
+    assert torch.equal(written, ours(F.silu, x))
+    assert error(ours(F.linear, x.float(), weight.float().to_sparse()), x @ weight.T) < 1e-2
+    assert ours(lambda v: v.sum(axis=1, dtype=FP32), x).dtype == FP32
+    assert ours(torch.topk, x, 2).indices.shape == (4, 2)
+    assert ours(torch.sum, x[0, 0], 0) == x[0, 0]
+    assert ours(torch.sigmoid, torch.arange(3)).dtype == FP32
