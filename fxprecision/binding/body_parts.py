@@ -121,5 +121,5 @@ def plan(model: nn.Module, policy: Policy) -> dict[str, Part]:
     return parts
 
 
-torch_private.inline_only(Part.changes_the_mode, Positions.added_to)
+torch_private.inline_only(Part.changes_the_mode, Positions.added_to, _warn_of_export)
 torch_private.pass_through(Part.run)
