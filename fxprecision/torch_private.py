@@ -219,6 +219,11 @@ def is_users(code: Any) -> bool:
     return not code.co_filename.startswith(_NOT_THE_USERS)
 
 
+def runs_a_graph(code: Any) -> bool:
+    """Whether this code runs what AOTAutograd has compiled. Torch 2.11 leaves modes on for it."""
+    return code.co_filename.endswith(os.path.join("_aot_autograd", "runtime_wrappers.py"))
+
+
 def user_line() -> tuple[str, int]:
     """Return the file and line of the innermost running code outside torch and this package."""
     frame: Any = sys._getframe(1)

@@ -1,6 +1,7 @@
 """One test for each private torch API, so that a new release breaks here first."""
 
 import ast
+import inspect
 import re
 import threading
 import uuid
@@ -453,6 +454,20 @@ def test_a_frame_that_is_compiled_beneath_eager_code():
 
     torch.compile(lambda x: x.cos(), backend=backend)(torch.ones(1))
     torch.compile(lambda x: skipped(x), backend=backend)(torch.ones(1))
+    assert seen == [False, True]
+
+
+def test_the_code_that_runs_a_compiled_graph():
+    from torch._dynamo.backends.common import aot_autograd
+
+    def in_a_graph():
+        return any(private.runs_a_graph(each.frame.f_code) for each in inspect.stack(0))
+
+    def compiler(graph, _):
+        return lambda *inputs: seen.append(in_a_graph()) or graph(*inputs)
+
+    seen = [in_a_graph()]
+    torch.compile(lambda x: x.sin(), backend=aot_autograd(fw_compiler=compiler))(torch.ones(1))
     assert seen == [False, True]
 
 

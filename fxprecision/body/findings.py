@@ -30,9 +30,12 @@ def listening() -> Iterator[Heard]:
 
 
 def _running_part() -> Any:
-    """Return the body's part of the binding of the innermost module whose method is running."""
+    """Return the body's part of the binding of the innermost module whose method is running.
+
+    There is none within a compiled graph, whose ops were judged as it was traced.
+    """
     frame: Any = inspect.currentframe()
-    while frame is not None:
+    while frame is not None and not torch_private.runs_a_graph(frame.f_code):
         if frame.f_code.co_varnames[:1] == ("self",):
             module = frame.f_locals.get("self")
             binding = vars(module).get(ATTRIBUTE) if isinstance(module, nn.Module) else None
