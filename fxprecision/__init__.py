@@ -17,7 +17,7 @@ from fxprecision import released
 if TYPE_CHECKING:
     from fxprecision.audit.comparison import compare
     from fxprecision.audit.gap import gap
-    from fxprecision.binding.applying import apply
+    from fxprecision.binding.applying import apply, enforce
     from fxprecision.compiler.inductor_pass import InductorPass
     from fxprecision.coverage.verification import verify, watch
     from fxprecision.errors import CoverageError, KernelWarning, PolicyError, PrecisionWarning
@@ -40,6 +40,7 @@ __all__ = [
     "annotate",
     "apply",
     "compare",
+    "enforce",
     "explain",
     "gap",
     "linear",
@@ -62,6 +63,7 @@ _MODULES = {
     "annotate": "semantics.annotation",
     "apply": "binding.applying",
     "compare": "audit.comparison",
+    "enforce": "binding.applying",
     "explain": "tracing.explanation",
     "gap": "audit.gap",
     "linear": "ops.functional",

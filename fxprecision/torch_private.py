@@ -268,6 +268,14 @@ def recomputers(stop: Any = None, passes: int = 1) -> Iterator[tuple[Any, tuple[
         frame = frame.f_back
 
 
+def hooked_recomputer() -> Any:
+    """Return the innermost checkpoint's object with a `recompute_fn`, also if hooks opened it."""
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)  # type: ignore[attr-defined]
+    cells = getattr(hooks and hooks[0], "__closure__", None) or ()
+    found = (cell.cell_contents for cell in cells)
+    return next((f for f in found if isinstance(f, torch.utils.checkpoint._CheckpointFrame)), None)
+
+
 def around_repeat(block: Any, wrap: Callable[..., Any]) -> None:
     """Have `wrap(repeat, *arguments)` run the backward pass of one of `recomputers`' blocks.
 
@@ -366,12 +374,14 @@ def reset_cuda_graphs() -> None:
 
 
 def uncompiled(model: nn.Module) -> nn.Module:
-    """Return the module inside `torch.compile`'s and DDP's wrappers."""
+    """Return the module inside `torch.compile`'s wrapper, DDP's and DeepSpeed's."""
     while True:
         if isinstance(model, torch._dynamo.eval_frame.OptimizedModule):
             model = model._orig_mod
         elif isinstance(model, nn.parallel.DistributedDataParallel):
             model = model.module
+        elif any(kind.__name__ == "DeepSpeedEngine" for kind in type(model).__mro__):
+            model = model.module  # type: ignore[assignment]
         else:
             return model
 

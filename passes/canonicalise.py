@@ -95,7 +95,7 @@ def _plain(facts: Structure, node: Node) -> Canonicalised | None:
     if plan is None:
         return None
     x, weight = build.viewed(x, plan.x), build.viewed(weight, plan.weight)
-    gemm = build.linear(x, weight, None, tensor_of(node).dtype)
+    gemm = build.linear(x, weight, matmul.bias, tensor_of(node).dtype)
     result = build.viewed(gemm, plan.result)
     if matmul.addend is not None:
         result = build.call(torch.add, result, matmul.addend, value=tensor_of(node))

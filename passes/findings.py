@@ -64,7 +64,8 @@ def unreached(model: nn.Module, runs: list[Context]) -> list[Suspect]:
         "GEMM is no torch op, as with Transformer Engine, and cannot be put under a policy"
     )
     candidates = named_like_sites(model, runs[0].policy)
-    return [Suspect(role, name, why) for role, name, _ in candidates if name not in read]
+    read |= {names.without_copy(name) for name in read}
+    return [Suspect(role, n, why) for role, n, _ in candidates if names.without_copy(n) not in read]
 
 
 def out_of_sight(model: nn.Module, run: Context) -> list[Suspect]:

@@ -1,6 +1,5 @@
 """`explain` and `check` for a model of any size, from its config alone."""
 
-import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -18,7 +17,8 @@ from fxprecision.policy.model import Policy
 from fxprecision.report.sites import NO_RULE
 from fxprecision.report.tables import Report
 from fxprecision.semantics.names import family, shared_name
-from fxprecision.tracing import explanation, recording
+from fxprecision.tracing import checkpoints, explanation, recording
+from fxprecision.tracing.checkpoints import likeness
 from fxprecision.tracing.recording import Inputs
 
 _SMALL_MODEL = 50_000_000  # parameters; such a model simply gets zeros for weights
@@ -141,11 +141,8 @@ def _checkpoint(name: str, report: Report) -> dict[str, tuple[str, tuple[int, ..
                 files = hub.get_safetensors_metadata(name).files_metadata.values()
                 return {k: (t.dtype, tuple(t.shape)) for f in files for k, t in f.tensors.items()}
             name = str(Path(single).parent)
-        stored: dict[str, tuple[str, tuple[int, ...]]] = {}
-        for path in sorted(Path(name).glob("*.safetensors")):
-            with loading.need("safetensors", "hf").safe_open(path, "numpy") as file:
-                slices = {key: file.get_slice(key) for key in list(file.keys())}
-                stored |= {k: (s.get_dtype(), tuple(s.get_shape())) for k, s in slices.items()}
+        loading.need("safetensors", "hf")
+        stored = {key: (each.dtype, each.shape) for key, each in checkpoints.index(name).items()}
     except Exception as error:
         raise InputError(f"cannot read the checkpoint of {name}: {first_line(error)}") from None
     if not stored:
@@ -154,9 +151,6 @@ def _checkpoint(name: str, report: Report) -> dict[str, tuple[str, tuple[int, ..
 
 
 def _rounded_by_loading(model: Any, stored: dict[str, tuple[str, tuple[int, ...]]]) -> list[str]:
-    def likeness(key: str, shape: Any) -> tuple[Any, ...]:  # survives the renaming done on loading
-        return tuple(re.findall(r"\b\d+\b", key)), key.rpartition(".")[2], tuple(shape)
-
     own = model.state_dict()
     alike = {likeness(key, tensor.shape): tensor for key, tensor in own.items()}
     families: dict[tuple[str, torch.dtype], list[str]] = {}

@@ -1,12 +1,17 @@
-"""`apply`, for a model or for a trainer."""
+"""`apply`, for a model or for a trainer, and `enforce`, for the code around it."""
 
+import contextlib
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
-from fxprecision.binding import handle
+from torch import nn
+
+from fxprecision.binding import handle, scope
 from fxprecision.binding.handle import Handle
+from fxprecision.binding.memory import Memory
 from fxprecision.policy.model import PolicySource
+from fxprecision.report.bound import bindings_in
 
 
 def apply(
@@ -16,6 +21,7 @@ def apply(
     *,
     policy: "PolicySource | None" = None,
     convert_weights: bool = False,
+    replay: bool = False,
 ) -> Handle:
     """Bind a policy to a model, so that it holds in eager code and under any compile backend.
 
@@ -29,13 +35,16 @@ def apply(
         policy: A preset's name, a YAML or JSON file, a dict or a `Policy`. The default is
             `$FXPRECISION_POLICY`, or else "accurate".
         convert_weights: Store each site's weight in its rule's `weight_dtype`.
+        replay: For TRL's GRPO and RLOO trainers: record each rollout's experts, and use them in
+            the policy model's passes over that rollout.
 
     Returns:
         A handle with the `report` of sites. Its `remove()` takes the policy off.
 
     Raises:
         PolicyError: If the policy cannot be read, or cannot be honoured on this model.
-        ValueError: If the model needs example inputs, and none are given.
+        ValueError: If the model needs example inputs, and none are given, or `replay` cannot be
+            honoured.
 
     Warns:
         PrecisionWarning: For each site, or likely site, that is left as it is.
@@ -52,5 +61,47 @@ def apply(
     if trainers is not None and isinstance(model, trainers.Trainer):
         from fxprecision.engines.trainers.binding import bind_trainer
 
-        return bind_trainer(model, args, kwargs, policy, convert_weights)
+        return bind_trainer(model, args, kwargs, policy, convert_weights, replay)
+    if replay:
+        raise ValueError(
+            "replay=True needs a trainer; with a model, use record_routing and replay_routing"
+        )
     return handle.bind(model, args, kwargs, policy, convert_weights)
+
+
+@contextlib.contextmanager
+def enforce(model: nn.Module) -> Iterator[None]:
+    """Hold a bound model's policy in code outside it too, for this thread and a `with` block.
+
+    That is for a fused loss which is handed `lm_head.weight`, such as Liger's. Each matmul of a
+    site's weight then runs under the site's rule, also in a backward pass after the block.
+
+    Args:
+        model: A module that `apply` has bound.
+
+    Raises:
+        ValueError: If the model is not bound.
+
+    Warns:
+        PrecisionWarning: If a site's weight goes to a kernel that is no torch op.
+
+    Example:
+        >>> model = torch.nn.Sequential()
+        >>> model.add_module("lm_head", torch.nn.Linear(64, 500, dtype=torch.bfloat16))
+        >>> x = torch.randn(2, 64).bfloat16()
+        >>> with fxprecision.apply(model, (x,)), fxprecision.enforce(model):
+        ...     (x @ model.lm_head.weight.T).dtype
+        torch.float32
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"expected a torch.nn.Module, got {type(model).__name__}")
+    if not (bound := bindings_in(model)):
+        raise ValueError("the model is not bound; call fxprecision.apply(model) first")
+    places = {place.owner: place for module, binding in bound for place in binding.places(module)}
+    own = scope.Scope([p for p in places.values() if p.site.recipes], {}, Memory([], []))
+    own.trains, outer = True, scope.current()
+    scope.switch(outer, own)
+    try:
+        yield
+    finally:
+        scope.switch(own, outer)

@@ -1,4 +1,4 @@
-"""Passing a router's selection through its tape, while its choice is recorded or replayed."""
+"""Passing a router's selection through `ops.steering`, while it is recorded or replayed."""
 
 from collections.abc import Callable
 from typing import Any
@@ -17,22 +17,27 @@ from fxprecision.semantics.calls import Call
 
 
 def key_of(site: BoundSite) -> Tensor | None:
-    """Return the key of the router's tape. A recomputation has one if its forward call had."""
-    if torch.compiler.is_compiling() or site.tape is None:
+    """Return the router's key. A recomputation has one only if its forward call had."""
+    if site.key is None or torch.compiler.is_compiling() or site.repeats:
         return site.key
-    if torch_private.in_backward():
-        return site.tape.key if site.tape.calls else None
-    if site.key is None:
-        site.tape = None
-    return site.key
+    return None if torch_private.in_backward() else site.key
 
 
-def begin(site: BoundSite, x: Tensor) -> Tensor | None:
-    key = key_of(site)
+def begin(memory: Memory, site: BoundSite, x: Tensor) -> None:
+    """Fetch the ids that the router is to use for the rows of x."""
+    memory.given, memory.grouped, key = None, False, key_of(site)
     if key is None or not isinstance(site.choice, Choice):
-        return None
-    call = site.tape.call
-    return entry(given_ids)(x.detach(), key, call.batch, site.choice.top_k, call.restart)
+        return
+    memory.offset = 0
+    if site.runs_in_parts():
+        memory.offset = site.seen
+        torch_private.with_side_effects(_count, site, x.shape[:-1].numel())
+    call, top_k = site.steering.call, site.choice.top_k
+    memory.given = entry(given_ids)(x.detach(), key, memory.offset, top_k, False, call)
+
+
+def _count(site: BoundSite, rows: int) -> None:
+    site.seen += rows
 
 
 def unmasked(memory: Memory, call: Call) -> Call:
@@ -71,7 +76,7 @@ def _slots(memory: Memory, call: Call, width: int, count: int) -> tuple[int, int
 
 
 def selected(memory: Memory, call: Call, run: Callable[[Call], Any]) -> Any:
-    """Run a selection. If it is the router's choice, its tape has the last word."""
+    """Run a selection. If it is the router's choice, given ids have the last word."""
     site: Any = memory.site
     source, result = calls.argument(call, 0, "input"), run(call)
     slots = _slots(memory, call, *selection_sizes(call, source, result))
@@ -86,7 +91,8 @@ def selected(memory: Memory, call: Call, run: Callable[[Call], Any]) -> Any:
     (slot, count), flat = slots, own.dim() < source.dim()
     own = own.unsqueeze(-1) if flat else own
     whole = own.shape[-1] == count
-    ids = entry(steer)(own if whole else own[..., :count], memory.given, key_of(site), slot)
+    where = (key_of(site), slot, site.steering.call, memory.offset)
+    ids = entry(steer)(own if whole else own[..., :count], memory.given, *where)
     ids = ids if whole else torch.cat([ids, own[..., count:]], -1)  # a sort, to be cut later
     if not paired:
         return ids.squeeze(-1) if flat else ids

@@ -12,6 +12,7 @@ from torch import Tensor
 from fxprecision.ir.steps import Steps
 from fxprecision.semantics import calls
 from fxprecision.semantics.calls import Call
+from fxprecision.semantics.orders import BY_SEQUENCE
 
 
 class Facts(NamedTuple):
@@ -74,3 +75,12 @@ class Choice(NamedTuple):
     selections: tuple[Selection, ...]
     lifts_mask: bool = False  # whether top-k weights are read from under the mask on groups
     unsorts: bool = False  # whether the last selection indexes the results of whole sorts
+    # Those of `semantics.orders` that fit its rows. Older pickles took them to be batch first.
+    orders: tuple[str, ...] = (BY_SEQUENCE,)
+
+
+class Entry(NamedTuple):
+    """How a module that a router runs in takes its tokens, for when it is called on its own."""
+
+    batch_axis: int = 0  # of its first tensor, or `orders.UNKNOWN`
+    parameters: tuple[str, ...] | None = None  # of its forward, if a KV cache may be among them

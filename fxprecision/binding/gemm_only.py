@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from fxprecision import torch_private
-from fxprecision.binding import code_facts
+from fxprecision.binding import choosing, code_facts
 from fxprecision.binding.sites import BoundSite, recipe_key
 from fxprecision.kernels import dispatch
 from fxprecision.ops import sharded
@@ -44,7 +44,7 @@ def mode_for(site: BoundSite, module: nn.Module, forward: Any, in_body: bool) ->
     weight = torch_private.own_tensor(module, name)
     if type(weight) is not nn.Parameter or weight.dtype is not dtype:
         return None
-    if site.tape or torch_private.any_autocast():
+    if (site.key is not None and choosing.key_of(site) is not None) or torch_private.any_autocast():
         return None
     code, (checked, spec) = getattr(getattr(forward, "func", None), "__code__", None), site.checked
     if code is not checked:

@@ -9,7 +9,7 @@ from typing import Any
 from torch import nn
 
 from fxprecision import torch_private
-from fxprecision.binding import body_trial, placement, storage, wrapper
+from fxprecision.binding import body_trial, copies, placement, storage, wrapper
 from fxprecision.errors import PolicyError, PrecisionWarning
 from fxprecision.passes import findings, runner
 from fxprecision.passes.context import Context
@@ -17,7 +17,7 @@ from fxprecision.policy.model import Policy, PolicySource, resolve
 from fxprecision.report import ledger
 from fxprecision.report.bound import bindings_in
 from fxprecision.report.tables import Report
-from fxprecision.tracing import recording
+from fxprecision.tracing import checkpoints, recording
 from fxprecision.tracing.recording import Inputs, Recorder
 
 
@@ -46,8 +46,11 @@ class Handle:
 class Prepared:
     """All that binding a model needs, with nothing changed yet."""
 
-    def __init__(self, model: nn.Module, inputs: Inputs, policy: Policy) -> None:
+    def __init__(self, model: nn.Module, inputs: Inputs, policy: Policy, convert: bool) -> None:
         self._model = model = torch_private.uncompiled(model)
+        self._convert = convert
+        if any(binding.steering is not None for _, binding in bindings_in(model)):
+            raise ValueError("cannot apply a policy while routing is being recorded or replayed")
         self._runs = [_run(model, inputs, policy)]
         if findings.unreached(model, self._contexts()):  # the other mode may take another branch
             with contextlib.suppress(Exception), _in_the_other_mode(model):
@@ -61,7 +64,10 @@ class Prepared:
                         "is no parameter or buffer of the model"
                     )
         self._planned = placement.plan(model, self._runs)
-        lines = [str(suspect) for suspect in findings.unreached(model, contexts)]
+        self._sites = {s.name: s for _, binding in self._planned for s in binding.sites}
+        lines = [str(s) for s in findings.unreached(model, contexts) if s.weight not in self._sites]
+        self._stored = checkpoints.unrounded(model, contexts)
+        lines += [each.complaint() for each in self._stored if not (convert and each.fits_rule)]
         for context in contexts:
             runner.run(context, runner.REWRITES)  # on the record: it checks contracts, and reports
             lines += [*context.warnings, *map(str, context.suspects)]
@@ -74,12 +80,13 @@ class Prepared:
     def _contexts(self) -> list[Context]:
         return [context for _, context in self._runs]
 
-    def bind(self, convert_weights: bool) -> Handle:
-        first, *others = self._contexts()
+    def bind(self) -> Handle:
+        first = self._contexts()[0]
         known = {found.site.weight for found in first.found}
         report = first.report()
-        report.sites += [f.site for c in others for f in c.found if f.site.weight not in known]
-        conversions = storage.convert(self._contexts()) if convert_weights else []
+        report.sites += [s.site for name, s in self._sites.items() if name not in known and s.site]
+        conversions = storage.convert(self._contexts(), self._stored) if self._convert else []
+        copies.cover_draft_models(self._model)
         wrapper.replace(bindings_in(self._model), self._planned)
         ledger.entry_of(self._model).dismissed.update(first.dismissed)
         held = [(weakref.ref(module), binding) for module, binding in self._planned]
@@ -116,4 +123,4 @@ def bind(
     convert_weights: bool,
 ) -> Handle:
     loaded, inputs = resolve(policy), recording.example_inputs(model, args, kwargs)
-    return Prepared(model, inputs, loaded).bind(convert_weights)
+    return Prepared(model, inputs, loaded, convert_weights).bind()

@@ -32,11 +32,13 @@ class Memory:
         self.counted: list[str] = []  # the keys of the calls since then that `turn_of` counted
         self.read: torch.dtype | None = None  # a dtype just read, which the policy has changed
         self.given: Tensor | None = None  # the ids that the last router is to replay
+        self.offset = 0  # that router's rows before these, in the model's present call
         self.grouped = False  # whether that router has picked groups
 
     def copy(self) -> "Memory":
         twin = Memory(list(self.tags), list(self.origins))
         twin.site, twin.original, twin.given = self.site, self.original, self.given
+        twin.offset = self.offset
         return twin
 
     def turn_of(self, key: str) -> int:

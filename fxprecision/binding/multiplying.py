@@ -63,7 +63,7 @@ def taken(scope: Scope, call: Call, run: operands.Run) -> Tensor | None:
         site.warn(f"this {call.name} is no plain matmul; write it as F.linear")
         return None
     x, weight = matmuls.viewed(x, plan.x), matmuls.viewed(source, plan.weight)
-    logits = _checked(scope, site, original, x, weight, None)
+    logits = _checked(scope, site, original, x, weight, found.bias)
     if logits is None:
         return None
     tag, result = scope.tag(logits), matmuls.viewed(logits, plan.result)
@@ -96,7 +96,7 @@ def _opened(
 ) -> Tensor:
     memory, recipe = scope.memory, site.recipes[recipe_key(weight.dtype, original)]
     memory.site, memory.original, memory.counted = site, original, []
-    memory.given, memory.grouped = choosing.begin(site, x), False
+    choosing.begin(memory, site, x)
     memory.in_function = scope.trains and torch_private.in_function_forward()
     logits = sharded.linear(x, weight, bias, recipe.spec)
     memory.mark(logits, Tag(recipe, region.LOGITS, original))
@@ -107,7 +107,7 @@ def _as_written(scope: Scope, site: BoundSite, logits: Tensor) -> Tensor:
     """Tag the logits of a router that has no rule, so that its choice can be recorded."""
     memory, recipe = scope.memory, region.Recipe("router", "", (logits.dtype,), False, None)
     memory.site, memory.original, memory.counted = site, logits.dtype, []
-    memory.given, memory.grouped = choosing.begin(site, logits), False
+    choosing.begin(memory, site, logits)
     memory.mark(logits, Tag(recipe, region.LOGITS, logits.dtype))
     return logits
 

@@ -7,7 +7,8 @@ from collections import Counter, defaultdict
 from torch import nn
 from torch.fx import Node
 
-from fxprecision.binding import body_parts, code_facts, site_facts
+from fxprecision.binding import body_parts, code_facts, copies, site_facts, token_rows
+from fxprecision.binding.facts import Choice, Entry
 from fxprecision.binding.forwards import Classes
 from fxprecision.binding.sites import BoundSite, Path
 from fxprecision.binding.wrapper import Binding, Planned
@@ -35,11 +36,13 @@ def plan(model: nn.Module, runs: list[tuple[Recorder, Context]]) -> Planned:
     found = [(recorder, run, each) for recorder, run in runs for each in run.found]
     spans = [_span(each, contracted) for *_, each in found]
     sites: dict[str, BoundSite] = {}
+    first_runs: dict[str, Recorder] = {}  # that each site was found in
     for order, (recorder, run, each) in enumerate(found):
         if each.site.weight not in sites:
             sites[each.site.weight] = site_facts.bound_site(recorder, run, each)
         site = sites[each.site.weight]
-        site.runs += (order,) * (recorder is runs[0][0] or not site.runs)
+        if recorder is first_runs.setdefault(each.site.weight, recorder):
+            site.runs += (order,)
         weights, biases = (_paths(model, run, leaf) for leaf in (each.leaf, each.bias_leaf))
         # A forward on the way to the GEMM can be called on its own, and one that can reach the
         # weight may multiply it on a branch that this run did not take.
@@ -71,10 +74,31 @@ def plan(model: nn.Module, runs: list[tuple[Recorder, Context]]) -> Planned:
         bindings[path].receives = path in receivers
     for name, site in sites.items():
         site_facts.note_dtypes(site, *next(f for f in found if f[2].site.weight == name), paused)
-    scoped = set(bindings)
+    scoped, entries = set(bindings), dict[str, Entry]()
+    for recorder, run in runs:
+        layout = token_rows.layout_of(recorder, run)
+        entries = layout.entries | entries
+        for name in (name for name in sites if first_runs[name] is recorder):
+            _note_rows(sites[name], layout.routers.get(name))
+    for path in [*bindings, *(path for path, own in entries.items() if own.parameters)]:
+        bindings[path].scoped, bindings[path].entry = path in scoped, entries.get(path)
+    bindings.update(copies.of_adapters(modules, bindings))
+    ran = {path for node in everything for path in _stack(node)}
+    bindings.update(copies.of_layers(modules, bindings, ran))
     for path, part in body_parts.plan(model, policy).items():
-        bindings[path].scoped, bindings[path].body = path in scoped, part
+        if path not in bindings:
+            bindings[path].scoped, bindings[path].entry = False, entries.get(path)
+        bindings[path].body = part
     return [(modules[path], binding) for path, binding in bindings.items()]
+
+
+def _note_rows(site: BoundSite, rows: tuple[tuple[str, ...], list[int]] | None) -> None:
+    """Tell a router the orders of its rows. The calls on the chunks of one batch are one turn."""
+    if isinstance(site.choice, Choice) and rows is None:
+        site.choice = "the example run does not show which token each of its rows is"
+    elif isinstance(site.choice, Choice) and rows is not None:
+        site.choice = site.choice._replace(orders=rows[0])
+        site.runs = tuple(site.runs[call] for call in rows[1])
 
 
 def _paths(model: nn.Module, context: Context, leaf: Node | None) -> list[Path]:

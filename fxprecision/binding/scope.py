@@ -6,6 +6,7 @@ Dynamo traces all of this, which is how a bound policy reaches any compile backe
 """
 
 import functools
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -80,6 +81,8 @@ class Scope(TorchFunctionMode, Region):
             tag = memory.tag(args[0]) if name == "dtype" else None
             if tag is not None and tag.original != result:
                 memory.read = result
+            if name == "data_ptr" and torch_private.in_function_forward():
+                self._warn_of_a_raw_kernel(args[0])
             return result
         if not (memory.tags or memory.origins or self._may_matter(name, args, kwargs)):
             return func(*args, **kwargs)
@@ -91,6 +94,11 @@ class Scope(TorchFunctionMode, Region):
         result = shortcuts.take(shortcut, func, args, kwargs)
         memory.mark(result, shortcut.tag)
         return result
+
+    def _warn_of_a_raw_kernel(self, tensor: Tensor) -> None:
+        origin, caller = self.operands.origin(tensor), sys._getframe(2).f_code
+        if origin and origin.kind == "weight" and origin.site and torch_private.is_users(caller):
+            origin.site.warn("a kernel that is no torch op reads it; use fxprecision.log_probs")
 
     def _concerns(self, values: tuple[Any, ...]) -> bool:
         return any(self.tag(v) is not None or self.operands.origin(v) is not None for v in values)

@@ -48,7 +48,7 @@ def bound_site(recorder: Recorder, context: Context, found: Found) -> BoundSite:
     made = nodes.upstream(found.parts.weight).intersection(from_the_leaf)
     x, weight = (nodes.operand(node, found.gemm) for node in found.parts[:2])
     wide = [node for node in weight.path if tensor_of(node).dtype != weight.holder()]
-    private = all(len(node.users) == 1 for node in wide) and not recorder.outliving() & set(wide)
+    private = all(len(node.users) == 1 for node in wide) and not recorder.kept & set(wide)
     site.facts = Facts(
         hidden=found.site.shape[1],
         in_float64=found.site.before["logits"] == "float64",
@@ -72,7 +72,7 @@ def _gemm_only(recorder: Recorder, context: Context, found: Found) -> Any:
     if not stack or gemm.target is not F.linear or gemm.args[1:] != (found.leaf,) or gemm.kwargs:
         return None
     module = recorder.model.get_submodule(stack[-1])
-    kept = {*recorder.outliving(), *recorder.returned.get(stack[-1], ())}
+    kept = {*recorder.kept, *recorder.returned.get(stack[-1], ())}
     read = any(value in found.region for value, _ in recorder.dtype_reads)
     if rest or call_of(first).name != "float" or gemm in kept or read or found.bias is not None:
         return None

@@ -26,7 +26,7 @@ class BoundSite:
         recipes: The rule, resolved for each `recipe_key`. Empty for a site that is left as it is.
         site: What reports show of it.
         choice: How a router chooses, or why that cannot be replayed. None for a head.
-        runs: Its places in the order in which the model's sites run.
+        runs: The place of each of its turns, in the order in which the model's sites run.
         serves_a_trainer: Whether the trainer's own GEMM on its weight is ours to replace.
         owners: Only in a pickle of 0.1.0: where its weight and selection bias are kept.
     """
@@ -36,8 +36,10 @@ class BoundSite:
     serves_a_trainer = False
     owners: tuple[Owner | None, Owner | None]
     # These are not pickled.
-    key: Tensor | None = None  # of its tape, while its choice is recorded or replayed
-    tape: Any = None  # the last one, which a late backward pass may still need
+    key: Tensor | None = None  # of its `replay.calls.Router`, while it is recorded or replayed
+    steering: Any = None  # the model's `replay.steering.Steering`, for as long
+    repeats = False  # whether those two have been put back for a checkpoint's recomputation
+    seen = 0  # its rows so far in the present call, if it `runs_in_parts`
     checked: tuple[Any, str | None] = (None, None)  # `gemm_only`'s last verdict on a forward
     warned: frozenset[str] = frozenset()
 
@@ -47,12 +49,15 @@ class BoundSite:
         self.choice: Choice | str | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return {
-            k: v for k, v in vars(self).items() if k not in ("key", "tape", "checked", "warned")
-        }
+        passing = ("key", "steering", "repeats", "seen", "checked", "warned")
+        return {k: v for k, v in vars(self).items() if k not in passing}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(migrations.of_site(state))
+
+    def runs_in_parts(self) -> bool:
+        """Whether one call of the model may run this router several times."""
+        return len(self.runs) > 1 or any("," in order for order in self.choice.orders)  # type: ignore[union-attr]
 
     def warn(self, reason: str) -> None:
         """Tell the user, once, that this site has left the policy."""

@@ -10,6 +10,7 @@ from fxprecision.ir import dtypes
 from fxprecision.ops import sharded
 from fxprecision.passes.context import Context
 from fxprecision.passes.graph import nodes
+from fxprecision.tracing.checkpoints import Unrounded
 
 
 class Conversion(NamedTuple):
@@ -18,8 +19,11 @@ class Conversion(NamedTuple):
     lost: Tensor | None  # the old values, on the CPU, if converting rounded them
 
 
-def convert(contexts: list[Context]) -> list[Conversion]:
-    """Convert every weight whose rule has a `weight_dtype`: all of them, or on any error none."""
+def convert(contexts: list[Context], stored: list[Unrounded]) -> list[Conversion]:
+    """Convert every weight whose rule has a `weight_dtype`: all of them, or on any error none.
+
+    One that loading has rounded gets its `stored` values back.
+    """
     wanted: dict[int, tuple[Tensor, torch.dtype]] = {}
     for context, found in ((c, found) for c in contexts for found in c.found):
         weight = context.stored(found.leaf)
@@ -39,10 +43,11 @@ def convert(contexts: list[Context]) -> list[Conversion]:
         if sharded.is_sharded(weight):
             raise PolicyError(f"{refusal}: it is sharded; convert it before sharding")
         wanted[id(weight)] = weight, dtype
-    prepared = []
+    prepared, sources = [], {id(each.weight): each.values for each in stored if each.fits_rule}
     for weight, dtype in wanted.values():
         lost = None if dtypes.fits(weight, dtype) else weight.detach().to("cpu", copy=True)
-        prepared.append((Conversion(weight, weight.dtype, lost), weight.detach().to(dtype)))
+        values = sources.get(id(weight), weight).detach().to(weight.device, dtype)
+        prepared.append((Conversion(weight, weight.dtype, lost), values))
     for conversion, values in prepared:
         _store(conversion.weight, values)
     return [conversion for conversion, _ in prepared]

@@ -16,6 +16,7 @@ from torch.utils.hooks import RemovableHandle
 from fxprecision import released, torch_private
 from fxprecision.binding import choosing, forwards, gemm_only, migrations, scope
 from fxprecision.binding.body_parts import Part
+from fxprecision.binding.facts import Entry
 from fxprecision.binding.memory import Memory
 from fxprecision.binding.scope import Scope
 from fxprecision.binding.sites import BoundSite, Owner, Path, Place, lost_weight, owner_at
@@ -37,12 +38,14 @@ class Binding:
         paths: For each site, the way from this module to its weight and to its selection bias.
         joins: Whether a site's region goes on from here into the forward that calls this one.
         receives: Whether it is called with the values of a region that it is not part of.
-        call: Learns of each call of the model, while routing is recorded or replayed.
+        entry: How it takes its tokens, if a router runs within it.
+        steering: Opens each call of the model, while routing is recorded or replayed.
         body: The module's part of the body, if the policy has a rule for that.
-        scoped: False if the module is wrapped for the body alone, and leaves the scope as it is.
+        scoped: False if the module is wrapped only for those, and leaves the scope as it is.
     """
 
-    call: Any = None
+    entry: Entry | None = Entry()
+    steering: Any = None
     body: Part | None = None
     scoped = True
 
@@ -53,6 +56,9 @@ class Binding:
         self.op_contracts: dict[str, OpContract] = {}
         self.joins, self.receives, self.active = False, False, True
         self.hook: RemovableHandle | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {key: value for key, value in vars(self).items() if key != "steering"}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(migrations.of_binding(state))
@@ -71,10 +77,10 @@ class Binding:
             return forward(*args, **kwargs)
         if self.body is not None and self.body.changes_the_mode():
             return self.body.run(self.run, module, forward, args, kwargs)
+        if self.steering is not None and self.steering.call is None:
+            return self.steering.around(self.entry, self.run, module, forward, args, kwargs)
         if self.body is not None and self.body.positions is not None:
             kwargs = self.body.positions.added_to(args, kwargs)
-        if self.call is not None:
-            self.call.begin(self, args, kwargs)
         if not self.scoped:
             return forward(*args, **kwargs)
         outer = scope.current()
@@ -99,7 +105,7 @@ class Binding:
         self, module: nn.Module, outer: Scope | None, args: Any, kwargs: Any
     ) -> tuple[Scope | None, Any, Any]:
         """Return the scope for this call, if it needs one, and the arguments that it gets."""
-        places, memory = self._places(module), Memory([], [])
+        places, memory = self.places(module), Memory([], [])
         if outer is None:
             return Scope(places, self.op_contracts, memory), args, kwargs
         if self.joins:
@@ -114,7 +120,7 @@ class Binding:
         needed = places or self.op_contracts
         return Scope(places, self.op_contracts, memory) if needed else None, args, kwargs
 
-    def _places(self, module: nn.Module) -> list[Place]:
+    def places(self, module: nn.Module) -> list[Place]:
         """Find the tensors of each site that has a rule, or whose choice is being followed."""
         found = []
         for i, site in enumerate(self.sites):

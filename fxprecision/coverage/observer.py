@@ -122,6 +122,9 @@ class Observer(torch_private.TorchDispatchMode):
         name = name.removesuffix("_")
         if name in _MATMULS or name in _LINEARS:
             self._note_matmul(name, args, made[0], in_body)
+        elif "attention" in name or "scaled_dot_product" in name:
+            for use in (use for tensor in tensors for use in self._uses_behind(tensor)):
+                use.reached.add("matmul")
         elif made and tensors:
             self._follow(name, torch.Tag.pointwise in getattr(func, "tags", ()), tensors, made)
         return result

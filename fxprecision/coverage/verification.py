@@ -26,7 +26,7 @@ from fxprecision.report.bound import policy_of, sites_in, weights_in
 from fxprecision.report.sites import NO_RULE, Site, Suspect
 from fxprecision.report.tables import Report
 from fxprecision.semantics import annotation, names
-from fxprecision.tracing import recording
+from fxprecision.tracing import checkpoints, recording
 
 _UNBOUND = "fxprecision.apply(model) covers eager code, other backends and graph breaks"
 _BOUND = (
@@ -141,6 +141,7 @@ class Watch:
             lines += self._not_run(survey, ran, lines)
             others += findings.unmatched_rules(policy, list(sites.values()))
             others += findings.rounded_biases(survey)
+            others += [each.complaint() for each in checkpoints.unrounded(self._model, [survey])]
             others += map(str, findings.out_of_sight(self._model, survey))
         governed = {name for name, site in sites.items() if self._covers(policy, site)}
         body = body_as_run(self._model, policy, seen, self._heard, governed)
@@ -279,7 +280,7 @@ def verify(
 
     Raises:
         CoverageError: As `watch` does, and if a rule's `targets` match no site or a selection bias
-            has been rounded. Its `findings` has a line for each cause.
+            or a router has been rounded. Its `findings` has a line for each cause.
 
     Example:
         >>> model = torch.nn.Sequential()

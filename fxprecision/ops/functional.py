@@ -68,7 +68,7 @@ def linear(
     if (reason := sharded.objection(x, weight, bias)) is not None:
         raise ValueError(f"cannot run this GEMM: {reason}")
     common = (_accumulate(x, weight), batch_invariant, kernel)
-    spec = _head_spec(*common, out_dtype, specialised(scale), specialised(softcap))
+    spec = _head_spec(*common, out_dtype, _fixed(scale), specialised(softcap))
     return sharded.linear(x, weight, bias, _checked(spec))
 
 
@@ -134,7 +134,7 @@ def route(
     common = (_accumulate(x, weight), batch_invariant, kernel)
     experts = specialised(weight.shape[0])
     counts = (experts, specialised(top_k), specialised(groups), specialised(top_groups))
-    rest = (scoring, score_after, renormalize, specialised(scale), out_dtype)
+    rest = (scoring, score_after, renormalize, _fixed(scale), out_dtype)
     spec = _checked(_route_spec(*common, *counts, *rest, specialised(group_top)))
     if ids is not None:
         _check_integers(ids=ids)
@@ -210,7 +210,7 @@ def log_probs(
     if batch_invariant and each is not None and not isinstance(temperature, Tensor):
         divisor, each = specialised(temperature), None
     common = (_accumulate(x, weight), batch_invariant, kernel, torch.float32)
-    options = (specialised(scale), specialised(softcap), each is not None, entropy or learnt)
+    options = (_fixed(scale), specialised(softcap), each is not None, entropy or learnt)
     spec = _checked(_head_spec(*common, *options, grad_dtype, batch_invariant, divisor))
     fixed = None if each is None else each.detach()
     picked, spread = token_log_probs(x, weight, bias, labels, ignore_index, spec, fixed)
@@ -234,6 +234,15 @@ def _for_each_token(temperature: Any, labels: Tensor, ignore_index: int) -> Tens
         raise ValueError(f"expected one temperature for each label, got {shapes}")
     each = temperature.to(labels.device, torch.float32).where(labels.long() != ignore_index, 1.0)
     return each + entry(checked_temperature)(each.detach())
+
+
+def _fixed(scale: Any) -> Any:
+    if isinstance(scale, Tensor) and scale.requires_grad and torch.is_grad_enabled():
+        raise TypeError(
+            "scale is a constant of the kernel, and gets no gradient; multiply the result by it, "
+            "or give log_probs its inverse as the temperature"
+        )
+    return specialised(scale)
 
 
 def _check_integers(**tensors: Tensor) -> None:

@@ -21,11 +21,19 @@ _SCHEMAS = {
         "(Tensor x, Tensor weight, Tensor? bias, Tensor? selection_bias, str spec,"
         " Tensor? given=None) -> (Tensor, Tensor, Tensor)",
     ),
+    "begin_call": (
+        "steering",
+        "(Tensor key, Tensor tokens, int axis, SymInt start, Tensor? later=None) -> Tensor",
+    ),
     "given_ids": (
         "steering",
-        "(Tensor x, Tensor key, SymInt batch, int k, bool restart) -> Tensor",
+        "(Tensor x, Tensor key, SymInt offset, int k, bool restart, Tensor? call=None) -> Tensor",
     ),
-    "steer": ("steering", "(Tensor own, Tensor given, Tensor key, int slot) -> Tensor"),
+    "steer": (
+        "steering",
+        "(Tensor own, Tensor given, Tensor key, int slot, Tensor? call=None, SymInt offset=0)"
+        " -> Tensor",
+    ),
     "checked_labels": ("token_stats", "(Tensor labels, int size, int? ignore_index) -> Tensor"),
     "checked_temperature": ("token_stats", "(Tensor temperature) -> Tensor"),
     "token_stats": ("token_stats", f"({_HEAD}, str spec, {_MORE}) -> Tensor"),
@@ -64,8 +72,10 @@ def _register(name: str, signature: str) -> None:
     than the router that it wraps.
     """
     compute, fake, differentiate = (functools.partial(_by_rule, name, kind) for kind in range(3))
+    tags = [torch.Tag.pt2_compliant_tag]
+    tags += [torch.Tag.cudagraph_unsafe] * (_SCHEMAS[name][0] == "steering")  # they run on the host
     for overload in (name, f"{name}.inference"):
-        _library.define(overload + signature, tags=(torch.Tag.pt2_compliant_tag,))
+        _library.define(overload + signature, tags=tags)
         _library.impl(overload, compute, "CompositeExplicitAutograd")
         torch.library.register_fake(f"fxprecision::{overload}", fake, lib=_library)
     _library.impl(name, differentiate, "Autograd")

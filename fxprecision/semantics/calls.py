@@ -47,7 +47,7 @@ SCATTERS = words("""scatter scatter_add scatter_reduce index_add index_copy inde
 LIKES = words("zeros_like ones_like full_like empty_like rand_like randn_like")
 NEWS = words("new_zeros new_ones new_full new_empty new_tensor")
 RANDOMS = words("rand randn rand_like randn_like normal uniform exponential bernoulli")
-GEMMS = words("""linear matmul mm addmm bmm baddbmm mv einsum tensordot conv1d grouped_mm
+GEMMS = words("""linear matmul mm addmm bmm baddbmm mv einsum tensordot conv1d conv2d grouped_mm
     _grouped_mm _scaled_mm scaled_dot_product_attention embedding_bag inner addmv
     linear_cross_entropy""")
 LOSSES = words("""cross_entropy nll_loss kl_div mse_loss l1_loss smooth_l1_loss huber_loss

@@ -30,6 +30,7 @@ class Matmul(NamedTuple):
     labels: tuple[str, str]
     result: str
     addend: Any = None
+    bias: Any = None  # one value for each of the weight's columns, wherever the result has those
 
 
 class CanonicalForm(NamedTuple):
@@ -65,6 +66,8 @@ def matmul(call: Call, tensor_of: TensorOf) -> Matmul | None:
     if not _is_plain(call):
         return None
     name, addend = call.name, None
+    if name in ("conv1d", "conv2d"):
+        return _pointwise_convolution(call, tensor_of)
     if name == "einsum":
         pair = operands(call)[1:]
     elif name in ("addmm", "baddbmm", "addmv"):
@@ -83,6 +86,23 @@ def matmul(call: Call, tensor_of: TensorOf) -> Matmul | None:
         return None
     labels = _labels(call, tensors[0].dim(), tensors[1].dim())
     return None if labels is None else Matmul((pair[0], pair[1]), labels[:2], labels[2], addend)
+
+
+def _pointwise_convolution(call: Call, tensor_of: TensorOf) -> Matmul | None:
+    """Read a convolution whose kernel has one element, and which visits every place once."""
+    pair = (argument(call, 0, "input"), argument(call, 1, "weight"))
+    x, weight = tensor_of(pair[0]), tensor_of(pair[1])
+    if x is None or weight is None or argument(call, 6, "groups", 1) != 1:
+        return None
+    for position, word, plain in ((3, "stride", (1,)), (4, "padding", (0, "valid", "same"))):
+        value = argument(call, position, word, plain[0])
+        if any([v not in plain for v in (value if isinstance(value, (tuple, list)) else [value])]):  # noqa: C419
+            return None
+    if not all([statically_known_true(size == 1) for size in weight.shape[2:]]):  # noqa: C419
+        return None
+    batch, places = "x" * (x.dim() == weight.dim()), _LETTERS[: weight.dim() - 2]
+    labels = (f"{batch}z{places}", f"yz{places}")
+    return Matmul(pair, labels, f"{batch}y{places}", None, argument(call, 2, "bias"))
 
 
 def _labels(call: Call, left: int, right: int) -> Any:

@@ -6,6 +6,7 @@ _WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|_checkpoint_wrapped_module)\.")
 _INNER = re.compile(
     r"(\.(base_layer|original_module|modules_to_save\.\w+|parametrizations\.\w+))+$"
 )
+COPY = re.compile(r"(?<![^.])(original_module|modules_to_save\.[^.]+)(?![^.])")  # peft's
 _HEAD = re.compile(
     r"(^|\.)((lm|vocab|token|output)_?(head|layer|proj\w*)|embed_out|unembed\w*|head|output)$", re.I
 )
@@ -17,6 +18,11 @@ _CLASSIFIER = re.compile(r"(^|[._])(classifier|score|value|v_head|cls)", re.I)
 
 def without_wrappers(name: str) -> str:
     return _WRAPPERS.sub("", name)
+
+
+def without_copy(name: str) -> str:
+    """Return a name that is the same for each of the copies that peft keeps of a module."""
+    return COPY.sub("*", name)
 
 
 def module_path(weight_name: str) -> str:

@@ -30,7 +30,7 @@ from fxprecision.passes.context import Context
 from fxprecision.passes.graph.view import GraphView, Owners, owners_in
 from fxprecision.policy.model import Policy
 from fxprecision.report.bound import unbound
-from fxprecision.semantics import calls, contracts, matmuls
+from fxprecision.semantics import calls, contracts, matmuls, orders
 from fxprecision.semantics.calls import Call
 
 Inputs = tuple[tuple[Any, ...], dict[str, Any]]
@@ -53,7 +53,9 @@ def example_inputs(model: nn.Module, args: Any, kwargs: Mapping[str, Any] | None
             name = type(inner).__name__
             raise ValueError(f"{name} needs example inputs: pass args or kwargs") from None
         return (), {}
-    hugging_face: Any = inner
+    # A wrapper, such as an engine or peft's, passes attributes on but may have a config of its own.
+    owners = (m for m in inner.modules() if "main_input_name" in (*dir(type(m)), *vars(m)))
+    hugging_face: Any = next(owners, inner)
     config = hugging_face.config
     table = hugging_face.get_input_embeddings()
     device = getattr(getattr(table, "_hf_hook", None), "execution_device", None)  # if offloaded
@@ -63,9 +65,16 @@ def example_inputs(model: nn.Module, args: Any, kwargs: Mapping[str, Any] | None
     return (), {**inputs, "decoder_input_ids": ids} if config.is_encoder_decoder else inputs
 
 
+def _is_a_counter(value: Any) -> bool:
+    """Whether a plain attribute of a module could be a statistic. A sharded weight is none."""
+    if type(value) is Tensor:
+        return not value.requires_grad and value.layout == torch.strided and bool(value.data_ptr())
+    return type(value) in (int, float)
+
+
 @contextlib.contextmanager
 def rehearsal(model: nn.Module, inputs: Inputs) -> Iterator[Inputs]:
-    """Yield inputs for a run that leaves buffers, caches and random state as they were."""
+    """Yield inputs for a run that leaves buffers, counters, caches and random state as they were."""
 
     def own(value: Any) -> Any:
         if isinstance(value, Tensor):
@@ -73,8 +82,10 @@ def rehearsal(model: nn.Module, inputs: Inputs) -> Iterator[Inputs]:
         return copy.deepcopy(value) if hasattr(value, "get_seq_length") else value  # a KV cache
 
     owners = [(m, name, b) for m in model.modules() for name, b in m.named_buffers(recurse=False)]
+    owners += [(m, k, v) for m in model.modules() for k, v in vars(m).items() if _is_a_counter(v)]
     # Counters and running statistics are small. A larger buffer is a weight or a table.
-    saved = [(b, b.clone()) for *_, b in owners if b.numel() <= 1 << 20 and not b.is_meta]
+    tensors = [b for *_, b in owners if isinstance(b, Tensor)]
+    saved = [(b, b.clone()) for b in tensors if b.numel() <= 1 << 20 and not b.is_meta]
     gpus = {p.device.index for p in model.parameters() if p.is_cuda}
     try:
         with torch.random.fork_rng(devices=sorted(gpus)):
@@ -120,6 +131,10 @@ class Recorder(TorchFunctionMode):
         self.dtype_reads: list[tuple[Node, Node]] = []  # each value, and the last call before that
         self.stack: tuple[str, ...] = ()
         self.returned: dict[str, list[Node | None]] = {}  # by each forward; None for what is opaque
+        self.received: dict[str, Node | None] = {}  # the tokens of each forward's first call
+        self.given: Inputs = ((), {})
+        self.tokens: list[Node] = []  # the model's inputs that have a value for each token
+        self.kept: set[Node] = set()  # the nodes whose tensors the model has kept
         self._keep, self._op_contracts = keep, contracts.by_op(policy)
         self._nodes: Any = WeakIdKeyDictionary()
         self._last_input = self.graph.placeholder("start")
@@ -164,9 +179,22 @@ class Recorder(TorchFunctionMode):
         self.returned.setdefault(self.stack[-1], []).extend(known)
         self.stack = self.stack[:-1]
 
-    def outliving(self) -> set[Node]:
-        """Return the nodes whose tensors the model has kept."""
-        return set(self._nodes.values())
+    def enter(self, path: str, args: Any, kwargs: Any) -> None:
+        self.stack = (*self.stack, path)
+        with torch_private.no_function_modes():
+            tokens = orders.first_tensor(args, kwargs)
+            self.received.setdefault(path, None if tokens is None else self._node(tokens))
+
+    def finish(self, args: Any, kwargs: Any) -> None:
+        """Take note of the run's own inputs, and of what is alive as it ends."""
+        self.kept, first = set(self._nodes.values()), orders.first_tensor(args, kwargs)
+        if first is not None and first in self._nodes:
+            tensors = [
+                v for v in torch_private.tree_leaves((args, kwargs)) if isinstance(v, Tensor)
+            ]
+            alike = [t for t in tensors if (t.shape, t.dtype) == (first.shape, first.dtype)]
+            self.tokens = [self._nodes[t] for t in (first, *alike) if t in self._nodes]
+            self.received[""] = self.tokens[0]
 
     def nodes_for(self, value: Any) -> Any:
         if isinstance(value, Tensor):
@@ -247,9 +275,11 @@ def record(
     """
     recorder, thread = Recorder(model, policy, keep), threading.get_ident()
 
-    def enter(path: str, *_: Any) -> None:
+    recorder.given = inputs
+
+    def enter(path: str, module: nn.Module, args: Any, kwargs: Any) -> None:
         if threading.get_ident() == thread:
-            recorder.stack = (*recorder.stack, path)
+            recorder.enter(path, args, kwargs)
 
     def leave(module: nn.Module, args: Any, output: Any) -> None:
         if threading.get_ident() == thread:
@@ -262,11 +292,14 @@ def record(
         for path, module in model.named_modules():
             if not isinstance(module, getattr(torch.jit, "ScriptModule", ())):
                 stack.enter_context(
-                    module.register_forward_pre_hook(functools.partial(enter, path))
+                    module.register_forward_pre_hook(
+                        functools.partial(enter, path), with_kwargs=True
+                    )
                 )
                 stack.enter_context(module.register_forward_hook(leave, prepend=True))
         with unbound(), torch.no_grad(), dispatch.reference_only(), recorder:
             output = model(*args, **kwargs)
+        recorder.finish(args, kwargs)
     leaves = [v for v in torch_private.tree_leaves(output) if isinstance(v, Tensor)]
     recorder.graph.output(recorder.nodes_for(leaves))
     return recorder, output

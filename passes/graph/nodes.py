@@ -46,6 +46,13 @@ def is_float(node: Any) -> bool:
     return tensor is not None and tensor.is_floating_point()
 
 
+def carries_tensors(node: Node) -> bool:
+    value = value_of(node)
+    return any(
+        isinstance(v, Tensor) for v in (value if isinstance(value, tuple | list) else [value])
+    )
+
+
 def carries_floats(node: Node) -> bool:
     value = value_of(node)
     items = value if isinstance(value, tuple | list) else [value]

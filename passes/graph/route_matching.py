@@ -84,7 +84,7 @@ def match(op: Node, top_k: Node) -> Match:
 
 
 def _steered(found: Match, ids: Node, count: int) -> Node:
-    """Return the ids in use. Their tape stays in the graph, and sees what the kernel chose."""
+    """Return the ids in use. `steer` stays in the graph, and sees what the kernel chose."""
     steer = next((user for user in ids.users if call_of(user).name == "fxprecision::steer"), None)
     if steer is None:
         return ids

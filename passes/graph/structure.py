@@ -49,7 +49,7 @@ class Structure:
     def _visit(self, node: Node) -> None:
         name = call_of(node).name
         inputs = [n for n in node.all_input_nodes if nodes.value_of(n) is not None]
-        data = [n for n in inputs if tensor_of(n) is not None or nodes.carries_floats(n)]
+        data = [n for n in inputs if nodes.carries_tensors(n)]
         tables = frozenset().union(*(self.embedded[n] for n in inputs))
         if name == "embedding":  # ATen's takes the table first
             tables |= {leaf for n in data if nodes.is_float(n) and (leaf := self.weights.get(n))}

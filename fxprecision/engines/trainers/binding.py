@@ -10,6 +10,7 @@ from torch import nn
 
 from fxprecision import torch_private
 from fxprecision.binding.handle import Handle, Prepared
+from fxprecision.engines.trainers import rollouts
 from fxprecision.errors import PrecisionWarning
 from fxprecision.policy.model import Policy, PolicySource, body_rules, resolve
 from fxprecision.report.bound import bindings_in, sites_in
@@ -24,6 +25,7 @@ def bind_trainer(
     kwargs: Mapping[str, Any] | None,
     policy: "PolicySource | None",
     convert_weights: bool,
+    replay: bool,
 ) -> Handle:
     """Bind each of a trainer's models. The arguments are those of `apply`.
 
@@ -36,15 +38,18 @@ def bind_trainer(
 
         trl_head.check_hook()
         _warn_of_other_paths(trainer, loaded, trl_head.is_used_by(trainer.model))
+    if replay:
+        rollouts.check(trainer)
     found = [getattr(trainer, name, None) for name in _MODELS]
     models = {id(m): torch_private.uncompiled(m) for m in found if isinstance(m, nn.Module)}
     undo: list[Any] = []
 
     def prepared(model: nn.Module) -> tuple[nn.Module, Prepared]:
-        return model, Prepared(model, recording.example_inputs(model, args, kwargs), loaded)
+        inputs = recording.example_inputs(model, args, kwargs)
+        return model, Prepared(model, inputs, loaded, convert_weights)
 
     def bind(model: nn.Module, ready: Prepared) -> Handle:
-        handle = ready.bind(convert_weights)
+        handle = ready.bind()
         undo.append(handle.remove)
         for site in sites_in(model):
             site.serves_a_trainer = True
@@ -61,6 +66,9 @@ def bind_trainer(
     ready = [prepared(model) for model in models.values()]
     try:
         reports = [bind(*pair).report for pair in ready]
+        rollouts.stop(trainer)  # of an earlier `apply`
+        if replay:
+            undo.append(rollouts.Rollouts(trainer).stop)
     except BaseException:
         remove()
         raise
