@@ -89,3 +89,4 @@ class _Backend:
 
 
 backend = _Backend()
+torch_private.keep_chunked_losses_in_graphs(backend.__name__)

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import dataclasses
 import dis
 import functools
 import inspect
@@ -438,6 +439,28 @@ def outermost_compiled_call() -> tuple[Any, list[Callable[[], None]]] | None:
         return None
     target = inspect.unwrap(found[0], stop=lambda each: isinstance(each, nn.Module))
     return getattr(target, "__self__", target), found[1]
+
+
+def keep_chunked_losses_in_graphs(backend: str) -> None:
+    """Under this backend, spare `F.linear_cross_entropy(options=)` its graph break.
+
+    Compiled, it sets `allow_retain_graph` itself, but warns of that, and the rest runs eagerly.
+    """
+    options: Any = getattr(nn, "LinearCrossEntropyOptions", None)
+    if (adjust := getattr(options, "_adjust", None)) is None:
+        return
+
+    @constant
+    def is_ours() -> bool:
+        return getattr(_translator().output.compiler_fn, "__name__", None) == backend
+
+    def adjusted(self: Any, *args: Any, **kwargs: Any) -> Any:
+        found = adjust(self, *args, **kwargs)
+        if torch.compiler.is_dynamo_compiling() and is_ours():
+            return dataclasses.replace(found, allow_retain_graph=True)
+        return found
+
+    options._adjust = adjusted
 
 
 def runs_eager_code() -> bool:

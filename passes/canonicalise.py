@@ -15,6 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch.fx import Graph, Node
 
+from fxprecision import torch_private
 from fxprecision.ops.cast import with_gradient_of
 from fxprecision.passes.context import Canonicalised, Context
 from fxprecision.passes.graph import nodes
@@ -23,6 +24,7 @@ from fxprecision.passes.graph.structure import Structure
 from fxprecision.semantics import annotation, calls, matmuls
 
 _PROJECTING = calls.CASTS | calls.VIEWS | calls.QUERIES | {"add", "_set_grad_enabled"}
+_CHUNKED_LOSS = "torch_nn::_linear_cross_entropy_batch_chunked"
 
 
 class _Builder:
@@ -68,6 +70,8 @@ def canonicalise(context: Context) -> None:
         for call, inner in nodes.nested_calls(graph):
             if nodes.call_of(call).name == nodes.FUNCTION and inner is nodes.forward_of(call):
                 context.canonicalised += _opened(call, inner)
+        for node in [n for n in graph.nodes if call_of(n).name.startswith(_CHUNKED_LOSS)]:
+            context.canonicalised += _unchunked(node)
         odd = [n for n in graph.nodes if call_of(n).name in calls.GEMMS and nodes.is_float(n)]
         odd = [n for n in odd if call_of(n).name != "linear" or tensor_of(n).dim() == 0]
         facts = Structure(graph, context.view) if odd else None
@@ -76,16 +80,31 @@ def canonicalise(context: Context) -> None:
                 context.canonicalised.append(found)
 
 
+def _loss(old: Node, operands: tuple[Any, ...], options: dict[str, Any]) -> Canonicalised:
+    build, (x, weight, labels, bias) = _Builder(old), operands
+    gemm = build.linear(x, weight, bias, tensor_of(x).dtype)
+    loss = build.call(F.cross_entropy, gemm, labels, value=tensor_of(old))
+    loss.kwargs = options
+    return build.done(loss, gemm)
+
+
+def _unchunked(node: Node) -> list[Canonicalised]:
+    """Spell out one of the two ops that `F.linear_cross_entropy(options=)` is traced to."""
+    names = torch_private.op_arguments(call_of(node).name) or []
+    given = {"reduction": "none", **dict(zip(names, node.args, strict=False))}
+    kept = ("weight", "reduction", "ignore_index", "label_smoothing")
+    options = {name: given[name] for name in kept if given.get(name) is not None}
+    losses = [node] if nodes.is_float(node) else [n for n in node.users if n.args[1:] == (0,)]
+    return [_loss(loss, node.args[:4], options) for loss in losses]
+
+
 def _plain(facts: Structure, node: Node) -> Canonicalised | None:
     call, build = call_of(node), _Builder(node)
     if call.name == "linear_cross_entropy":
         (x, weight, bias, _), labels, options = matmuls.cross_entropy_parts(call)
         if tensor_of(weight).dim() != 2:
             return None
-        gemm = build.linear(x, weight, bias, tensor_of(x).dtype)
-        loss = build.call(F.cross_entropy, gemm, labels, value=tensor_of(node))
-        loss.kwargs = options
-        return build.done(loss, gemm)
+        return _loss(node, (x, weight, labels, bias), options)
     matmul, parts = matmuls.matmul(call, tensor_of), matmuls.gemm(call, tensor_of)
     sides = [side for side in (1, 0) if matmul and facts.weights.get(matmul.operands[side])]
     if matmul is None or not sides or (parts and sides[0] == 1):

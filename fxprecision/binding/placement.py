@@ -15,7 +15,7 @@ from fxprecision.binding.wrapper import Binding, Planned
 from fxprecision.ir import dtypes
 from fxprecision.passes.context import Context, Found
 from fxprecision.passes.graph import nodes
-from fxprecision.semantics import calls, contracts, region
+from fxprecision.semantics import calls, contracts, names, region
 from fxprecision.tracing.recording import Recorder
 
 Stack = tuple[str, ...]  # the paths of the forwards that a call runs in, outermost first
@@ -141,10 +141,12 @@ def _reaching(modules: dict[str, nn.Module], weight: Path, whole: str | None) ->
         for p in way
         if p in modules and getattr(modules[p].forward, "__func__", None) is not nn.Module.forward
     ]
-    holder = next((name for name in weight[-2::-1] if not name.isdigit()), weight[-1])
-    found = set()
+    # An adapter's wrapper passes for the module within it, and hands out its weight.
+    named = names.module_path(".".join(weight))
+    holder = next((name for name in named.split(".")[::-1] if not name.isdigit()), "") or weight[-1]
+    within, found = sum(path.startswith(f"{named}.") for path in way), set()
     for i, path in enumerate(way):
-        near, below = i >= len(way) - 2, [modules[p] for p in way[i + 1 :]]
+        near, below = i >= len(way) - 2 - within, [modules[p] for p in way[i + 1 :]]
         but_calls = near and way[i + 1 :] == [whole] and weight[-2] == holder
         certain = near and not but_calls
         if certain or code_facts.may_reach(modules[path], below, holder, but_calls):

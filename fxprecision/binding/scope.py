@@ -140,6 +140,8 @@ class Scope(TorchFunctionMode, Region):
             call = choosing.unmasked(self.memory, call)
         elif self.memory.given is not None and call.name in calls.SELECTIONS:
             return self.step(call, lambda each: choosing.selected(self.memory, each, run))
+        elif self.in_backward and call.in_place:
+            return self.step(call, lambda each: run(multiplying.mended(each)))
         result = self.step(call, run)
         if key is not None and "::" not in call.name:
             first = result[0] if isinstance(result, tuple) and result else result
