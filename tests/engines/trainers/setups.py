@@ -44,7 +44,7 @@ def trainer(kind, folder, peft_config=None, words=6, **options):
         rows = [
             {"prompt": r["prompt"], "chosen": r["completion"], "rejected": text(3)} for r in rows
         ]
-    elif kind == "GRPO":
+    elif kind in ("GRPO", "RLOO"):
         rows = [{"prompt": row["prompt"]} for row in rows]
         options = {"num_generations": 2, "max_completion_length": words, "beta": 0.1} | options
         extra["reward_funcs"] = lambda completions, **_: [

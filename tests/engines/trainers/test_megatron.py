@@ -76,3 +76,30 @@ def test_the_router_trains_under_the_policy(one_rank, replays):
     assert torch.equal(chosen, want > 0)
     assert error(weights, want.to(weights.dtype)) < 1e-3
     assert error(router.weight.grad, weight.grad) < 6e-3
+
+
+class Model(torch.nn.Module):
+    """It takes [batch, tokens] and works on [tokens, batch, hidden], as Megatron's GPTModel does."""
+
+    def __init__(self):
+        super().__init__()
+        self.embedding, self.router = torch.nn.Embedding(99, 128, dtype=BF16), built()
+
+    def forward(self, tokens):
+        return self.router(self.embedding(tokens).transpose(0, 1).contiguous())
+
+
+@pytest.mark.parametrize("shape", [(3, 5), (4, 4), (1, 6), (6, 1)])
+def test_ids_follow_their_tokens_with_the_batch_second(one_rank, shape):
+    model, tokens = Model(), torch.randint(99, shape)
+    fxprecision.apply(model, (torch.randint(99, (2, 7)),))
+    logits = exact(model.embedding(tokens), model.router.weight)
+    with fxprecision.record_routing(model) as routing:
+        model(tokens)
+    assert torch.equal(routing.ids[:, :, 0].sort().values, logits.topk(4).indices.sort().values)
+    given = torch.rand(*shape, 64).topk(4).indices
+    with fxprecision.replay_routing(model, given[:, :, None]):
+        weights, chosen = (each.view(*shape[::-1], 64).transpose(0, 1) for each in model(tokens))
+    want = torch.zeros_like(logits).scatter(2, given, logits.gather(2, given).softmax(-1))
+    assert torch.equal(chosen, want > 0)
+    assert error(weights, want) < 4e-3
