@@ -53,6 +53,13 @@ def transforms_active() -> bool:
     return dual or torch._C._are_functorch_transforms_active()
 
 
+def outside_transforms(tensor: Tensor) -> Tensor:
+    """Return the tensor that `torch.func.grad` has wrapped in this one, or else this one."""
+    while torch._C._functorch.is_gradtrackingtensor(tensor):
+        tensor = torch._C._functorch.get_unwrapped(tensor)
+    return tensor
+
+
 _dispatch_modes, _function_modes = (
     torch._C._len_torch_dispatch_stack,
     torch._C._len_torch_function_stack,

@@ -493,3 +493,37 @@ def test_inductor_calls_a_custom_pass_on_the_graph_before_autograd():
     own = Pass()
     torch.compile(lambda x: x.t(), options={"pre_grad_custom_pass": own})(torch.ones(1, 2))
     assert "t" in own.targets
+
+
+def test_hooked_recomputer():
+    seen = []
+    x = torch.ones(2, requires_grad=True)
+    checkpoint(
+        lambda x: seen.append(private.hooked_recomputer()) or x.sin(), x, use_reentrant=False
+    )
+    assert callable(seen[0].recompute_fn)
+    assert private.hooked_recomputer() is None
+
+
+@pytest.mark.skipif(not hasattr(nn, "LinearCrossEntropyOptions"), reason="an older torch")
+def test_keep_chunked_losses_in_graphs(monkeypatch):
+    def loss(x):
+        options = nn.LinearCrossEntropyOptions(batch_chunk_size=2)
+        return nn.functional.linear_cross_entropy(x.sin(), x, torch.arange(4), options=options)
+
+    def chosen(graph, _):
+        return graph
+
+    monkeypatch.setattr(
+        nn.LinearCrossEntropyOptions, "_adjust", nn.LinearCrossEntropyOptions._adjust
+    )
+    private.keep_chunked_losses_in_graphs("chosen")
+    x = torch.randn(4, 8)
+    assert torch.equal(torch.compile(loss, backend=chosen, fullgraph=True)(x), loss(x))
+
+
+def test_outside_transforms():
+    x, seen = torch.ones(2), []
+    torch.func.grad(lambda y: seen.append((y, private.outside_transforms(y))) or y.sum())(x)
+    assert seen[0][0] is not x
+    assert seen[0][1] is x

@@ -37,7 +37,23 @@ class Operands:
                 return Origin("weight", value, place.site)
             if value is place.bias():
                 return Origin("bias", value, place.site)
-        return self.memory.origin(value)
+        found = self.memory.origin(value)
+        return (
+            self._wrapped(value) if found is None and torch_private.transforms_active() else found
+        )
+
+    def _wrapped(self, value: Tensor) -> Origin | None:
+        """Recognise a weight that was handed to `torch.func.grad`, as in Liger's chunked losses."""
+        if torch.compiler.is_compiling():
+            for place in self.places:
+                weight = place.weight()
+                if isinstance(weight, nn.Parameter) and weight.shape == value.shape:
+                    if value.requires_grad and not isinstance(value, nn.Parameter):
+                        torch_private.graph_break()  # only eager code can see through the wrapper
+            return None
+        inner = torch_private.outside_transforms(value)
+        found = None if inner is value else self.origin(inner)
+        return None if found is None or found.kind == "input" else found._replace(source=value)
 
     def real(self, value: Any) -> Any:
         """Compute a deferred upcast in the ordinary way."""

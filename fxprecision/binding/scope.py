@@ -108,7 +108,7 @@ class Scope(TorchFunctionMode, Region):
         operands = self.operands
         if self.op_contracts or self.in_backward or self.memory.site or operands.unusual:
             return True
-        if name in calls.CASTS and operands.follows_inputs:
+        if (name in calls.CASTS and operands.follows_inputs) or torch_private.transforms_active():
             return True
         return name in calls.JOINS or _holds((nn.Parameter, list, tuple), args, kwargs)
 

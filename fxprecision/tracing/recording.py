@@ -62,6 +62,8 @@ def example_inputs(model: nn.Module, args: Any, kwargs: Mapping[str, Any] | None
     device = next(table.parameters()).device if device is None else device
     ids = torch.arange(3, 11, device=device)[None] % config.get_text_config().vocab_size
     inputs = {"input_ids": ids, "use_cache": False}
+    if "return_dict" in inspect.signature(hugging_face.forward).parameters:
+        inputs["return_dict"] = True  # verl's fused head insists
     return (), {**inputs, "decoder_input_ids": ids} if config.is_encoder_decoder else inputs
 
 

@@ -253,20 +253,58 @@ def test_loss_in_checkpointed_chunks_has_true_values_and_gradients(under_the_pol
 
 
 @pytest.mark.skipif(not hasattr(F, "linear_cross_entropy"), reason="an older torch")
-def test_head_inside_torch_linear_cross_entropy_is_a_site(under_the_policy):
+@pytest.mark.parametrize(("chunks", "reduction"), [(0, "none"), (8, "none"), (8, "sum")])
+def test_head_inside_torch_linear_cross_entropy_is_a_site(under_the_policy, chunks, reduction):
+    loss = {"reduction": reduction, "ignore_index": 3}
+    options = nn.LinearCrossEntropyOptions(batch_chunk_size=chunks) if chunks else None
+
     def body(m, tokens, labels):
-        return F.linear_cross_entropy(m.embed(tokens), m.lm_head.weight, labels, reduction="none")
+        x = m.embed(tokens)
+        return F.linear_cross_entropy(x, m.lm_head.weight, labels, **loss, options=options)
 
     def check(run, m, tokens, labels):
         close(
             run(tokens, labels),
-            F.cross_entropy(exact(m.embed(tokens), m.lm_head.weight), labels, reduction="none"),
+            F.cross_entropy(exact(m.embed(tokens), m.lm_head.weight), labels, **loss),
         )
 
     def build():
         return (
             Module(body, embed=table(512), lm_head=linear(randn(512, K))),
-            (torch.arange(48), torch.randint(512, (48,))),
+            (torch.arange(48), torch.randint(12, (48,))),
         )
 
     under_the_policy(build, check, grad=True)
+
+
+@pytest.mark.parametrize("axes", [1, 2])
+def test_router_written_as_a_convolution(under_the_policy, axes):
+    def body(m, x):
+        return m.gate(x).softmax(1).topk(2, dim=1)
+
+    def check(run, m, x):
+        logits = exact(x.movedim(1, -1), m.gate.weight.flatten(1)) + m.gate.bias.double()
+        weights, ids = run(x)
+        want = logits.movedim(-1, 1).softmax(1).topk(2, dim=1)
+        assert torch.equal(ids, want.indices)
+        close(weights, want.values, 4e-3)
+
+    def build():
+        gate = (nn.Conv1d, nn.Conv2d)[axes - 1](K, 64, 1, dtype=BF16)
+        return Module(body, gate=gate), (randn(4, K, *[(81,), (9, 9)][axes - 1]),)
+
+    under_the_policy(build, check)
+
+
+def test_ids_that_are_split_before_their_embedding(under_the_policy):
+    def body(m, books):
+        return m.lm_head(sum(m.embed(book) for book in books.unbind(-1)))
+
+    def check(run, m, books):
+        close(run(books), exact(m.embed(books[..., 0]) + m.embed(books[..., 1]), m.lm_head.weight))
+
+    def build():
+        model = Module(body, embed=table(512), lm_head=linear(randn(512, K)))
+        return model, (torch.randint(512, (2, 24, 2)),)
+
+    under_the_policy(build, check)

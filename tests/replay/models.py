@@ -37,7 +37,7 @@ def random_ids(*shape, experts=EXPERTS):
     return torch.rand(*shape, experts).argsort(-1)[..., :2]
 
 
-def language_model(kind="qwen3_moe", **sizes):
+def language_model(kind="qwen3_moe", bound=True, **sizes):
     transformers = pytest.importorskip("transformers", minversion="5.27")
     experts = "num_experts" if kind == "qwen3_moe" else "n_routed_experts"
     config = transformers.AutoConfig.for_model(
@@ -47,7 +47,8 @@ def language_model(kind="qwen3_moe", **sizes):
         **{experts: EXPERTS, "num_hidden_layers": 2} | sizes,
     )  # fmt: skip
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
-    fxprecision.apply(model)
+    if bound:
+        fxprecision.apply(model)
     return model
 
 

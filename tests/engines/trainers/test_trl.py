@@ -1,5 +1,7 @@
 """The real TRL."""
 
+import contextlib
+
 import pytest
 import torch
 
@@ -81,3 +83,22 @@ def test_a_plain_trainer(folder, tmp_path):
     with fxprecision.apply(trainer), fxprecision.watch(model):
         assert trainer.train().training_loss > 0
     assert model(torch.ones(1, 2, dtype=torch.long)).logits.dtype == torch.bfloat16
+
+
+def test_each_copy_of_a_saved_head_is_exact(folder):
+    adapter = peft.LoraConfig(
+        target_modules=["q_proj"], modules_to_save=["lm_head"], task_type="CAUSAL_LM"
+    )
+    trainer = setups.trainer("SFT", folder, adapter)
+    fxprecision.apply(trainer)
+    with fxprecision.watch(trainer.model):
+        trainer.train()
+    tuned, ids = trainer.model.eval(), torch.randint(2, 512, (1, 24))
+    heads = tuned.lm_head.modules_to_save["default"], tuned.lm_head.original_module
+    assert not torch.equal(heads[0].weight, heads[1].weight)
+    for own, block in zip(heads, (contextlib.nullcontext, tuned.disable_adapter), strict=True):
+        with block():
+            logits = exact(tuned.get_decoder()(ids).last_hidden_state, own.weight)
+            want = logits[:, :-1].log_softmax(-1).gather(-1, ids[:, 1:, None])[..., 0]
+            got = tuned(input_ids=ids, labels=ids, fused_lm_head=True).log_probs
+            assert max(error(got, want), error(tuned(ids).logits, logits)) < BOUND
