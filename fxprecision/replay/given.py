@@ -150,7 +150,7 @@ def _of_routers(
 
 
 def _layers_of(model: nn.Module, columns: list[Column]) -> tuple[int, list[int]]:
-    """Return the length of the list of layers that holds the routers, and each one's place in it."""
+    """Return the length of the list of layers that holds the routers, and each one's place."""
     found = [re.match(r"(.*?)\b(\d+)\.", column.name) for column in columns]
     places = [int(each[2]) for each in found if each]
     lists = {each[1] for each in found if each}

@@ -52,7 +52,7 @@ class Routing:
         return torch.stack([column.to(columns[0].device) for column in columns], 2)
 
     def _joined(self, column: int, calls: list[Call]) -> Tensor:
-        """A position that is written again, as after a rejected draft, ends all that followed it."""
+        """A position written again, as after a rejected draft, ends all that followed it."""
         calls = [call for call in calls if column in call.chosen]
         if not calls:
             raise ValueError(f"{self.routers[column]} did not run, so it has no ids")

@@ -76,7 +76,7 @@ def _is_a_counter(value: Any) -> bool:
 
 @contextlib.contextmanager
 def rehearsal(model: nn.Module, inputs: Inputs) -> Iterator[Inputs]:
-    """Yield inputs for a run that leaves buffers, counters, caches and random state as they were."""
+    """Yield inputs for a run that changes no buffer, counter, cache or random state."""
 
     def own(value: Any) -> Any:
         if isinstance(value, Tensor):

@@ -97,7 +97,7 @@ def test_enforce_ends_with_its_block_and_needs_a_bound_model():
         pass
     fxprecision.apply(model, (x,))
     weight = model.lm_head.weight
-    with pytest.raises(KeyError), fxprecision.enforce(model):  # noqa: PT012
+    with pytest.raises(KeyError), fxprecision.enforce(model):
         inside = torch.cat([x @ part.T for part in weight.split(200)], -1), model(x)
         raise KeyError
     assert max(error(each, exact(x, weight)) for each in inside) < BOUND

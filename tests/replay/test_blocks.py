@@ -13,9 +13,9 @@ from tests.replay.models import HIDDEN, Sparse, bound, random_ids
 
 def test_a_block_in_which_the_model_never_ran_says_so():
     model, _ = bound(Sparse())
-    with pytest.warns(fxprecision.PrecisionWarning, match="did not run"):
-        with replay_routing(model, random_ids(2, 6, 1)), record_routing(model) as routing:
-            pass
+    warns = pytest.warns(fxprecision.PrecisionWarning, match="did not run")
+    with warns, replay_routing(model, random_ids(2, 6, 1)), record_routing(model) as routing:
+        pass
     with pytest.raises(ValueError, match="did not run"):
         _ = routing.ids
 

@@ -1,8 +1,8 @@
 """Routing replay in TRL's GRPO and RLOO trainers.
 
 Between a rollout and its updates TRL pads, shuffles, splits and buffers the sequences. So ids are
-not carried along: each pass finds its rows among the rollout's sequences, by their tokens. A token's
-experts follow from the tokens before it, which makes that exact.
+not carried along: each pass finds its rows among the rollout's sequences, by their tokens. A
+token's experts follow from the tokens before it, which makes that exact.
 """
 
 import contextlib
@@ -137,9 +137,9 @@ class Rollouts:
         def after(*_: Any) -> None:
             blocks.close()
 
-        with blocks, layers.register_forward_pre_hook(before, with_kwargs=True):
-            with layers.register_forward_hook(after):
-                yield
+        first = layers.register_forward_pre_hook(before, with_kwargs=True)
+        with blocks, first, layers.register_forward_hook(after):
+            yield
 
 
 def _ids_for(sampled: list[Sampled], tokens: Tensor, real: Tensor) -> Tensor:

@@ -79,7 +79,7 @@ def test_the_router_trains_under_the_policy(one_rank, replays):
 
 
 class Model(torch.nn.Module):
-    """It takes [batch, tokens] and works on [tokens, batch, hidden], as Megatron's GPTModel does."""
+    """It takes [batch, tokens] and works on [tokens, batch, hidden], as GPTModel does."""
 
     def __init__(self):
         super().__init__()
