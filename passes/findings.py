@@ -9,9 +9,9 @@ from fxprecision.errors import suggest
 from fxprecision.passes.context import Context
 from fxprecision.passes.graph.nodes import call_of
 from fxprecision.passes.graph.view import owners_in, tensor_at
-from fxprecision.policy.model import ROLES, Policy, any_match, rule_for
+from fxprecision.policy.model import ROLES, Contract, Policy, any_match, rule_for
 from fxprecision.report.sites import Site, Suspect
-from fxprecision.semantics import calls, names, selection_bias
+from fxprecision.semantics import calls, contracts, names, selection_bias
 
 
 def unmatched_rules(policy: Policy, sites: list[Site]) -> list[str]:
@@ -72,3 +72,14 @@ def out_of_sight(model: nn.Module, run: Context) -> list[Suspect]:
     """Return those of them whose own module did run, so that something else multiplied them."""
     ran = {path for node in run.graphs[0].nodes for path in node.meta.get("modules", ())}
     return [each for each in unreached(model, [run]) if names.module_path(each.weight) in ran]
+
+
+def contracts_met(runs: list[Context]) -> set[str]:
+    """Return the names of the calls in these graphs that a contract is about."""
+    named = {contracts.call_name(each) for run in runs for each in run.policy.contracts}
+    graphs = [graph for run in runs for graph in run.graphs] if named else []
+    return named & {call_of(node).name for graph in graphs for node in graph.nodes}
+
+
+def unmet_contracts(runs: list[Context]) -> dict[Contract, str]:
+    return contracts.unmet(runs[0].policy, contracts_met(runs), "the example run did not call it")

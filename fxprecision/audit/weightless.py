@@ -12,7 +12,7 @@ from fxprecision.audit import loading
 from fxprecision.errors import InputError, PolicyError, first_line
 from fxprecision.ir import dtypes
 from fxprecision.passes.context import Context
-from fxprecision.passes.findings import rounded_biases, unmatched_rules
+from fxprecision.passes.findings import rounded_biases, unmatched_rules, unmet_contracts
 from fxprecision.policy.model import Policy
 from fxprecision.report.sites import NO_RULE
 from fxprecision.report.tables import Report
@@ -122,6 +122,7 @@ def findings(name: str, model: nn.Module, whole: Context, report: Report) -> lis
         if site.status == "skipped" and site.reason != NO_RULE:
             unreached.setdefault((family(site.weight), site.reason or ""), []).append(site.weight)
     lines = unmatched_rules(whole.policy, report.sites)
+    lines += unmet_contracts([whole]).values()
     lines += [
         f"{shared_name(names)} is skipped: {reason}" for (_, reason), names in unreached.items()
     ]

@@ -17,6 +17,7 @@ from fxprecision.policy.model import Policy, PolicySource, resolve
 from fxprecision.report import ledger
 from fxprecision.report.bound import bindings_in
 from fxprecision.report.tables import Report
+from fxprecision.semantics import contracts
 from fxprecision.tracing import checkpoints, recording
 from fxprecision.tracing.recording import Inputs, Recorder
 
@@ -52,7 +53,10 @@ class Prepared:
         if any(binding.steering is not None for _, binding in bindings_in(model)):
             raise ValueError("cannot apply a policy while routing is being recorded or replayed")
         self._runs = [_run(model, inputs, policy)]
-        if findings.unreached(model, self._contexts()):  # the other mode may take another branch
+        if findings.unreached(model, self._contexts()) or findings.unmet_contracts(
+            self._contexts()
+        ):
+            # The other mode may take another branch.
             with contextlib.suppress(Exception), _in_the_other_mode(model):
                 self._runs.append(_run(model, inputs, policy))
         contexts = self._contexts()
@@ -66,6 +70,8 @@ class Prepared:
         self._planned = placement.plan(model, self._runs)
         self._sites = {s.name: s for _, binding in self._planned for s in binding.sites}
         lines = [str(s) for s in findings.unreached(model, contexts) if s.weight not in self._sites]
+        lines += contracts.warnings_for(findings.unmet_contracts(contexts))
+        self._met = findings.contracts_met(contexts)
         self._stored = checkpoints.unrounded(model, contexts)
         lines += [each.complaint() for each in self._stored if not (convert and each.fits_rule)]
         for context in contexts:
@@ -89,6 +95,7 @@ class Prepared:
         copies.cover_draft_models(self._model)
         wrapper.replace(bindings_in(self._model), self._planned)
         ledger.entry_of(self._model).dismissed.update(first.dismissed)
+        ledger.entry_of(self._model).met |= self._met
         held = [(weakref.ref(module), binding) for module, binding in self._planned]
 
         def unbind() -> None:

@@ -95,6 +95,10 @@ class Scope(TorchFunctionMode, Region):
         memory.mark(result, shortcut.tag)
         return result
 
+    def call_function(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """Take a call of a function that a contract names, as if it were a torch op."""
+        return within(None, self, self.__torch_function__, (function, (), args, kwargs), {})
+
     def _warn_of_a_raw_kernel(self, tensor: Tensor) -> None:
         origin, caller = self.operands.origin(tensor), sys._getframe(2).f_code
         if origin and origin.kind == "weight" and origin.site and torch_private.is_users(caller):
@@ -359,4 +363,4 @@ def _again(state: Any, in_backward: bool, known: list[Any], repeat: Any, *inputs
 torch_private.inline_only(
     Scope.__init__, Scope.__torch_function__, Scope.release, Memory.__init__, current, switch
 )
-torch_private.pass_through(within)
+torch_private.pass_through(within, Scope.call_function)

@@ -22,7 +22,7 @@ from fxprecision.binding.scope import Scope
 from fxprecision.binding.sites import BoundSite, Owner, Path, Place, lost_weight, owner_at
 from fxprecision.policy.model import Policy
 from fxprecision.report import bound
-from fxprecision.semantics.contracts import OpContract
+from fxprecision.semantics.contracts import OpContract, intercept_functions
 
 Planned = list[tuple[nn.Module, "Binding"]]
 
@@ -62,6 +62,8 @@ class Binding:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(migrations.of_binding(state))
+        if self.op_contracts:
+            intercept_functions(self.policy)
 
     def owners(self, module: nn.Module, index: int) -> tuple[Owner | None, Owner | None]:
         """Return where one site's weight and selection bias are kept, as the module is now."""

@@ -20,7 +20,7 @@ from fxprecision.policy.model import Policy, PolicySource, body_rules, resolve
 from fxprecision.report import ledger
 from fxprecision.report.bound import policy_of, weights_in
 from fxprecision.report.dumps import Dump
-from fxprecision.semantics import names
+from fxprecision.semantics import contracts, names
 from fxprecision.semantics.names import shared_name
 
 _REMEDY = "fxprecision.apply(model) covers that"
@@ -49,6 +49,7 @@ def run_passes(context: Context, folder: Any = None) -> Dump | None:
     """Rewrite the graphs in place, with a dump if one is asked for."""
     folder = folder or os.environ.get("FXPRECISION_DUMP")
     dump = Dump(folder) if folder else None
+    met = findings.contracts_met([context])
     runner.run(context, dump=dump)
     for found in context.lowered() if dump else ():
         for tokens, text in triton_dump.triton_sources(context, found).items():
@@ -56,6 +57,7 @@ def run_passes(context: Context, folder: Any = None) -> Dump | None:
     view = context.view
     for root in view.roots:
         ledger.entry_of(root).policy = context.policy
+        ledger.entry_of(root).met |= met
     if context.body is not None and view.roots:
         known = ledger.entry_of(view.roots[0]).body_findings
         told_of = {str(finding) for finding in known}
@@ -88,6 +90,8 @@ def warn_of_eager_code(context: Context) -> None:
             f"the code of {unbound[0].site.weight} has reached Dynamo's recompile limit, so any "
             f"further kind of input runs it eagerly, outside the policy; {_REMEDY}"
         )
+    if not any(policy_of(root) for root in context.view.roots):
+        _warn_of_impossible(context.policy)
     running = torch_private.outermost_compiled_call()
     if running is None or not context.view.roots:
         return
@@ -111,8 +115,29 @@ def warn_of_eager_code(context: Context) -> None:
         stack.close()
         if sys.exc_info()[0] is None:
             _warn_of_unseen(model, whole, roots, policy, seen)
+            entries = [entry for each in (model, *roots) for _, entry in ledger.entries_in(each)]
+            if whole:
+                _warn_of_contracts(policy, set().union(*(entry.met for entry in entries)))
 
     at_the_end.append(check)
+
+
+def _warn_of_impossible(policy: Policy) -> None:
+    """Complain of the contracts that no graph can meet, whatever the model calls."""
+    plain = {each.op for each in policy.contracts if each.is_function}
+    why = f"Dynamo traces into a Python function before any backend runs; {_REMEDY}"
+    for line in contracts.warnings_for(
+        contracts.unmet(policy, contracts.by_op(policy).keys() - plain, why)
+    ):
+        _warn(line)
+
+
+def _warn_of_contracts(policy: Policy, met: set[str]) -> None:
+    """After a first compiled call, name the registered ops that were in none of its graphs."""
+    ops = {op.contract for op in contracts.by_op(policy).values() if not op.contract.is_function}
+    complaints = contracts.unmet(policy, met, f"it reached no compiled graph; {_REMEDY}")
+    for line in contracts.warnings_for({c: line for c, line in complaints.items() if c in ops}):
+        _warn(line)
 
 
 def _warn_of_unseen(

@@ -73,6 +73,7 @@ class Observer(torch_private.TorchDispatchMode):
         self.weights: dict[str, tuple[int, ...]] = {}
         self.uses: dict[str, Use] = {}
         self.ours: list[tuple[str | None, tuple[int, ...], Spec, list[str]]] = []
+        self.called: set[str] = set()  # ops, and the functions that contracts name
         self.body_calls, self.body_kernels = Counter[str](), set[str]()
         self._held: Any = weakref.WeakKeyDictionary()  # for each storage, its `Held` parts
         self._results: Any = weakref.WeakKeyDictionary()  # and the `Use`s that it comes from
@@ -108,6 +109,7 @@ class Observer(torch_private.TorchDispatchMode):
         if any(kind.__name__ == "DTensor" for kind in types):
             return NotImplemented  # it comes back with its shards
         namespace, _, name = full.partition("::")
+        self.called.add(full.removeprefix("aten::"))
         in_body = full == "fxprecision::body"
         if namespace == "fxprecision" and not in_body:
             return self._run_ours(func, name, args, kwargs)

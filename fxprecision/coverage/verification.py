@@ -25,7 +25,7 @@ from fxprecision.report import ledger
 from fxprecision.report.bound import policy_of, sites_in, weights_in
 from fxprecision.report.sites import NO_RULE, Site, Suspect
 from fxprecision.report.tables import Report
-from fxprecision.semantics import annotation, names
+from fxprecision.semantics import annotation, contracts, functions, names
 from fxprecision.tracing import checkpoints, recording
 
 _UNBOUND = "fxprecision.apply(model) covers eager code, other backends and graph breaks"
@@ -70,6 +70,7 @@ class Watch:
         hidden = {name: site.shape[1] for name, site in self._known().items()}
         self._observer = self._stack.enter_context(Observer(self._model, hidden))
         self._stack.enter_context(witness.of_cuda_graphs(self._note_graph))
+        self._stack.enter_context(functions.heard_by(self._observer.called))
         self._heard = self._stack.enter_context(listening())
 
     def stop(self) -> None:
@@ -143,6 +144,8 @@ class Watch:
             others += findings.rounded_biases(survey)
             others += [each.complaint() for each in checkpoints.unrounded(self._model, [survey])]
             others += map(str, findings.out_of_sight(self._model, survey))
+        met = seen.called.union(*(entry.met for _, entry in ledger.entries_in(self._model)))
+        others += contracts.unmet(policy, met, "it has not run under the policy").values()
         governed = {name for name, site in sites.items() if self._covers(policy, site)}
         body = body_as_run(self._model, policy, seen, self._heard, governed)
         lines += [_Finding(None, str(each)) for each in (*others, *(body.findings if body else ()))]
@@ -241,8 +244,8 @@ def watch(model: nn.Module, *, policy: "PolicySource | None" = None) -> Watch:
 
     Raises:
         CoverageError: On leaving the block, if a site's weight was multiplied outside the policy,
-            or if a matmul looks like a router or head but is no site. Under a rule for the body,
-            also for any work there that is not invariant.
+            if a matmul looks like a router or head but is no site, or if a contract never met its
+            op. Under a rule for the body, also for any work there that is not invariant.
 
     Example:
         >>> model = torch.nn.Sequential()

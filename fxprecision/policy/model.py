@@ -60,12 +60,17 @@ class Rule:
 
 @dataclass(frozen=True)
 class Contract:
-    """The dtypes that a downstream op insists on, by argument name."""
+    """The dtypes that a downstream op or Python function insists on, by argument name."""
 
-    op: str
+    op: str  # `namespace::name`, or `module::name` for a function
     arguments: tuple[tuple[str, str], ...]
     on_mismatch: str = "cast"
     where: str = field(default="", compare=False)
+    is_function: bool = False
+
+    def name(self) -> str:
+        """Return the op or function as a policy file writes it."""
+        return self.op.replace("::", ".") if self.is_function else self.op
 
 
 @dataclass(frozen=True, eq=False)
@@ -123,7 +128,7 @@ class Policy:
                 if each.name not in _ALWAYS_HASHED and getattr(rule, each.name) == each.default:
                     stated.pop(each.name, None)
         meaning["rules"].sort(key=lambda rule: rule["role"])  # order counts only within a role
-        meaning["contracts"].sort(key=lambda contract: contract["op"])
+        meaning["contracts"].sort(key=lambda each: each.get("op") or each["function"])
         return hashlib.sha256(json.dumps(meaning, sort_keys=True).encode()).hexdigest()[:16]
 
     def to_dict(self) -> dict[str, Any]:
@@ -134,7 +139,11 @@ class Policy:
             fields["output_dtype"] = fields["output_dtype"] or "keep"
             taken = _BODY_FIELDS if rule.role == BODY else fields
             rules.append({k: v for k, v in fields.items() if v != [] and k in taken})
-        contracts = [{**_fields(c), "arguments": dict(c.arguments)} for c in self.contracts]
+        contracts = [
+            {"function" if each.is_function else "op": each.name()}
+            | {"arguments": dict(each.arguments), "on_mismatch": each.on_mismatch}
+            for each in self.contracts
+        ]
         return {"version": FORMAT_VERSION, "rules": rules, "contracts": contracts}
 
     def __eq__(self, other: object) -> bool:
@@ -178,7 +187,7 @@ def any_match(patterns: Iterable[str], path: str) -> bool:
     )
 
 
-def _fields(record: Rule | Contract) -> dict[str, Any]:
+def _fields(record: Rule) -> dict[str, Any]:
     return {f.name: getattr(record, f.name) for f in dataclasses.fields(record) if f.compare}
 
 
@@ -288,7 +297,15 @@ def _rule(node: Located) -> Rule:
 def _op_name(node: Located) -> str:
     found = re.fullmatch(r"(?:torch\.ops\.)?(\w+)(?:::|\.)(\w+)", str(node.value).strip())
     if not found:
-        raise node.error(f"expected an op name such as 'mylib::fused_moe', got {_shown(node)}")
+        hint = "; a Python function goes under 'function'" * ("." in str(node.value))
+        raise node.error(f"expected an op name such as 'mylib::moe', got {_shown(node)}{hint}")
+    return "::".join(found.groups())
+
+
+def _function_name(node: Located) -> str:
+    found = re.fullmatch(r"(\w+(?:\.\w+)*)[.:](\w+)", str(node.value).strip())
+    if not found:
+        raise node.error(f"expected a function such as 'mylib.moe.fused_moe', got {_shown(node)}")
     return "::".join(found.groups())
 
 
@@ -315,10 +332,16 @@ def _arguments(node: Located) -> tuple[tuple[str, str], ...]:
 def _contract(node: Located) -> Contract:
     readers: dict[str, Callable[[Located], Any]] = {
         "op": _op_name,
+        "function": _function_name,
         "arguments": _arguments,
         "on_mismatch": _choice("remedy", "cast", "error"),
     }
-    return Contract(**_record(node, "a contract", readers, ["op", "arguments"]), where=node.where)
+    fields = _record(node, "a contract", readers, ["arguments"])
+    if ("op" in fields) == ("function" in fields):
+        raise node.error("a contract needs 'op' or 'function', and not both")
+    if "function" in fields:
+        fields |= {"op": fields.pop("function"), "is_function": True}
+    return Contract(**fields, where=node.where)
 
 
 def _version(node: Located) -> int:
@@ -346,7 +369,7 @@ def _policy(root: Located, name: str) -> Policy:
     contracts = fields.get("contracts", ())
     for i, contract in enumerate(contracts):
         if any(contract.op == earlier.op for earlier in contracts[:i]):
-            raise PolicyError(f"{contract.where}: duplicate contract for {contract.op!r}")
+            raise PolicyError(f"{contract.where}: duplicate contract for {contract.name()!r}")
     rules = fields.get("rules", ())
     if name in presets():
         rules = tuple(dataclasses.replace(rule, where=f"preset {name}") for rule in rules)

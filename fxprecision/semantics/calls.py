@@ -4,6 +4,7 @@ Dynamo traces this module when it compiles a bound model, so it keeps to plain P
 """
 
 import functools
+import types
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -106,6 +107,8 @@ class Call(NamedTuple):
 @functools.lru_cache(maxsize=4096)
 def _canonical_name(target: Any) -> str:
     """Return the one name of `target`, then `_` if it works in place and else a space."""
+    if isinstance(target, types.FunctionType) and "_fxprecision_call" in vars(target):
+        return vars(target)["_fxprecision_call"] + " "  # a function that a contract names
     if (op := torch_private.op_name(target)) and not op.startswith(("aten::", "prims::")):
         return op + " "
     name = target if isinstance(target, str) else getattr(target, "__name__", "")

@@ -1,5 +1,6 @@
-"""Which arguments of a call fall short of its contract."""
+"""Which arguments of a call fall short of its contract, and which contracts met no call."""
 
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 import torch
@@ -8,7 +9,7 @@ from fxprecision import released, torch_private
 from fxprecision.errors import PolicyError, suggest
 from fxprecision.ir import dtypes
 from fxprecision.policy.model import Contract, Policy
-from fxprecision.semantics import calls
+from fxprecision.semantics import calls, functions
 from fxprecision.semantics.calls import Call
 
 __getattr__ = released.forwarder(__name__)
@@ -28,19 +29,61 @@ class Mismatch(NamedTuple):
     wanted: torch.dtype
 
 
+def intercept_functions(policy: Policy) -> None:
+    """Import the functions that contracts name, so that `by_op` holds those too."""
+    for contract in policy.contracts:
+        if contract.is_function:
+            functions.intercept(contract.op)
+
+
+def call_name(contract: Contract) -> str:
+    return contract.op.removeprefix("aten::")
+
+
+def _parameters(contract: Contract) -> list[str] | None:
+    if not contract.is_function:
+        return torch_private.op_arguments(contract.op)
+    return (
+        functions.intercepted[contract.op].names if contract.op in functions.intercepted else None
+    )
+
+
+def unmet(policy: Policy, met: Collection[str], why: str) -> dict[Contract, str]:
+    """Return a complaint for each contract whose call is not among `met`.
+
+    `why` is the reason for an op or function that does exist.
+    """
+    found = {}
+    for contract in (each for each in policy.contracts if call_name(each) not in met):
+        reason = why
+        if contract.op in functions.missing and contract.is_function:
+            reason = f"it cannot be imported ({functions.missing[contract.op]})"
+        elif not contract.is_function and _parameters(contract) is None:
+            reason = "no such op is registered; a Python function goes under 'function'"
+        found[contract] = f"{contract.where}: the contract never met {contract.name()}: {reason}"
+    return found
+
+
+def warnings_for(complaints: dict[Contract, str]) -> list[str]:
+    """Return those complaints as warnings, or raise for the first of a strict contract."""
+    for contract, line in complaints.items():
+        if contract.on_mismatch == "error":
+            raise PolicyError(line)
+    return list(complaints.values())
+
+
 def by_op(policy: Policy) -> dict[str, OpContract]:
-    """Return the contracts whose ops are registered in this process, by op name."""
+    """Return the contracts whose ops exist in this process, by the name of their calls."""
     found = {}
     for contract in policy.contracts:
-        names = torch_private.op_arguments(contract.op)
-        if names is None:
+        if (names := _parameters(contract)) is None:
             continue
         for name, wanted in contract.arguments:
             for word in (name, wanted[5:]) if wanted.startswith("like:") else (name,):
                 if word not in names:
-                    problem = f"{contract.op} has no argument {word!r}; {suggest(word, names)}"
+                    problem = f"{contract.name()} has no argument {word!r}; {suggest(word, names)}"
                     raise PolicyError(f"{contract.where}: {problem}")
-        found[contract.op.removeprefix("aten::")] = OpContract(contract, tuple(names))
+        found[call_name(contract)] = OpContract(contract, tuple(names))
     return found
 
 
@@ -65,7 +108,7 @@ def mismatches(op: OpContract, call: Call, tensor_of: calls.TensorOf) -> list[Mi
         floats = tensor.is_floating_point() and wanted.is_floating_point
         if contract.on_mismatch == "error" or not floats:
             raise PolicyError(
-                f"{contract.where}: {contract.op} needs {name!r} in {dtypes.name(wanted)}, "
+                f"{contract.where}: {contract.name()} needs {name!r} in {dtypes.name(wanted)}, "
                 f"but it is {dtypes.name(tensor.dtype)}"
             )
         found.append(Mismatch(name, value, tensor.dtype, wanted))

@@ -137,7 +137,7 @@ class Recorder(TorchFunctionMode):
         self.given: Inputs = ((), {})
         self.tokens: list[Node] = []  # the model's inputs that have a value for each token
         self.kept: set[Node] = set()  # the nodes whose tensors the model has kept
-        self._keep, self._op_contracts = keep, contracts.by_op(policy)
+        self._keep, self.op_contracts = keep, contracts.by_op(policy)
         self._nodes: Any = WeakIdKeyDictionary()
         self._last_input = self.graph.placeholder("start")
 
@@ -160,10 +160,18 @@ class Recorder(TorchFunctionMode):
         self._register(node, result)
         return result
 
+    def call_function(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """Take a call of a function that a contract names, as if it were a torch op."""
+        self.__exit__(None, None, None)
+        try:
+            return self.__torch_function__(function, (), args, kwargs)
+        finally:
+            self.__enter__()
+
     def _run(self, func: Any, call: Call) -> Any:
         """Run a call, also one that works only once the policy has mended its dtypes."""
-        if call.name in self._op_contracts:
-            op = self._op_contracts[call.name]
+        if call.name in self.op_contracts:
+            op = self.op_contracts[call.name]
             lenient = op._replace(contract=dataclasses.replace(op.contract, on_mismatch="cast"))
             for wrong in contracts.mismatches(lenient, call, calls.tensor_of):
                 call = contracts.replaced(op, call, wrong.argument, wrong.value.to(wrong.wanted))
@@ -275,6 +283,7 @@ def record(
 
     Other threads go on running it as it is set up.
     """
+    contracts.intercept_functions(policy)
     recorder, thread = Recorder(model, policy, keep), threading.get_ident()
 
     recorder.given = inputs
