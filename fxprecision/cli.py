@@ -20,7 +20,12 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 
-Model = Annotated[str, typer.Argument(help="A Hugging Face name or folder, or module:factory.")]
+Model = Annotated[
+    str,
+    typer.Argument(
+        help="A Hugging Face name or folder, a LoRA adapter's folder, or module:factory."
+    ),
+]
 Dtype = Annotated[str | None, typer.Option(help="Load in this dtype, not in the config's.")]
 Device = Annotated[str | None, typer.Option(help="Where to run; CUDA if there is one.")]
 Trust = Annotated[bool, typer.Option("--trust-remote-code", help="Run the model's own code.")]
@@ -124,6 +129,31 @@ def gap(
     """Measure cached decoding against one forward pass, and find where they first differ."""
     source = (model, dtype, trust_remote_code, device)
     _run(lambda c: c.gap(c.Model(*source), text, tokens, policy or [], html, as_json))
+
+
+@app.command("eval")
+def evaluate(
+    model: Model,
+    tasks: Annotated[list[str], typer.Option(help="lm-eval's tasks. Repeat it, or use commas.")],
+    policy: Annotated[
+        list[str] | None, typer.Option(help=f"{_POLICY} Repeat it; accurate if left out.")
+    ] = None,
+    limit: Annotated[
+        int | None, typer.Option(min=1, help="At most this many items a task.")
+    ] = None,
+    include_path: Annotated[Path | None, typer.Option(help="A folder of your own tasks.")] = None,
+    batch_size: Annotated[int, typer.Option(min=1, help="Requests in each pass.")] = 8,
+    as_json: Json = False,
+    dtype: Dtype = None,
+    device: Device = None,
+    trust_remote_code: Trust = False,
+) -> None:
+    """Score a benchmark with and without a policy, and tell a change from noise."""
+    source = (model, dtype, trust_remote_code, device)
+    options = {"limit": limit, "batch_size": batch_size}
+    _run(
+        lambda c: c.evaluate(c.Model(*source), tasks, include_path, policy or [], options, as_json)
+    )
 
 
 @app.command()

@@ -7,7 +7,7 @@ import os
 import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 from tqdm import tqdm
@@ -16,7 +16,9 @@ from fxprecision import torch_private
 from fxprecision.audit import bench as benching
 from fxprecision.audit import comparison, html_report, loading, text, tuner, weightless
 from fxprecision.audit.gap import Gap
-from fxprecision.audit.measurement import Measurement
+from fxprecision.audit.harness import Harness
+from fxprecision.audit.measurement import UNCHANGED, Measurement
+from fxprecision.audit.scores import Scores
 from fxprecision.audit.text import Batch
 from fxprecision.errors import InputError, PolicyError, suggest
 from fxprecision.ir.spec import KERNELS
@@ -155,6 +157,22 @@ def gap(
     if html is not None:
         html.write_text(html_report.render_gap(result), encoding="utf-8", errors="replace")
         _say(f"wrote {html}")
+    return result.to_json() if as_json else str(result), 0
+
+
+def evaluate(
+    model: Model,
+    tasks: list[str],
+    folder: Path | None,
+    policies: list[str],
+    options: dict[str, Any],
+    as_json: bool,
+) -> tuple[str, int]:
+    named = comparison.named(policies or "accurate")
+    del named[UNCHANGED]
+    _say("reading the tasks")
+    found = Harness(tasks, folder, options).compared(_load(model, None), named, _say)
+    result = Scores({"model": model.name, **options, "policies": found})
     return result.to_json() if as_json else str(result), 0
 
 

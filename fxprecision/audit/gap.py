@@ -13,9 +13,10 @@ from torch import Tensor, nn
 
 from fxprecision import torch_private
 from fxprecision.audit import comparison, whole_model
-from fxprecision.audit.tallies import LogitErrors, Rate
+from fxprecision.audit.measurement import UNCHANGED
+from fxprecision.audit.tallies import LogitErrors, Rate, Share
 from fxprecision.audit.text import Batch
-from fxprecision.audit.verdict import percent
+from fxprecision.audit.verdict import ENOUGH, percent
 from fxprecision.binding import placement
 from fxprecision.binding.body_trial import cache_argument
 from fxprecision.body import differences
@@ -35,6 +36,7 @@ _TRACED = 24  # tokens; a layer that rounds to 16 bits hides most of its differe
 class _Tally:
     logits: LogitErrors = field(default_factory=LogitErrors)
     log_ratios: list[Tensor] = field(default_factory=list)
+    kls: list[Tensor] = field(default_factory=list)  # of each token
     any_layer: Rate = field(default_factory=Rate)
     identical: Rate = field(default_factory=Rate)
     cause: dict[str, Any] | None = None
@@ -42,6 +44,7 @@ class _Tally:
 
     def add(self, trainer: whole_model.Run, sampler: whole_model.Run, labels: Tensor) -> None:
         self.logits.add(trainer.logits, sampler.logits, labels.flatten())
+        self.kls.append(self.logits.last_kl.cpu())
         self.identical.add((trainer.logits == sampler.logits).all(-1).flatten())
         ours, theirs = (_log_probs(run.logits, labels) for run in (trainer, sampler))
         self.log_ratios.append((ours - theirs).cpu())
@@ -51,12 +54,15 @@ class _Tally:
             for layer, flags in enumerate(differs.unbind(1)):
                 self.by_layer[layer].add(flags)
 
-    def summary(self) -> dict[str, Any]:
+    def summary(self, unchanged: "_Tally") -> dict[str, Any]:
+        kls, gaps = torch.cat(self.kls), torch.cat(self.log_ratios).abs()
         errors, ratios = self.logits.summary(), torch.cat(self.log_ratios).exp()
         tails = ratios.quantile(ratios.new_tensor([0, 0.01, 0.99, 1])).tolist()
         return {
-            "log_prob_gap": errors["log_prob_error"],
+            "log_prob_gap": errors["log_prob_error"] | {"interval": _share(gaps)["interval"]},
             "kl": errors["kl"],
+            "kl_interval": _share(kls)["interval"],
+            "kl_of_unchanged": _share(kls, torch.cat(unchanged.kls)),
             "identical_logits": self.identical.summary(),
             "first_difference": self.cause,
             "importance_ratio": {
@@ -66,6 +72,14 @@ class _Tally:
             "other_experts": self.any_layer.summary() if self.by_layer else None,
             "other_experts_by_layer": [rate.summary()["rate"] for rate in self.by_layer.values()],
         }
+
+
+def _share(part: Tensor, whole: Tensor | None = None) -> dict[str, Any]:
+    """Return the mean of `part`, or its ratio to that of `whole` on the same tokens."""
+    share = Share()
+    share.add(part, torch.ones_like(part) if whole is None else whole)
+    found = share.summary()
+    return found | {"interval": [max(0.0, end) for end in found["interval"]]}
 
 
 def _log_probs(logits: Tensor, labels: Tensor) -> Tensor:
@@ -152,7 +166,7 @@ class Gap:
             raise InputError("gap needs at least two tokens of text")
         rows = [
             {"policy": name, "fingerprint": self.policies[name].fingerprint, "replay": replays}
-            | tally.summary()
+            | tally.summary(self._tallies[UNCHANGED, False])
             for (name, replays), tally in self._tallies.items()
         ]
         head = {"model": model_name, "tokens": self.tokens, "routers": self.routers}
@@ -180,10 +194,11 @@ class GapReport:
             )
         if best is own:
             return "Verdict: nothing here lowers the KL of the unchanged model."
-        cut = (
-            f"{own['kl'] / best['kl']:.1f} times below the unchanged model's" if best["kl"] else "0"
-        )
-        return f"Verdict: with {label(best)}, the KL is {cut}."
+        found = best["kl_of_unchanged"]
+        if self.data["tokens"] < ENOUGH or found["interval"][1] >= 1:
+            return "Verdict: the text is too short to tell whether anything here lowers the KL."
+        figure = "{:.0%} [{:.0%}, {:.0%}]".format(found["share"], *found["interval"])
+        return f"Verdict: with {label(best)}, the KL is {figure} of the unchanged model's."
 
     def tables(self) -> list[tuple[str, list[str], list[list[str]]]]:
         rows = self.data["rows"]
@@ -191,7 +206,9 @@ class GapReport:
             [
                 label(row),
                 f"{row['log_prob_gap']['mean']:.1e} / {row['log_prob_gap']['p99']:.1e}",
-                f"{row['kl']:.1e}" if row["kl"] else "0",
+                "{:.1e} [{:.1e}, {:.1e}]".format(row["kl"], *row["kl_interval"])
+                if row["kl"]
+                else "0",
                 percent(row["identical_logits"]["rate"]),
                 " / ".join(
                     f"{row['importance_ratio'][k]:.3f}" for k in ("min", "p1", "p99", "max")
@@ -201,7 +218,7 @@ class GapReport:
             ]
             for row in rows
         ]
-        header = ["policy", "log-prob gap: mean / p99", "KL", "identical logits"]
+        header = ["policy", "log-prob gap: mean / p99", "KL [95%]", "identical logits"]
         header += ["ratio: min / p1 / p99 / max", f"beyond 1 ± {CLIP}", "other experts"]
         free = [row for row in rows if not row["replay"] and row["other_experts"]]
         layers = [

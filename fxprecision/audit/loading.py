@@ -61,6 +61,20 @@ def from_factory(name: str) -> Loaded:
     )
 
 
+def base_and_adapter(name: str) -> tuple[str, Any]:
+    """Return the model that `name` stands for and, if that is an adapter's folder, its config."""
+    if not Path(name, "adapter_config.json").is_file() or Path(name, "config.json").is_file():
+        return name, None
+    peft = need("peft", "hf")
+    try:
+        config = peft.PeftConfig.from_pretrained(name)
+    except Exception as error:
+        raise _unloadable(name, error) from None
+    if not config.base_model_name_or_path:
+        raise InputError(f"{name} is an adapter, but its adapter_config.json names no base model")
+    return config.base_model_name_or_path, config
+
+
 def _configure(name: str, dtype: str | None, trust: bool) -> tuple[Any, Any, torch.dtype]:
     """Return the config, the class that builds it, and the dtype to build it in."""
     if dtype is not None and dtype.lower() not in dtypes.SPELLINGS:
@@ -90,10 +104,14 @@ def _unloadable(name: str, error: Exception) -> InputError:
 
 def without_weights(name: str, dtype: str | None, trust: bool) -> nn.Module:
     """Build the model on the meta device, with the dtypes that `from_pretrained` would give."""
-    config, auto, chosen = _configure(name, dtype, trust)
+    base, adapter = base_and_adapter(name)
+    config, auto, chosen = _configure(base, dtype, trust)
     try:
         with torch.device("meta"):
-            model = auto.from_config(config, dtype=chosen, trust_remote_code=trust).eval()
+            model = auto.from_config(config, dtype=chosen, trust_remote_code=trust)
+            if adapter is not None:
+                model.add_adapter(adapter)
+        model.eval()
     except Exception as error:
         raise _unloadable(name, error) from None
     for key, tensor in model.state_dict(keep_vars=True).items():
@@ -113,12 +131,15 @@ def loaded_dtype(model: Any, key: str, built: torch.dtype, chosen: torch.dtype) 
 def with_weights(name: str, dtype: str | None, device: str | None, trust: bool) -> Loaded:
     if is_factory(name):
         return from_factory(name)
-    config, auto, chosen = _configure(name, dtype, trust)
+    base, adapter = base_and_adapter(name)
+    config, auto, chosen = _configure(base, dtype, trust)
     try:
         tokenizer = need("transformers", "hf").AutoTokenizer.from_pretrained(
-            name, trust_remote_code=trust
+            name if Path(name, "tokenizer_config.json").is_file() else base, trust_remote_code=trust
         )
-        model = auto.from_pretrained(name, config=config, dtype=chosen, trust_remote_code=trust)
+        model = auto.from_pretrained(base, config=config, dtype=chosen, trust_remote_code=trust)
+        if adapter is not None:
+            model.load_adapter(name)
         model.to(device or ("cuda" if torch.cuda.is_available() else "cpu"))
     except Exception as error:
         raise _unloadable(name, error) from None

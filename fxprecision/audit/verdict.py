@@ -7,7 +7,7 @@ from fxprecision.audit.measurement import UNCHANGED
 _EXACT = 1e-4  # a mean log-prob error below this is fp32's own
 _RARE = 0.02  # a rate of wrong experts must be known to lie below this, to count as none
 _MOST, _LITTLE = 0.5, 0.2  # shares of the whole error
-_ENOUGH = 100  # tokens: a few of them carry most of the KL, so fewer give no true interval
+ENOUGH = 100  # tokens: a few of them carry most of the KL, so fewer give no true interval
 
 
 def percent(rate: float) -> str:
@@ -77,7 +77,7 @@ def _of_the_whole(data: dict[str, Any]) -> list[str]:
         (low, high), share = found["interval"], found["share"]
         who = "the routers" if role == "router" else "the head"
         figure = f"{share:.0%} [{low:.0%}, {high:.0%}] of the whole model's KL"
-        if data["tokens"] < _ENOUGH or (low <= 0 and high >= _LITTLE):
+        if data["tokens"] < ENOUGH or (low <= 0 and high >= _LITTLE):
             lines.append(
                 f"The text is too short to tell what fp32 at {who} is worth: it removes {figure}."
             )

@@ -129,7 +129,9 @@ def findings(name: str, model: nn.Module, whole: Context, report: Report) -> lis
     lines += map(str, report.body.findings if report.body else ())
     if loading.is_factory(name):
         return lines + rounded_biases(whole)
-    return lines + _rounded_by_loading(model, _checkpoint(name, report))
+    return lines + _rounded_by_loading(
+        model, _checkpoint(loading.base_and_adapter(name)[0], report)
+    )
 
 
 def _checkpoint(name: str, report: Report) -> dict[str, tuple[str, tuple[int, ...]]]:

@@ -1,16 +1,18 @@
 """One router or head of a serving engine, under its rule.
 
-An engine's layers are known classes, so nothing is detected or traced. A layer hands its operands
+An engine's layers are found in its tree of modules, so nothing is traced. A layer hands its operands
 to `Governed.run`, together with the engine's own kernel wherever that meets the rule.
 """
 
+import hashlib
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
 from fxprecision.engines.settings import Settings
+from fxprecision.errors import CoverageError
 from fxprecision.ir import dtypes
 from fxprecision.ir.spec import decode
 from fxprecision.kernels import dispatch, reference
@@ -26,7 +28,13 @@ QUANTISED = "its weight is quantised, and is never forced to a float"
 
 
 class Governed:
-    """One site under its rule. `kernels` are those that have really run it."""
+    """One site under its rule.
+
+    Attributes:
+        kernels: Those that have really run it.
+        unproved: Whether a router's logits are yet to be seen where the experts are chosen.
+        last: Until then, the logits of its last call.
+    """
 
     def __init__(self, site: Site, rule: Rule, settings: Settings, engine: str) -> None:
         self.site, self.rule, self.kernels = site, rule, list[str]()
@@ -37,6 +45,33 @@ class Governed:
         self._engine = engine
         self._tuned: dict[int, bool] = {}
         self._seen: set[tuple[int, bool]] = set()
+        self.unproved, self.last = site.role == "router", cast(Tensor | None, None)
+
+    def kind(self) -> str:
+        """Return a text that is the same for all sites which compute alike, in any process."""
+        text = f"{self._text} {self.chain}"
+        return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+    def prove_read(self, logits: Tensor) -> None:
+        """Raise if the logits that experts are chosen by are not this gate's, or have lost bits."""
+        if not self.unproved or not logits.numel():
+            return
+        own, self.last, problem = self.last, None, None
+        # While a CUDA graph is captured, values cannot be read.
+        blind = logits.is_cuda and torch.cuda.is_current_stream_capturing()
+        if own is None:
+            problem = "its experts are chosen by logits that the model computes in another way"
+        elif not dtypes.holds(logits.dtype, own.dtype):
+            problem = f"the model rounds its logits to {dtypes.name(logits.dtype)} after the gate"
+        elif not blind:
+            for half in (torch.float16, torch.bfloat16):
+                if dtypes.fits(logits, half) and not dtypes.fits(own, half):
+                    problem = f"the model rounds its logits to {dtypes.name(half)} after the gate"
+            blind = not own.any()  # a warm-up on zeros shows nothing
+        if problem:
+            remedy = "name it under `ignore`, or give its rule that output_dtype, to go on"
+            raise CoverageError([f"{self.site.weight} is outside the policy: {problem}; {remedy}"])
+        self.unproved = blind
 
     def is_plain(self, x: Tensor, weight: Tensor, out_dtype: torch.dtype) -> bool:
         """Whether the rule asks a GPU for no more than this matmul, summed in fp32."""

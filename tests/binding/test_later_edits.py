@@ -150,7 +150,7 @@ def test_the_fast_path_holds_where_dynamo_compiles_only_the_routers_own_frame():
     model, x, graphs = Widening(BF16), randn(4, 128, scale=0.1), []
     fxprecision.apply(model, (x,))
     inner = functools.partial(Widening.forward, model)
-    with gemm_only.mode_for(sites_in(model)[0], model, inner):
+    with gemm_only.mode_for(sites_in(model)[0], model, inner, False):
         got = torch.compile(inner, backend=lambda g, _: graphs.append(g) or g, fullgraph=True)(x)
     assert "fxprecision.linear" in graphs[0].code
     assert all(map(torch.equal, got, model(x)))

@@ -21,7 +21,7 @@ def test_the_gpu_check_on_small_cpu_sizes(tmp_path, monkeypatch, capsys, aten_gr
     assert gpu_check.main() == 0
     results = json.loads((tmp_path / "out.json").read_text())
     assert capsys.readouterr().out.count("passed: ") == len(gpu_tests.ANY_DEVICE)
-    assert len({row["work"] for row in results["rows"]}) == 8
+    assert len({row["work"] for row in results["rows"]}) == 13
     assert {target["status"] for target in results["targets"]} == {"not run"}
     assert all(row["rivals"]["fxprecision"]["error"] < BOUND for row in results["rows"][:5])
     assert "| router, small" in (tmp_path / "out.md").read_text()

@@ -21,12 +21,12 @@ _LOGITS = "router_logits"
 def contracted_dtype(policy: Policy) -> tuple[torch.dtype, bool] | None:
     """Return the dtype that a contract wants of router logits, and whether they may be cast.
 
-    vLLM calls its expert kernels inside one opaque op, and often not as torch ops at all. So only
-    a contract on that op's logits can be kept, and any other is refused.
+    vLLM calls its expert kernels inside one opaque op, and often not as torch ops at all. So of
+    the contracts on ops, only one on that op's logits can be kept, and any other is refused.
     """
     contracts.by_op(policy)
     found = None
-    for contract in policy.contracts:
+    for contract in (each for each in policy.contracts if not each.is_function):
         wanted = dict(contract.arguments)
         if torch_private.op_arguments(contract.op) is None:
             reason = "no such op is registered in the worker"
@@ -94,21 +94,16 @@ def selection_bias_of(runner: nn.Module) -> Any:
     return next((bias for bias in found if isinstance(bias, torch.Tensor)), None)
 
 
-def store_bias(model: nn.Module, bias: torch.Tensor, dtype: torch.dtype | None, site: str) -> str:
-    """Before loading, give a selection bias its rule's dtype. Return its name."""
-    state = {} if bias.is_meta else model.state_dict(keep_vars=True)
-    owners = [(name, tensor) for name, tensor in state.items() if tensor.is_set_to(bias)]
-    if dtype is not None and bias.dtype != dtype:
-        if not owners or dtype == torch.float64:
-            raise PolicyError(f"cannot load the selection bias of {site} as {dtypes.name(dtype)}")
-        values = bias.data.to(dtype)
-        for tensor in (bias, *(tensor for _, tensor in owners)):
-            tensor.data = values
-    return owners[0][0] if owners else "e_score_correction_bias"
+def _kernels_of(runner: nn.Module) -> list[str]:
+    methods = [getattr(module, "quant_method", None) for module in runner.modules()]
+    return [getattr(getattr(each, "experts_cls", None), "__name__", "").lower() for each in methods]
 
 
 def rounds_the_bias(runner: nn.Module) -> bool:
     """Whether the expert kernel rounds a selection bias to bf16, as TRT-LLM's MXINT4 one does."""
-    methods = [getattr(module, "quant_method", None) for module in runner.modules()]
-    kernels = [getattr(getattr(method, "experts_cls", None), "__name__", "") for method in methods]
-    return any("mxint4" in name.lower() for name in kernels)
+    return any("mxint4" in name for name in _kernels_of(runner))
+
+
+def rounds_the_weights(runner: Any) -> bool:
+    """Whether the expert kernel routes too and gives bf16 top-k weights, as TRT-LLM's do."""
+    return any("trtllm" in name for name in _kernels_of(runner)) and runner.is_monolithic

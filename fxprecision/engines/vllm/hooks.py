@@ -2,11 +2,10 @@
 
 import functools
 import importlib
-import inspect
 import re
-from typing import Any
 
-from fxprecision.errors import PolicyError, first_line
+from fxprecision.engines import hooks
+from fxprecision.errors import PolicyError
 
 KEY = "fxprecision"  # of our options in `additional_config`
 OLDEST = (0, 33)
@@ -21,7 +20,10 @@ RUNNER = (f"{_MOE}.runner.moe_runner", "MoERunner")
 MOE_CONFIG = (f"{_MOE}.config", "FusedMoEConfig")
 EXPERTS = (f"{_MOE}.modular_kernel", "FusedMoEExperts")
 BUILT = ("vllm.model_executor.model_loader.utils", "record_metadata_for_reloading", "model")
+INVARIANT = ("vllm.envs", "VLLM_BATCH_INVARIANT")
+PLATFORM = ("vllm.platforms", "current_platform")
 _OTHERS = (
+    (RUNNER[0], "MoERunner._apply_quant_method", "self", "hidden_states", "router_logits"),
     (GATE[0], "GateLinear.forward", "self", "x"),
     (GATE[0], "GateLinear.set_out_dtype", "self", "out_dtype"),
     (HEAD[0], "LogitsProcessor._apply_head", "self", "lm_head", "hidden_states", "embedding_bias"),
@@ -42,20 +44,7 @@ def check_version() -> None:
         raise PolicyError(f"fxprecision needs vLLM {wanted} or later, but this is {_version()}")
 
 
-def find(module: str, name: str, *parameters: str) -> Any:
-    try:
-        found = functools.reduce(getattr, name.split("."), importlib.import_module(module))
-        taken = tuple(inspect.signature(found).parameters) if parameters else ()  # type: ignore[arg-type]
-    except (ImportError, AttributeError) as error:
-        problem = first_line(error)
-    else:
-        if taken[: len(parameters)] == parameters:
-            return found
-        problem = f"it takes ({', '.join(taken)}), not ({', '.join(parameters)})"
-    raise PolicyError(
-        f"fxprecision cannot apply a policy in vLLM {_version()}: its hook {name} has changed "
-        f"({problem}). vLLM 0.35 is the release that is tested"
-    )
+find = functools.partial(hooks.find, "vLLM", "0.35")
 
 
 def check() -> None:

@@ -6,39 +6,17 @@ served too. Top-k stays with vLLM, whose expert kernels, load balancing and capt
 
 import copy
 import functools
-import itertools
-import weakref
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fxprecision.binding import forwards
 from fxprecision.engines.governed import Governed
+from fxprecision.engines.layers import Unpacked, as_read, enrol, gate_logits, is_quantised, swap
 from fxprecision.errors import PolicyError
 from fxprecision.ir import dtypes
 from fxprecision.ops.gemm import as_rows
-
-_gates: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-_indices = itertools.count()  # in the order of building, so a cached graph finds the same gates
-
-
-def is_quantised(layer: Any) -> bool:
-    kinds = type(layer.quant_method).__mro__
-    return not any(kind.__name__.startswith("Unquantized") for kind in kinds)
-
-
-def _swap(layer: Any, overrides: type) -> None:
-    if not hasattr(layer, "stock"):
-        layer.__class__ = _subclass(layer.__class__, overrides)
-
-
-@functools.cache
-def _subclass(base: type, overrides: type) -> type:
-    """A subclass with the methods of `overrides`, in which `stock` is the class as it was."""
-    methods = {name: value for name, value in vars(overrides).items() if callable(value)}
-    return forwards.subclass(base, {**methods, "stock": base})
 
 
 def gate_kernel(gate: Any, x: Tensor, bias: Tensor | None) -> Callable[[], Tensor] | None:
@@ -65,31 +43,9 @@ def gate_kernel(gate: Any, x: Tensor, bias: Tensor | None) -> Callable[[], Tenso
     return theirs
 
 
-def _gate(x: Tensor, weight: Tensor, bias: Tensor | None, index: int) -> Tensor:
-    gate = _gates[index]
-    logits = gate.fxprecision.run(x, weight, bias, gate_kernel(gate, x, bias))
-    return gate.fxprecision.finished(logits)
-
-
-def _fake_gate(x: Tensor, weight: Tensor, bias: Tensor | None, index: int) -> Tensor:
-    return x.new_empty((x.shape[0], weight.shape[0]), dtype=_gates[index].fxprecision.chain[-1])
-
-
-# Opaque, so that a compiled graph fixes no choice of kernel, skips no rounding and hides no call.
-_library = torch.library.Library("fxprecision", "FRAGMENT")
-_library.define("vllm_gate(Tensor x, Tensor weight, Tensor? bias, int index) -> Tensor")
-_library.impl("vllm_gate", _gate, "CompositeExplicitAutograd")
-torch.library.register_fake("fxprecision::vllm_gate", _fake_gate, lib=_library)
-
-
-def _gate_logits(gate: Any, x: Tensor, bias: Tensor | None) -> Tensor:
-    logits = torch.ops.fxprecision.vllm_gate(as_rows(x), gate.weight, bias, gate.fxprecision_index)
-    return logits if x.dim() == 2 else logits.view(*x.shape[:-1], logits.shape[-1])
-
-
 class _Gate:
     def forward(self: Any, x: Tensor) -> Any:
-        logits = _gate_logits(self, x, None if self.skip_bias_add else self.bias)
+        logits = gate_logits(self, x, None if self.skip_bias_add else self.bias)
         return (logits, self.bias if self.skip_bias_add else None) if self.return_bias else logits
 
 
@@ -97,22 +53,33 @@ class _GateMethod:
     """Overrides for a gate's `quant_method`, which a LoRA wrapper calls in place of `forward`."""
 
     def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
-        return _gate_logits(layer, x, bias)
+        return gate_logits(layer, x, bias)
 
-    def process_weights_after_loading(self: Any, layer: Any) -> None:
-        if not layer.weight.is_cpu:  # a CPU build would pack the weight, and leave this one empty
-            self.stock.process_weights_after_loading(self, layer)
+    process_weights_after_loading = Unpacked.process_weights_after_loading
 
 
 def govern_gate(gate: Any, governed: Governed) -> None:
-    gate.fxprecision, gate.fxprecision_index = governed, next(_indices)
-    _gates[gate.fxprecision_index] = gate
+    enrol(gate, governed, gate_kernel)
     if governed.chain[0] == torch.float32 and gate.out_dtype != torch.float32:
         gate.out_dtype = None
         gate.set_out_dtype(torch.float32)  # this opens vLLM's own fp32 kernels
-    _swap(gate, _Gate)
+    swap(gate, _Gate)
     gate.quant_method = copy.copy(gate.quant_method)
-    _swap(gate.quant_method, _GateMethod)
+    swap(gate.quant_method, _GateMethod)
+
+
+def prove_reads(runner: Any, gate: Any) -> None:
+    """Hold a gate's logits to its rule where the expert kernel is given them."""
+    vars(runner)["fxprecision_gate"] = gate  # and not as a child, which would rename its weight
+    swap(runner, _Runner)
+
+
+class _Runner:
+    def _apply_quant_method(
+        self: Any, hidden_states: Tensor, router_logits: Tensor, *rest: Any, **named: Any
+    ) -> Any:
+        logits = as_read(self.fxprecision_gate, router_logits)
+        return self.stock._apply_quant_method(self, hidden_states, logits, *rest, **named)
 
 
 class _Head:
@@ -137,7 +104,7 @@ class _Head:
 def govern_head(processor: Any, lm_head: Any, governed: Governed) -> None:
     processor.fxprecision, processor.head_dtype = governed, governed.chain[0]
     lm_head._cpu_skip_gemm_dispatch = True  # a CPU build may pack the weight, and leave it empty
-    _swap(processor, _Head)
+    swap(processor, _Head)
 
 
 def finish_after(module: Any, governed: Governed) -> None:

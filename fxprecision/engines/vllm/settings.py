@@ -22,11 +22,9 @@ def resolve_into(config: Any) -> Settings:
     given = extra.get(KEY, {})
     if not isinstance(given, dict):
         raise PolicyError(f'additional_config["{KEY}"] must be a mapping such as {{"policy": ...}}')
-    settings = Settings.read(given)
-    if body_rules(settings.policy):
-        raise PolicyError(
-            f"{settings.policy!r} has a rule for the body, but vLLM runs its layers on kernels of "
-            "its own; use the preset 'reproducible', which covers the sites"
-        )
+    settings, invariant = Settings.read(given), hooks.find(*hooks.INVARIANT)
+    if body_rules(settings.policy) and hooks.find(*hooks.PLATFORM).is_cpu():
+        invariant = False  # there it changes none of vLLM's kernels
+    settings = settings.under("vLLM", invariant, "VLLM_BATCH_INVARIANT=1")
     config.additional_config = {**extra, KEY: settings.resolved()}
     return settings

@@ -76,6 +76,20 @@ m.GateLinear = lambda i, o, prefix, **_: ReplicatedLinear(i, o, bias=False, pref
 """
 _OWN_HEAD = "m.Qwen3MoeForCausalLM.compute_logits = lambda s, x: x @ s.lm_head.weight.T"
 _MOVED = _MODEL + "m.LogitsProcessor._apply_head = lambda self, x: x"
+_ROUNDS = """
+import vllm.model_executor.layers.fused_moe.runner.moe_runner as r
+forward = r.MoERunner.forward
+def rounding(self, hidden_states, router_logits, **named):  # as Ling and Ring do
+    gate, self.gate = self.gate or vars(self).get("held"), None
+    vars(self)["held"] = gate
+    return forward(self, hidden_states, gate(hidden_states)[0].bfloat16(){}, **named)
+r.MoERunner.forward = rounding
+"""
+_FUNCTION = {
+    "function": "colorsys.rgb_to_hls",
+    "arguments": {"r": "float32"},
+    "on_mismatch": "error",
+}
 _CONTRACT = {"op": "aten::addmv", "arguments": {"vec": "float32"}}
 STOPS = {
     "unknown": (policy(compute_dtype="float33"), ""),
@@ -84,6 +98,10 @@ STOPS = {
     "_apply_head has changed": ("accurate", _MOVED),
     "no GateLinear": ("accurate", _MODEL + _PLAIN_GATE),
     "lm_head.weight ran outside": ("accurate", _MODEL + _OWN_HEAD),
+    "rounds its logits to bfloat16": ("accurate", _ROUNDS.format("")),
+    "to bfloat16 after the gate": ("accurate", _ROUNDS.format(".float()")),
+    "VLLM_BATCH_INVARIANT=1": ("bitwise", ""),
+    "never met colorsys.rgb_to_hls": ({**policy(), "contracts": [_FUNCTION]}, ""),
     "cannot hold": ({**policy(), "contracts": [_CONTRACT]}, ""),
 }
 

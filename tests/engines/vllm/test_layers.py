@@ -14,6 +14,7 @@ from vllm.model_executor.layers.fused_moe.router.gate_linear import GateLinear
 from vllm.model_executor.layers.logits_processor import LogitsProcessor
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 
+import fxprecision
 from benchmarks import rivals
 from fxprecision.engines.vllm import worker
 from tests.support.helpers import BF16, BOUND, FP32, error, exact, randn
@@ -73,3 +74,38 @@ def test_lora_wrappers_keep_the_policy(config):
     assert logits.dtype == FP32
     assert error(logits, exact(x, model.gate.weight)) < BOUND
     assert error(head(model.lm_head, x), logits_of(x, model.lm_head)) < BOUND
+
+
+@torch.no_grad()
+def test_vllms_batch_invariance_holds_at_the_sites(config, monkeypatch):
+    monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
+    governor, x = worker.Governor(config), randn(67, 128)
+    model = built(governor)
+    assert governor.policy == fxprecision.Policy.load("reproducible")
+    for site in (lambda x: model.gate(x)[0], lambda x: model.logits_processor(model.lm_head, x)):
+        for size in (1, 3, 16):
+            assert torch.equal(torch.cat([site(part) for part in x.split(size)]), site(x))
+
+
+@torch.no_grad()
+def test_identical_gates_give_identical_graphs(config):
+    governor, x, graphs = worker.Governor(config), randn(5, 128), []
+    for model in (built(governor), built(governor)):
+        torch.compiler.reset()
+        run = torch.compile(model.gate, backend=lambda g, _: graphs.append(g.code) or g)
+        assert error(run(x)[0], exact(x, model.gate.weight)) < BOUND
+        assert model.gate.fxprecision.kernels
+    assert graphs[0] == graphs[1]
+
+
+def kernel(routing_logits, routing_bias):
+    return routing_logits.dtype, routing_bias.dtype
+
+
+def test_a_contract_on_a_function_holds_in_the_whole_worker(config):
+    contract = {"function": f"{__name__}.kernel", "arguments": {"routing_bias": "bfloat16"}}
+    config.additional_config = {"fxprecision": {"policy": {"contracts": [contract]}}}
+    governor = worker.Governor(config)
+    assert kernel(torch.ones(2), routing_bias=torch.ones(2)) == (FP32, BF16)
+    governor.judge_contracts()
+    assert ["loses bits" in note for note in governor.notes] == [True]

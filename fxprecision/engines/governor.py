@@ -1,0 +1,189 @@
+"""The policy in one process of a serving engine: its sites, its findings and its report."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fxprecision.engines import layers
+from fxprecision.engines.governed import QUANTISED, Governed, govern_site
+from fxprecision.engines.settings import Settings
+from fxprecision.errors import CoverageError, PolicyError
+from fxprecision.ir import dtypes
+from fxprecision.kernels import dispatch
+from fxprecision.passes.findings import unmatched_rules
+from fxprecision.policy.model import body_rules, rule_for
+from fxprecision.report.dumps import Dump
+from fxprecision.report.sites import Site
+from fxprecision.report.tables import Report
+from fxprecision.semantics import calls, contracts, functions, names, selection_bias
+
+
+class Governor:
+    """Each engine's subclass finds the layers, and runs them for the proof.
+
+    Attributes:
+        sites: For each layer: its site and, unless that is skipped, what governs it.
+        findings: What will stop the engine.
+    """
+
+    def __init__(self, settings: Settings, engine: str, log: Any) -> None:
+        self.settings, self.policy, self.engine, self._log = settings, settings.policy, engine, log
+        self.sites: dict[nn.Module, tuple[Site, Governed | None]] = {}
+        self.notes, self.findings = list[str](), list[str]()
+        self._biases: list[tuple[Governed, Tensor]] = []
+        self._met: set[str] = set()
+        if body_rules(self.policy):
+            self.say(
+                f"the body runs on {engine}'s batch-invariant kernels. {engine} then agrees with "
+                "itself in any batch, but will not have a trainer's bits"
+            )
+        contracts.intercept_functions(self.policy)
+        for op in contracts.by_op(self.policy).values():
+            if op.contract.is_function:
+                functions.intercepted[op.contract.op].everywhere[:] = [
+                    functools.partial(self._under_contract, op)
+                ]
+        self.judge_contracts(set(functions.intercepted))  # so far, only that they exist
+
+    def say(self, note: str) -> None:
+        if note not in self.notes:
+            self.notes.append(note)
+            self._log.warning("fxprecision: %s", note)
+
+    def _under_contract(
+        self, op: contracts.OpContract, function: Callable[..., Any], args: Any, kwargs: Any
+    ) -> Any:
+        call, eager = calls.Call(op.contract.op, args, kwargs), not torch.compiler.is_compiling()
+        self._met.add(op.contract.op)
+        for name, value, held, wanted in contracts.mismatches(op, call, calls.tensor_of):
+            call = contracts.replaced(op, call, name, value.to(wanted))
+            if eager and not dtypes.holds(wanted, held):
+                change = f"{name!r} from {dtypes.name(held)} to {dtypes.name(wanted)}"
+                self.say(f"the contract of {op.contract.name()} casts {change}, which loses bits")
+        return function(*call.args, **call.kwargs)
+
+    def judge_contracts(self, met: set[str] | None = None) -> None:
+        """Warn of each contract whose function has not been called, or raise for a strict one."""
+        why = f"{self.engine} has not called it"
+        unmet = contracts.unmet(self.policy, self._met if met is None else met, why)
+        for line in contracts.warnings_for({c: line for c, line in unmet.items() if c.is_function}):
+            self.say(line)
+
+    def judged(
+        self, role: str, path: str, layer: Any, dtype: torch.dtype, result: torch.dtype | None
+    ) -> tuple[Site, Governed | None]:
+        """Match a layer to its rule. `dtype` is the model's, and `result` the layer's, if stated."""
+        quantised = layers.is_quantised(layer)
+        weight = dtype if quantised else layer.weight.dtype
+        held = {"input": dtype, "weight": weight, "logits": result or weight}
+        shape: Any = (0, 0) if quantised else tuple(layer.weight.shape)
+        before = {part: dtypes.name(each) for part, each in held.items()}
+        evidence = [f"{self.engine}'s {type(layer).__name__}"]
+        site = Site(role, f"{path}.weight", path, evidence, shape, before)
+        governed = govern_site(site, self.settings, self.engine, quantised)
+        if governed is not None and role == "router":
+            self.fit_for_experts(governed)
+            site.after["logits"] = dtypes.name(governed.chain[-1])
+        return site, governed
+
+    def fit_for_experts(self, governed: Governed) -> None:
+        if governed.chain[-1] == torch.float64:
+            raise PolicyError(
+                f"{governed.site.module}: {self.engine}'s expert kernels take no float64 logits"
+            )
+        if governed.rule.batch_invariant:
+            governed.site.notes.append(
+                f"batch invariance covers its logits, but not {self.engine}'s routing after them"
+            )
+
+    def out_of_reach(self, model: nn.Module, block: str, reader: nn.Module, why: str) -> None:
+        """Note a block whose router cannot be governed. That is a finding if a rule covers it."""
+        children = model.get_submodule(block).named_children()
+        name = next((n for n, _ in children if names.like_a_router(n)), "gate")
+        site = Site("router", f"{block}.{name}.weight", f"{block}.{name}", [], (0, 0), {})
+        self.sites.setdefault(reader, (site, None))
+        if rule_for(self.policy, "router", site.module):
+            self.findings.append(
+                f"the router of {block} {why}, so the policy cannot reach it; give the policy no "
+                "rule for routers, or name it under `ignore`"
+            )
+
+    def store_bias(self, model: nn.Module, bias: Tensor, governed: Governed) -> None:
+        """Before loading, give a selection bias its rule's dtype."""
+        site, dtype = governed.site, governed.bias_dtype
+        state = {} if bias.is_meta else model.state_dict(keep_vars=True)
+        owners = [(name, tensor) for name, tensor in state.items() if tensor.is_set_to(bias)]
+        if dtype is not None and bias.dtype != dtype:
+            if not owners or dtype == torch.float64:
+                raise PolicyError(
+                    f"cannot load the selection bias of {site.module} as {dtypes.name(dtype)}"
+                )
+            values = bias.data.to(dtype)
+            for tensor in (bias, *(tensor for _, tensor in owners)):
+                tensor.data = values
+        site.selection_bias = owners[0][0] if owners else "e_score_correction_bias"
+        self._biases.append((governed, bias))
+
+    def check_loaded(self, stages: Any) -> None:
+        """Stop for what is already known to be wrong. `stages` is the pipeline's process group."""
+        sites = [site for site, _ in self.sites.values()]
+        every: list[Any] = [sites] * stages.world_size
+        if stages.world_size > 1:  # a stage holds only some of the layers
+            torch.distributed.all_gather_object(every, sites, group=stages.cpu_group)
+        found = self.findings + unmatched_rules(self.policy, [s for each in every for s in each])
+        if found:
+            raise CoverageError(dict.fromkeys(found))
+        for site in (site for site in sites if site.reason == QUANTISED):
+            self.say(f"{site.weight} is skipped: {site.reason}")
+        for governed, bias in self._biases:
+            name = governed.site.selection_bias or ""
+            complaint = selection_bias.complaint(name, bias, governed.rule)
+            if complaint and bias.dtype in dtypes.HALVES:
+                self.say(complaint)
+
+    def unseen(self, model: nn.Module) -> list[Site]:
+        """Return the model's sites that have not yet run under the policy."""
+        pairs = [self.sites[module] for module in model.modules() if module in self.sites]
+        return [site for site, governed in pairs if governed is not None and not governed.kernels]
+
+    def report(self) -> Report:
+        for site, governed in self.sites.values():
+            if governed is not None:
+                site.kernel = "; ".join(dict.fromkeys(governed.kernels)) or "not run yet"
+        return Report(self.policy, [site for site, _ in self.sites.values()], self.notes)
+
+    def conclude(self, model: nn.Module, most_tokens: int) -> None:
+        """After the warm-up, every matched site of the model must have run under the policy.
+
+        Then the kernels of every other token count are built, so that no request waits for one.
+        """
+        if unseen := self.unseen(model):
+            raise CoverageError(
+                f"{site.weight} ran outside the policy in {self.engine}'s warm-up: the model reads "
+                "that weight itself, or never calls its layer; name it under `ignore` to go on"
+                for site in unseen
+            )
+        with torch.inference_mode():
+            dispatch.warm_up(most_tokens)
+        report = self.report()
+        self._log.info("fxprecision: %s", report)
+        if self.settings.dump:
+            Dump(self.settings.dump).report(report)
+
+
+def head_beside(model: nn.Module, processor: str, table: type) -> tuple[str, Any] | None:
+    """Return the path and the layer of the head that a logits processor is given, if it has one.
+
+    A tied head is the embedding, and for `targets` it is still called `lm_head`.
+    """
+    parent = processor.rpartition(".")[0]
+    found = model.get_submodule(parent).named_modules(remove_duplicate=False)
+    tables = [(name, module) for name, module in found if isinstance(module, table)]
+    heads = [pair for pair in tables if type(pair[1]) is not table or "head" in pair[0]]
+    if not tables:
+        return None
+    name, head = heads[0] if heads else ("lm_head", tables[0][1])
+    return f"{parent}.{name}".lstrip("."), head

@@ -1,0 +1,110 @@
+"""Tiny checkpoints, and a real server for each on loopback."""
+
+import contextlib
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+
+import requests
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from tests.support.helpers import ROOT
+
+_COMMON = {"vocab_size": 512, "hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 3}
+_COMMON |= {"moe_intermediate_size": 64, "num_attention_heads": 2, "num_key_value_heads": 2}
+_COMMON |= {"num_experts_per_tok": 4, "max_position_embeddings": 256, "initializer_range": 0.05}
+_GROUPED = {"n_routed_experts": 32, "n_group": 4, "topk_group": 2, "first_k_dense_replace": 1}
+_LATENT = {"kv_lora_rank": 64, "q_lora_rank": 64, "qk_nope_head_dim": 32, "qk_rope_head_dim": 32}
+# On a CPU, SGLang's DeepSeek accepts only YaRN.
+_YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "mscale": 1.0, "beta_fast": 32.0}
+_YARN |= {"original_max_position_embeddings": 64, "mscale_all_dim": 1.0, "beta_slow": 1.0}
+_LATENT |= {"v_head_dim": 32, "rope_parameters": _YARN, "moe_layer_freq": 1}
+CONFIGS = {
+    "qwen3_moe": {"num_experts": 32, "head_dim": 64},
+    "glm4_moe": {**_GROUPED, "head_dim": 64},
+    "deepseek_v3": {**_GROUPED, **_LATENT, "topk_method": "noaux_tc", "scoring_func": "sigmoid"},
+}
+BIAS = 7 + torch.arange(32) * 0.0004  # bf16 would make all of these 7
+_ENVIRONMENT = {"SGLANG_USE_CPU_ENGINE": "1", "TORCHDYNAMO_DISABLE": "1", "DO_NOT_TRACK": "1"}
+_ENVIRONMENT |= {"SGLANG_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "HF_HUB_OFFLINE": "1"}
+_ENVIRONMENT |= {"SGLANG_PYSPY_DUMP_BEFORE_CRASH": "0", "SGLANG_CUDA_COREDUMP_BEFORE_CRASH": "0"}
+_ENVIRONMENT |= {"HF_HUB_DISABLE_TELEMETRY": "1"}
+_FLAGS = """--device cpu --attention-backend torch_native --skip-tokenizer-init --host 127.0.0.1
+--max-total-tokens 1024 --disable-overlap-schedule --grammar-backend none
+--enable-return-routed-experts --skip-server-warmup"""
+
+
+class Stopped(Exception):
+    """The server has exited. Its text is the server's log."""
+
+
+@torch.no_grad()
+def checkpoint(name, folder):
+    torch.manual_seed(0)
+    config = AutoConfig.for_model(name, **_COMMON, **CONFIGS[name], norm_topk_prob=True)
+    model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+    for module in model.modules():
+        if hasattr(module, "e_score_correction_bias"):
+            module.e_score_correction_bias = BIAS.clone()
+    model.save_pretrained(folder)
+    return model
+
+
+class Server:
+    def __init__(self, url, folder):
+        self.url, self.folder, self._http = url, folder, requests.Session()
+        self._http.trust_env = False  # no proxy
+
+    def get(self, path):
+        return self._http.get(f"{self.url}/{path}", timeout=60)
+
+    def generate(self, prompt, tokens, temperature=0):
+        sampling = {"temperature": temperature, "max_new_tokens": tokens, "ignore_eos": True}
+        request = {"input_ids": prompt, "sampling_params": sampling}
+        request |= {"return_logprob": True, "return_routed_experts": True}
+        return self._http.post(f"{self.url}/generate", json=request, timeout=600).json()
+
+    def probed(self):
+        return json.loads((self.folder / "probed.json").read_text())
+
+    def log(self):
+        return (self.folder / "log").read_text()
+
+
+@contextlib.contextmanager
+def served(model, folder, policy=None, prelude="", probes=True):
+    """Run `python -m sglang.launch_server` on the checkpoint `model`, with `folder` for its files."""
+    (info := folder / "probe-0.dist-info").mkdir(exist_ok=True)
+    (info / "METADATA").write_text("Metadata-Version: 2.1\nName: probe\nVersion: 0\n")
+    entry = "[sglang.srt.plugins]\nprobe = tests.engines.sglang.probe:register\n"
+    (info / "entry_points.txt").write_text(entry * probes)
+    variables = {k: v for k, v in os.environ.items() if k != "TRITON_INTERPRET"} | _ENVIRONMENT
+    variables["PYTHONPATH"] = os.pathsep.join([str(folder), str(ROOT), os.getenv("PYTHONPATH", "")])
+    variables |= {"PROBE_FILE": str(folder / "probed.json"), "PROBE_PRELUDE": prelude}
+    variables["FXPRECISION_POLICY"] = policy or ""
+    # A file, since torch's TCP store would listen on every interface.
+    variables["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = f"file://{folder}/{time.time_ns()}"
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    command = [sys.executable, "-m", "sglang.launch_server", "--model-path", str(model)]
+    command += [*_FLAGS.split(), "--port", str(port)]
+    server = Server(f"http://127.0.0.1:{port}", folder)
+    with (folder / "log").open("w") as log:
+        options = {"stdout": log, "stderr": log, "start_new_session": True}
+        process = subprocess.Popen(command, env=variables, **options)
+    try:
+        deadline = time.monotonic() + 600
+        while "ready to roll" not in server.log():
+            if process.poll() is not None or time.monotonic() > deadline:
+                raise Stopped(server.log()[-6000:])
+            time.sleep(0.2)
+        yield server
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
