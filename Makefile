@@ -8,6 +8,7 @@ unexport PYTHONDONTWRITEBYTECODE
 OLDEST = .venv-oldest
 VLLM = .venv-vllm
 SGLANG = .venv-sglang
+BENCH = vllm_check
 CORE = tests/ops tests/passes tests/semantics tests/binding/test_apply.py tests/released \
 	tests/kernels/test_triton_build.py tests/kernels/test_dispatch.py tests/test_torch_private.py \
 	tests/binding/test_checkpointing.py tests/binding/test_model_code.py tests/binding/test_patches.py \
@@ -40,7 +41,7 @@ test-sglang: $(SGLANG)/installed
 
 bench-vllm: $(VLLM)/installed
 	VLLM_TARGET_DEVICE=cpu VLLM_CPU_OMP_THREADS_BIND=nobind VLLM_HOST_IP=127.0.0.1 \
-	GLOO_SOCKET_IFNAME=lo TORCHDYNAMO_DISABLE=1 $(VLLM)/bin/python -m benchmarks.vllm_check
+	GLOO_SOCKET_IFNAME=lo TORCHDYNAMO_DISABLE=1 $(VLLM)/bin/python -m benchmarks.$(BENCH)
 
 bench-sglang: $(SGLANG)/installed
 	$(SGLANG)/bin/python -m benchmarks.sglang_check

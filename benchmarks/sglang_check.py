@@ -48,10 +48,10 @@ def main() -> None:
             sampled = torch.tensor([row[0] for row in told["output_token_logprobs"]])
             gaps.append(shares.gather(1, tokens[0, -NEW_TOKENS:, None])[:, 0] - sampled)
             others.append((np.sort(routing.ids[0].numpy()) != np.sort(ids)).any((1, 2)))
-        gap = torch.cat(gaps).double()
+        gap, share = torch.cat(gaps).double(), np.concatenate(others).mean()
         print(
             f"replay {replays}: {len(gap)} tokens, mean log-prob gap {gap.abs().mean():.3f}, "
-            f"KL {(gap.expm1() - gap).mean():.1e}, other experts {np.concatenate(others).mean():.0%}"
+            f"KL {(gap.expm1() - gap).mean():.1e}, other experts {share:.0%}"
         )
 
 

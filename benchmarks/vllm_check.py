@@ -31,7 +31,7 @@ class Rollouts(NamedTuple):
 
 
 @functools.cache
-def _engine(model: str, policy: str | None) -> Any:
+def engine_of(model: str, policy: str | None) -> Any:
     on_cpu = {"enforce_eager": True, "kv_cache_memory_bytes": 1 << 28}
     return importlib.import_module("vllm").LLM(
         model,
@@ -44,7 +44,7 @@ def _engine(model: str, policy: str | None) -> Any:
 
 
 def rollouts(model: str, policy: str | None, tokens: int, seed: int) -> Rollouts:
-    engine, options = _engine(model, policy), importlib.import_module("vllm").SamplingParams
+    engine, options = engine_of(model, policy), importlib.import_module("vllm").SamplingParams
     sampling = options(max_tokens=tokens, logprobs=0, ignore_eos=True, seed=seed)
     start = time.perf_counter()
     results = engine.generate(list(PROMPTS), sampling, use_tqdm=False)

@@ -17,7 +17,8 @@ from fxprecision.policy.model import rule_for
 from fxprecision.report.bound import ATTRIBUTE, bindings_in
 from fxprecision.semantics import names
 
-Modules, Bindings = Mapping[str, nn.Module], Mapping[str, Binding]
+Modules = Mapping[str, nn.Module]
+Bindings = Mapping[str, Binding]
 
 
 def _joined(*parts: str) -> str:
@@ -47,7 +48,7 @@ def of_adapters(modules: Modules, bindings: Bindings) -> dict[str, Binding]:
 
     Returns the bindings for the modules within the other copies, and adds to those around them.
     """
-    twins = {}
+    twins: dict[str, Binding] = {}
     for path, binding in bindings.items():
         if others := _in_other_copies(modules, path):
             twins |= {other: _twin(binding) for other in others if other not in bindings}

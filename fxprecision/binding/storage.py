@@ -1,11 +1,12 @@
 """Storing site weights in the dtype that their rule names, and changing them back."""
 
+import warnings
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from fxprecision.errors import PolicyError
+from fxprecision.errors import PolicyError, PrecisionWarning
 from fxprecision.ir import dtypes
 from fxprecision.ops import sharded
 from fxprecision.passes.context import Context
@@ -59,6 +60,9 @@ def restore(conversions: list[Conversion]) -> None:
         values = weight.detach()
         if lost is not None and torch.equal(lost.to(values.dtype), values.cpu()):
             values = lost.to(values.device)
+        if not dtypes.fits(values, dtype):
+            message = f"fxprecision: remove() rounds trained weights back to {dtypes.name(dtype)}"
+            warnings.warn(message, PrecisionWarning, stacklevel=4)
         _store(weight, values.to(dtype))
 
 

@@ -176,7 +176,8 @@ def _layout(recorder: Recorder, context: Context) -> Layout:
         return Layout({}, {})
     follower = _Follower(recorder.tokens, torch.arange(batch * tokens).int().view(lead))
     sequences = _Follower(recorder.tokens, torch.arange(batch).int())
-    routers, entries, unsure = {}, {}, False
+    routers: dict[str, tuple[tuple[str, ...], list[int]]] = {}
+    entries, unsure = {}, False
     for weight, own in gemms.items():
         if (seen := _rows(follower, own)) is not None:
             fitting = {order: _turns(order, seen, batch, tokens) for order in ORDERS}
@@ -213,7 +214,7 @@ def _entry(recorder: Recorder, path: str, follower: _Follower, tokens: int) -> E
         inner = module.modules() if passes_on else [module]
         cached = any(set(CACHES) & set(inspect.signature(m.forward).parameters) for m in inner)
         return Entry(0, tuple(taken) if cached else None)
-    own, lead = node and follower.at(node), orders.token_axes(tensor_of(node)) if node else ()
+    own, lead = (follower.at(node), orders.token_axes(tensor_of(node))) if node else (None, ())
     if own is None or len(lead) != 2 or own.values.dim() > 2:
         return Entry(0 if len(lead) == 1 else orders.UNKNOWN)
     grid = own.spread(lead)

@@ -1,7 +1,7 @@
 """One router or head of a serving engine, under its rule.
 
-An engine's layers are found in its tree of modules, so nothing is traced. A layer hands its operands
-to `Governed.run`, together with the engine's own kernel wherever that meets the rule.
+An engine's layers are found in its tree of modules, so nothing is traced. A layer hands its
+operands to `Governed.run`, together with the engine's own kernel wherever that meets the rule.
 """
 
 import hashlib

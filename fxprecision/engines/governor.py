@@ -75,7 +75,7 @@ class Governor:
     def judged(
         self, role: str, path: str, layer: Any, dtype: torch.dtype, result: torch.dtype | None
     ) -> tuple[Site, Governed | None]:
-        """Match a layer to its rule. `dtype` is the model's, and `result` the layer's, if stated."""
+        """Match a layer to its rule. `dtype` is the model's, and `result` the layer's if any."""
         quantised = layers.is_quantised(layer)
         weight = dtype if quantised else layer.weight.dtype
         held = {"input": dtype, "weight": weight, "logits": result or weight}

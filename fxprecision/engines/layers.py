@@ -106,7 +106,7 @@ def gate_logits(gate: Any, x: Tensor, bias: Tensor | None) -> Tensor:
 
 
 def as_read(gate: Any, logits: Tensor) -> Tensor:
-    """Pass on the logits that the choice of experts is given, and at first hold them to the rule."""
+    """Pass on the logits that experts are chosen by, and at first hold them to the rule."""
     if torch.compiler.is_compiling():
         return torch.ops.fxprecision.engine_read(logits, gate.weight, gate.fxprecision_kind)
     gate.fxprecision.prove_read(logits)

@@ -43,7 +43,7 @@ class Settings(NamedTuple):
             raise PolicyError(f"{policy!r} asks for a body in float64, which {engine} cannot run")
         if body and not invariant:
             raise PolicyError(
-                f"{policy!r} has a rule for the body, but {engine} runs that on kernels of its own. "
+                f"{policy!r} has a rule for the body, but {engine} runs that on its own kernels. "
                 f"On a GPU, set {switch}, and {engine} will agree with itself in any batch. Or use "
                 "the preset 'reproducible', which covers the sites"
             )

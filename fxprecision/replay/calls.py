@@ -55,7 +55,8 @@ class Call:
         """Return what a column is to replay in this call, [batch * length, top_k], if anything."""
         if column not in self._ids:
             given, sizes = self._given, (self.batch, length)
-            self._ids[column] = given and given.take(name, column, sizes, self.start, self.live)
+            place = (name, column, sizes, self.start, self.live)
+            self._ids[column] = None if given is None else given.take(*place)
         return self._ids[column]
 
     def abandon(self) -> None:
@@ -125,19 +126,19 @@ class Router:
         fits = [
             orders.numbers(order, batch, length, first, count, device) for order in self._orders
         ]
-        numbers, *others = [each for each in fits if each is not None] or [None]
-        if turn >= len(self.columns) or numbers is None:
+        numbers = [each for each in fits if each is not None]
+        if turn >= len(self.columns) or not numbers:
             raise self._error(
                 f"it runs on {count} rows after {offset}, in a call of {batch} sequences of "
                 f"{length} tokens, which does not fit the example run. If the model takes long "
                 "inputs in chunks, give fxprecision.apply an example that it cuts too"
             )
-        if not all(torch.equal(numbers, other) for other in others):
+        if not all(torch.equal(numbers[0], other) for other in numbers[1:]):
             raise self._error(
                 "the example run does not show which token each of its rows is; give "
                 "fxprecision.apply several sequences of several tokens"
             )
-        return self.columns[turn], length, numbers
+        return self.columns[turn], length, numbers[0]
 
     def _count(self, call: Call, column: int, length: int, count: int) -> None:
         if call.thread != threading.get_ident():

@@ -189,7 +189,7 @@ class Steering:
     def _install(self, key: Tensor | None) -> None:
         self.key, steering = key, None if key is None else self
         for site, router in self.routers.items():
-            site.key, site.steering = steering and key_for(router), steering
+            site.key, site.steering = None if key is None else key_for(router), steering
         for binding in self.bindings:
             binding.steering = steering
 

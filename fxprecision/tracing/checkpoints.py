@@ -40,7 +40,7 @@ def index(folder: str | Path) -> dict[str, Stored]:
     """Describe each tensor in a folder's safetensors files, from their headers alone."""
     import safetensors
 
-    found = {}
+    found: dict[str, Stored] = {}
     for path in sorted(Path(folder).glob("*.safetensors")):
         with safetensors.safe_open(path, "numpy") as file:
             slices = {key: file.get_slice(key) for key in list(file.keys())}

@@ -75,7 +75,7 @@ def test_an_engine_around_the_model():
 
 def test_routers_trained_in_fp32_come_back_or_are_missed_aloud(tmp_path):
     model = language_model(bound=False)
-    fxprecision.apply(model, policy="glm-4.5", convert_weights=True)
+    handle = fxprecision.apply(model, policy="glm-4.5", convert_weights=True)
     trained = model.model.layers[0].mlp.gate.weight
     trained.data += 1e-4 * torch.randn_like(trained)
     model.save_pretrained(tmp_path)
@@ -89,6 +89,8 @@ def test_routers_trained_in_fp32_come_back_or_are_missed_aloud(tmp_path):
         warnings.simplefilter("error", fxprecision.PrecisionWarning)
         fxprecision.apply(again, policy="glm-4.5", convert_weights=True)
     assert torch.equal(again.model.layers[0].mlp.gate.weight, trained)
+    with pytest.warns(fxprecision.PrecisionWarning, match="rounds trained weights"):
+        handle.remove()
 
 
 def test_enforce_ends_with_its_block_and_needs_a_bound_model():
@@ -125,6 +127,14 @@ def test_a_backward_pass_that_branches_on_dtypes():
     fxprecision.apply(model, (x,))
     model(x).backward()
     assert error(weight.grad, exact(x, weight).softmax(-1).T @ x.double()) < 4e-3
+
+
+@torch.no_grad()
+def test_a_projection_as_wide_as_the_vocabulary_is_no_head():
+    model = language_model(vocab_size=32)  # the width of its keys
+    with fxprecision.watch(model) as watched:
+        model(torch.tensor([[5, 6, 7]]))
+    assert [site.role for site in watched.report.sites].count("lm_head") == 1
 
 
 def test_the_example_run_moves_no_counter():

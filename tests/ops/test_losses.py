@@ -241,3 +241,9 @@ def test_steps_that_read_a_value_for_each_column(kernel_on):
     )
     with pytest.raises(ValueError, match="needs a value for each column"):
         dispatch.run("store", spec, *leaves(7, 19, 24, device)[:2])
+
+
+def test_a_learnt_scale_is_refused():
+    scale = torch.nn.Parameter(torch.tensor(2.0))
+    with pytest.raises(TypeError, match="scale"):
+        fxprecision.linear(torch.randn(4, 64), torch.randn(8, 64), scale=scale)

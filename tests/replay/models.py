@@ -42,9 +42,9 @@ def language_model(kind="qwen3_moe", bound=True, **sizes):
     experts = "num_experts" if kind == "qwen3_moe" else "n_routed_experts"
     config = transformers.AutoConfig.for_model(
         kind, hidden_size=64, intermediate_size=64, moe_intermediate_size=24, head_dim=16,
-        num_attention_heads=4, num_key_value_heads=2, num_experts_per_tok=2, vocab_size=128,
+        num_attention_heads=4, num_key_value_heads=2, num_experts_per_tok=2,
         initializer_range=0.2, pad_token_id=0, eos_token_id=None,
-        **{experts: EXPERTS, "num_hidden_layers": 2} | sizes,
+        **{experts: EXPERTS, "num_hidden_layers": 2, "vocab_size": 128} | sizes,
     )  # fmt: skip
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
     if bound:

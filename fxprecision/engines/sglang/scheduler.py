@@ -29,8 +29,8 @@ class Governor(governor.Governor):
         settings = Settings.read({}).under("SGLang", invariant, "--enable-deterministic-inference")
         for contract in (each for each in settings.policy.contracts if not each.is_function):
             raise PolicyError(
-                f"{contract.where}: the contract on {contract.op} cannot hold: SGLang calls ops out "
-                "of the plugin's sight; name a function, or state the dtypes in the router's rule"
+                f"{contract.where}: the contract on {contract.op} cannot hold: SGLang calls ops "
+                "out of the plugin's sight; name a function, or put the dtypes in the router's rule"
             )
         super().__init__(settings, "SGLang", logging.getLogger("sglang.fxprecision"))
         self._blocks: dict[nn.Module, nn.Module] = {}  # by their gates

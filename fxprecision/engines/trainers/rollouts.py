@@ -51,12 +51,12 @@ def stop(trainer: Any) -> None:
 
 def _adapters(model: nn.Module) -> Any:
     """Return the state of peft's adapters, which TRL changes for the reference model's pass."""
-    layers = (m for m in model.modules() if hasattr(type(m), "disable_adapters"))
+    layers: Any = (m for m in model.modules() if hasattr(type(m), "disable_adapters"))
     states = (
         (m.disable_adapters, list(m.active_adapters))
         for m in layers
         if not callable(m.disable_adapters)
-    )  # type: ignore[arg-type]
+    )
     return next(states, None)
 
 
@@ -95,7 +95,7 @@ class Rollouts:
     @contextlib.contextmanager
     def _rollout(self) -> Iterator[None]:
         model = self._model()
-        self._sampled[model.training] = sampled = []
+        self._sampled[model.training] = sampled = list[Sampled]()
         generate = functools.partial(self._generate, model.generate, sampled)
         with _replaced(model, "generate", generate), self._replaying():
             yield

@@ -78,7 +78,7 @@ class Server:
 
 @contextlib.contextmanager
 def served(model, folder, policy=None, prelude="", probes=True):
-    """Run `python -m sglang.launch_server` on the checkpoint `model`, with `folder` for its files."""
+    """Run `python -m sglang.launch_server` on a checkpoint, with `folder` for its files."""
     (info := folder / "probe-0.dist-info").mkdir(exist_ok=True)
     (info / "METADATA").write_text("Metadata-Version: 2.1\nName: probe\nVersion: 0\n")
     entry = "[sglang.srt.plugins]\nprobe = tests.engines.sglang.probe:register\n"

@@ -3,6 +3,7 @@
 import contextlib
 import importlib.util
 import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -93,13 +94,29 @@ def liger_grpo(x, weight, labels):
     return loss(x.view(2, 32, -1), weight, labels.view(2, 32), mask, torch.ones(2))[0]
 
 
+def liger_triton(x, weight, labels):
+    """Its GEMMs are torch's, and its Triton kernel runs under the interpreter."""
+    from liger_kernel.transformers import LigerFusedLinearCrossEntropyLoss
+    from triton.runtime.interpreter import GridExecutor
+
+    launch = GridExecutor.__call__
+
+    def unseen(*args, **kwargs):  # as a real launch is: the interpreter copies with torch calls
+        with torch._C.DisableTorchFunction():
+            return launch(*args, **kwargs)
+
+    with mock.patch.object(GridExecutor, "__call__", unseen):
+        return LigerFusedLinearCrossEntropyLoss(accum_dtype=torch.float32)(weight, x, labels)
+
+
 def cut_cross_entropy(x, weight, labels):
     cut = pytest.importorskip("cut_cross_entropy")
     return cut.linear_cross_entropy(x, weight, labels, impl="torch_compile")
 
 
 @pytest.mark.parametrize(
-    "loss", [liger_scaled, liger_chunked, liger_compiled, liger_grpo, cut_cross_entropy]
+    "loss",
+    [liger_scaled, liger_chunked, liger_compiled, liger_grpo, liger_triton, cut_cross_entropy],
 )
 def test_enforce_covers_a_loss_outside_the_model(loss):
     model, labels = head(randn(700, 128, scale=0.2)), torch.randint(700, (64,))
@@ -117,3 +134,18 @@ def test_enforce_covers_a_loss_outside_the_model(loss):
         torch.autograd.grad(got, (x, weight)), torch.autograd.grad(want, leaves), strict=True
     )
     assert max(error(*pair) for pair in pairs) < GRADIENT
+
+
+def test_a_kernel_that_reads_the_weight_itself_is_a_warning():
+    class Raw(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, weight):
+            return torch.tensor(float(weight.data_ptr()))
+
+    model = head(randn(700, 128))
+    fxprecision.apply(model, (randn(4, 128),))
+    with (
+        pytest.warns(fxprecision.PrecisionWarning, match="no torch op"),
+        fxprecision.enforce(model),
+    ):
+        Raw.apply(model.lm_head.weight)
