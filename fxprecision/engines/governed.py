@@ -56,7 +56,7 @@ class Governed:
         """Raise if the logits that experts are chosen by are not this gate's, or have lost bits."""
         if not self.unproved or not logits.numel():
             return
-        own, self.last, problem = self.last, None, None
+        own, problem = self.last, None
         # While a CUDA graph is captured, values cannot be read.
         blind = logits.is_cuda and torch.cuda.is_current_stream_capturing()
         if own is None:
@@ -71,7 +71,7 @@ class Governed:
         if problem:
             remedy = "name it under `ignore`, or give its rule that output_dtype, to go on"
             raise CoverageError([f"{self.site.weight} is outside the policy: {problem}; {remedy}"])
-        self.unproved = blind
+        self.unproved, self.last = blind, own if blind else None
 
     def is_plain(self, x: Tensor, weight: Tensor, out_dtype: torch.dtype) -> bool:
         """Whether the rule asks a GPU for no more than this matmul, summed in fp32."""
