@@ -71,7 +71,6 @@ class Prepared:
         self._sites = {s.name: s for _, binding in self._planned for s in binding.sites}
         lines = [str(s) for s in findings.unreached(model, contexts) if s.weight not in self._sites]
         lines += contracts.warnings_for(findings.unmet_contracts(contexts))
-        self._met = findings.contracts_met(contexts)
         self._stored = checkpoints.unrounded(model, contexts)
         lines += [each.complaint() for each in self._stored if not (convert and each.fits_rule)]
         for context in contexts:
@@ -95,7 +94,6 @@ class Prepared:
         copies.cover_draft_models(self._model)
         wrapper.replace(bindings_in(self._model), self._planned)
         ledger.entry_of(self._model).dismissed.update(first.dismissed)
-        ledger.entry_of(self._model).met |= self._met
         held = [(weakref.ref(module), binding) for module, binding in self._planned]
 
         def unbind() -> None:

@@ -65,8 +65,9 @@ def plan(model: nn.Module, runs: list[tuple[Recorder, Context]]) -> Planned:
     for stack in {_stack(node) for node in contracted}.difference(*scopes):
         scopes.append({stack})
         bindings[stack[-1]].op_contracts = op_contracts
+    met = {nodes.call_of(node).name for node in contracted}
     for binding in bindings.values():
-        binding.op_contracts = op_contracts
+        binding.op_contracts, binding.met = op_contracts, met
     edges = [(n, user) for *_, each in found for n in each.region for user in n.users]
     receivers = {path for n, user in edges for path in _stack(user) if path not in _stack(n)}
     paused = _paused(scopes, everything)

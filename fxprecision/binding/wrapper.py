@@ -42,12 +42,14 @@ class Binding:
         steering: Opens each call of the model, while routing is recorded or replayed.
         body: The module's part of the body, if the policy has a rule for that.
         scoped: False if the module is wrapped only for those, and leaves the scope as it is.
+        met: The calls of contracts that the example run made. Older releases did not note them.
     """
 
     entry: Entry | None = Entry()
     steering: Any = None
     body: Part | None = None
     scoped = True
+    met: set[str] | None = None
 
     def __init__(self, policy: Policy, classes: forwards.Classes) -> None:
         self.policy, self.classes = policy, classes

@@ -22,7 +22,7 @@ from fxprecision.passes.context import Context
 from fxprecision.passes.graph.view import owners_in
 from fxprecision.policy.model import ROLES, Policy, PolicySource, resolve, rule_for
 from fxprecision.report import ledger
-from fxprecision.report.bound import policy_of, sites_in, weights_in
+from fxprecision.report.bound import bindings_in, policy_of, sites_in, weights_in
 from fxprecision.report.sites import NO_RULE, Site, Suspect
 from fxprecision.report.tables import Report
 from fxprecision.semantics import annotation, contracts, functions, names
@@ -145,6 +145,8 @@ class Watch:
             others += [each.complaint() for each in checkpoints.unrounded(self._model, [survey])]
             others += map(str, findings.out_of_sight(self._model, survey))
         met = seen.called.union(*(entry.met for _, entry in ledger.entries_in(self._model)))
+        for _, binding in bindings_in(self._model):
+            met.update(binding.op_contracts if binding.met is None else binding.met)
         others += contracts.unmet(policy, met, "it has not run under the policy").values()
         governed = {name for name, site in sites.items() if self._covers(policy, site)}
         body = body_as_run(self._model, policy, seen, self._heard, governed)

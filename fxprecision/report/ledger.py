@@ -19,7 +19,7 @@ class Entry:
     sites: dict[str, Site] = field(default_factory=dict)  # those found in its graphs, by weight
     read: set[str] = field(default_factory=set)  # the weights that any of its graphs has read
     dismissed: set[str] = field(default_factory=set)  # weights under `annotate(None)`
-    met: set[str] = field(default_factory=set)  # the calls of contracts, in graphs or in `apply`
+    met: set[str] = field(default_factory=set)  # the calls of contracts, in its graphs
     told: set[str] = field(default_factory=set)  # warnings that are given once
     body_findings: list[Finding] = field(default_factory=list)  # of its graphs
 

@@ -8,6 +8,7 @@ import torch
 
 import fxprecision
 from fxprecision.audit import tallies, whole_model
+from fxprecision.audit.gap import GapReport
 from tests.audit.test_audit import TINY, run, tiny
 from tests.support.helpers import error
 
@@ -78,6 +79,9 @@ def test_gap_agrees_with_a_direct_computation(tmp_path):
     assert rows[0]["kl"] == pytest.approx(
         (sampler.exp() * (sampler - trainer)).sum(-1).mean().item()
     )
+    kls = (sampler.exp() * (sampler - trainer)).sum(-1).flatten()
+    upper = kls.mean() + 1.96 * kls.std() / len(kls) ** 0.5
+    assert rows[0]["kl_interval"][1] == pytest.approx(upper.item())
     assert rows[1]["other_experts"]["count"] == rows[3]["other_experts"]["count"] == 0
     assert page.read_text().count("data:image/svg+xml") == 2
 
@@ -86,3 +90,15 @@ def test_gap_on_models_that_it_cannot_replay_or_decode():
     assert "No replay" in run("gap", f"{__name__}:dense", "--tokens", 6).stdout
     done = run("gap", TINY)
     assert (done.exit_code, "KV cache" in done.stderr) == (2, True)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "high", "verdict"),
+    [(15, 0.3, "too short"), (500, 1.1, "too short"), (500, 0.3, "is 20% [10%, 30%] of")],
+)
+def test_gap_claims_only_what_its_interval_shows(tokens, high, verdict):
+    row = {"replay": False, "identical_logits": {"rate": 0}}
+    share = {"share": 0.2, "interval": [0.1, high]}
+    rows = [row | {"policy": "unchanged", "kl": 1.0}]
+    rows.append(row | {"policy": "accurate", "kl": 0.2, "kl_of_unchanged": share})
+    assert verdict in GapReport({"tokens": tokens, "rows": rows}).verdict()
