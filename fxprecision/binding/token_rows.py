@@ -121,6 +121,8 @@ def _shape_of(node: Node) -> Any:
 def _keeps(node: Node, parent: Node, own: Any) -> bool:
     if not isinstance(own, Numbers) or _shape_of(node)[: own.values.dim()] != own.values.shape:
         return False
+    if call_of(node).name in calls.SELECTIONS:  # a choice among parts of tokens' logits is no token
+        return own.values.unique().numel() == own.values.numel()
     if call_of(node).name != "einsum":
         return True
     found, rank = matmuls.matmul(call_of(node), tensor_of), own.values.dim()

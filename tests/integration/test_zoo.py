@@ -202,7 +202,7 @@ def test_a_training_step_raises_no_false_alarm(name):
     assert model.get_output_embeddings().weight.grad.any()
 
 
-@pytest.mark.parametrize("name", [p for p in some(FAMILIES) if p.values[0] in zoo.MOE])
+@pytest.mark.parametrize("name", [p for p in some((*FAMILIES, "doge")) if p.values[0] in zoo.MOE])
 @pytest.mark.parametrize("preset", ["accurate", "fp32-lm-head"])
 def test_routing_replays(name, preset):
     model, inputs = zoo.build(name)
