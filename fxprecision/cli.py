@@ -34,6 +34,9 @@ Text = Annotated[Path | None, typer.Option(help="A text file, in place of the bu
 Tokens = Annotated[int, typer.Option(min=2, help="How many tokens of the text to use.")]
 Html = Annotated[Path | None, typer.Option(help="Also write a report to this file.")]
 _POLICY = "A preset or a policy file."
+Policies = Annotated[
+    list[str] | None, typer.Option(help=f"{_POLICY} Repeat it; accurate if left out.")
+]
 
 
 def _run(work: Callable[[Any], tuple[str, int]]) -> None:
@@ -117,9 +120,7 @@ def gap(
     model: Model,
     text: Text = None,
     tokens: Tokens = 512,
-    policy: Annotated[
-        list[str] | None, typer.Option(help=f"{_POLICY} Repeat it; accurate if left out.")
-    ] = None,
+    policy: Policies = None,
     html: Html = None,
     as_json: Json = False,
     dtype: Dtype = None,
@@ -135,9 +136,7 @@ def gap(
 def evaluate(
     model: Model,
     tasks: Annotated[list[str], typer.Option(help="lm-eval's tasks. Repeat it, or use commas.")],
-    policy: Annotated[
-        list[str] | None, typer.Option(help=f"{_POLICY} Repeat it; accurate if left out.")
-    ] = None,
+    policy: Policies = None,
     limit: Annotated[
         int | None, typer.Option(min=1, help="At most this many items a task.")
     ] = None,
