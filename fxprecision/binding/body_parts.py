@@ -14,11 +14,13 @@ from torch import Tensor, nn
 
 from fxprecision import torch_private
 from fxprecision.binding import body_mode
+from fxprecision.body import rotary
 from fxprecision.body.rules import kernel_at
 from fxprecision.errors import PrecisionWarning
 from fxprecision.policy.model import Policy, body_rules
 from fxprecision.report.body import Finding
 from fxprecision.semantics.names import without_wrappers
+from fxprecision.semantics.orders import CACHES
 
 
 @dataclass
@@ -52,21 +54,27 @@ class Positions(NamedTuple):
             return kwargs
         if not isinstance(mask, Tensor) or mask.dim() != 2 or tokens is None:
             return kwargs
-        cache = given.get("past_key_values")
+        caches = [given[name] for name in CACHES if given.get(name) is not None]
         columns = torch.arange(tokens.shape[1], device=mask.device)
-        columns = columns if cache is None else columns + cache.get_seq_length()
+        columns = columns + caches[0].get_seq_length() if caches else columns
         counts = (mask != 0).cumsum(-1)[:, columns.clamp(max=mask.shape[1] - 1)]
         return {**kwargs, "position_ids": (counts - 1).clamp(min=0).to(tokens.device)}
 
 
 @dataclass
 class Part:
-    """One module's part of the body. `kernel` is None if no rule covers it."""
+    """One module's part of the body.
+
+    Attributes:
+        kernel: None if no rule covers it.
+        longest: For a rotary embedding, the length beyond which it follows the batch.
+    """
 
     path: str
     kernel: str | None
     record: Record
     positions: Positions | None = None
+    longest: int | None = None
 
     def changes_the_mode(self) -> bool:
         mode = body_mode.current()
@@ -116,8 +124,10 @@ def plan(model: nn.Module, policy: Policy) -> dict[str, Part]:
         if own and not foreign and torch_private.uncompiled(module) is module:
             name = without_wrappers(f"{path}.")[:-1]
             parts[path] = Part(name, kernel_at(policy, name), record)
-            if module in decoders and parts[path].kernel is not None:
-                parts[path].positions = Positions(_parameters(module))
+            if parts[path].kernel is not None:
+                parts[path].longest = rotary.rescales_beyond(module)
+                if module in decoders:
+                    parts[path].positions = Positions(_parameters(module))
     return parts
 
 

@@ -14,6 +14,7 @@ from fxprecision import torch_private
 from fxprecision.binding import wrapper
 from fxprecision.body import differences
 from fxprecision.report.body import Body, Finding
+from fxprecision.semantics.orders import CACHES
 from fxprecision.tracing import recording
 
 _PROMPT, _STEPS, _PADDING = 9, 2, 3
@@ -26,7 +27,7 @@ def cache_argument(model: Any) -> str:
     """Return the name under which a model takes and returns its KV cache, or "" if it has none."""
     inner = model.get_base_model() if hasattr(model, "get_base_model") else model  # within peft
     taken = inspect.signature(inner.forward).parameters
-    return next((name for name in ("cache", "past_key_values") if name in taken), "")
+    return next((name for name in reversed(CACHES) if name in taken), "")
 
 
 def findings_of(model: nn.Module, planned: wrapper.Planned, body: Body) -> list[str]:

@@ -156,22 +156,23 @@ class Governor:
         return Report(self.policy, [site for site, _ in self.sites.values()], self.notes)
 
     def conclude(self, model: nn.Module, most_tokens: int) -> None:
-        """After the warm-up, every matched site of the model must have run under the policy.
-
-        Then the kernels of every other token count are built, so that no request waits for one.
-        """
+        """After the warm-up, every matched site of the model must have run under the policy."""
         if unseen := self.unseen(model):
             raise CoverageError(
                 f"{site.weight} ran outside the policy in {self.engine}'s warm-up: the model reads "
                 "that weight itself, or never calls its layer; name it under `ignore` to go on"
                 for site in unseen
             )
-        with torch.inference_mode():
-            dispatch.warm_up(most_tokens)
-        report = self.report()
-        self._log.info("fxprecision: %s", report)
-        if self.settings.dump:
-            Dump(self.settings.dump).report(report)
+        publish(self.report(), self.settings, most_tokens, self._log)
+
+
+def publish(report: Report, settings: Settings, most_tokens: int, log: Any) -> None:
+    """Build the kernels of every token count, so that no request waits, and log the report."""
+    with torch.inference_mode():
+        dispatch.warm_up(most_tokens)
+    log.info("fxprecision: %s", report)
+    if settings.dump:
+        Dump(settings.dump).report(report)
 
 
 def head_beside(model: nn.Module, processor: str, table: type) -> tuple[str, Any] | None:

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import fxprecision
-from fxprecision.errors import CoverageError
+from fxprecision.errors import CoverageError, PrecisionWarning
 from tests.support.helpers import BF16, FP16, FP32, error, slow
 
 transformers = pytest.importorskip("transformers", minversion="5.27")
@@ -124,6 +124,33 @@ def test_padding_and_packing_need_no_position_ids():
     assert torch.equal(model(both, mask).logits[:, 40:80], want)
     packed = model(both, position_ids=torch.arange(120)[None] % 40, use_cache=False)
     assert torch.equal(packed.logits[:, 40:80], want)
+
+
+@pytest.mark.parametrize("keyword", ["cache", "past_key_values"])
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@torch.no_grad()
+def test_a_decoding_loop_of_ones_own_needs_no_position_ids(keyword):
+    model, (ids, mask) = wide("llama", hidden_size=128), prompts().values()
+    fxprecision.apply(model, policy="bitwise")
+    cache = {keyword: transformers.DynamicCache()}
+    model(ids[:, :-3], mask[:, :-3], **cache)
+    got = [model(ids[:, [end - 1]], mask[:, :end], **cache).logits for end in range(148, 151)]
+    assert torch.equal(torch.cat(got, 1)[2], model(ids[2:, PADDING[2] :]).logits[0, -3:])
+
+
+@pytest.mark.parametrize("kind", ["dynamic", "longrope"])
+@torch.no_grad()
+def test_a_rotary_embedding_warns_once_it_follows_the_batch(kind):
+    rope = {"rope_type": kind, "rope_theta": 1e4, "factor": 2.0}
+    if kind == "longrope":
+        rope |= {"short_factor": [1.0] * 8, "long_factor": [2.0] * 8}
+        rope["original_max_position_embeddings"] = 64
+    model = zoo.build("llama", max_position_embeddings=64, rope_parameters=rope)[0]
+    fxprecision.apply(model, policy="bitwise")
+    ids = torch.randint(256, (1, 65))
+    short = model(ids[:, :64]).logits
+    with pytest.warns(PrecisionWarning, match="rotary_emb is not invariant.*beyond 64 tokens"):
+        assert not torch.equal(model(ids).logits[:, :64], short)
 
 
 @torch.no_grad()

@@ -28,6 +28,13 @@ NOT_INVARIANT = {
     "doge": "mixes tokens",
     "minimax_m3_vl_text": "depends on padding",
 }
+# Why vLLM stops under `bitwise`.
+_OWN_STATE = """axk2 deepseek_v32 deepseek_v4 dots3_note_text inkling2_text inkling2_loop_text zaya"""
+NOT_HOSTED = {
+    **NOT_INVARIANT,
+    **dict.fromkeys(_OWN_STATE.split(), "a cache of its own kind"),
+    **dict.fromkeys(("t5", "switch_transformers", *zoo._MOE_VL.split()), "not a text decoder"),
+}
 
 
 def is_one_op(sites):

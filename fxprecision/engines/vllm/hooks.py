@@ -3,6 +3,8 @@
 import functools
 import importlib
 import re
+import sys
+from typing import Any
 
 from fxprecision.engines import hooks
 from fxprecision.errors import PolicyError
@@ -30,10 +32,25 @@ _OTHERS = (
     (MOE_CONFIG[0], "FusedMoEConfig.router_logits_dtype"),
     (EXPERTS[0], "FusedMoEExperts.is_supported_config", "cls", "moe_config"),
 )
+# For a hosted model.
+ARCHITECTURE = (BUILT[0], "get_model_architecture", "model_config")
+ATTENTION = (f"{_LAYERS}.attention", "Attention", "num_heads", "head_size", "scale")
+BACKEND = ("vllm.v1.attention.backend", "AttentionBackend")
+BUILDER = (BACKEND[0], "AttentionMetadataBuilder")
+CONTEXT = ("vllm.forward_context", "get_forward_context")
+LAYOUT = ("vllm.v1.kv_cache_interface", "KVCacheLayout.LBNHC")
+LOG_PROBS, _RUNNERS = "compute_token_logprobs", "vllm.v1.worker"
+SAMPLERS = [
+    f"{_RUNNERS}.{name}" for name in ("cpu.logprob", "gpu.sample.logprob", "gpu.sample.prompt_logprob")
+]
 
 
 def _version() -> str:
     return importlib.import_module("vllm").__version__
+
+
+def logger() -> Any:
+    return importlib.import_module("vllm.logger").init_logger("vllm.fxprecision")
 
 
 def check_version() -> None:
@@ -50,3 +67,10 @@ find = functools.partial(hooks.find, "vLLM", "0.35")
 def check() -> None:
     for hook in (GATE, HEAD, TABLE, RUNNER, MOE_CONFIG, EXPERTS, BUILT, *_OTHERS):
         find(*hook)
+
+
+def check_hosting() -> None:
+    """Call this once the worker has its runner, which has then imported its sampler."""
+    find(*ARCHITECTURE)
+    for module in [name for name in SAMPLERS if name in sys.modules] or SAMPLERS:
+        find(module, LOG_PROBS, "logits", "token_ids")

@@ -23,8 +23,7 @@ _current: list["Governor"] = []  # the one at work in this process, while its mo
 
 class Governor(governor.Governor):
     def __init__(self, config: Any) -> None:
-        log = importlib.import_module("vllm.logger").init_logger("vllm.fxprecision")
-        super().__init__(settings.resolve_into(config), "vLLM", log)
+        super().__init__(settings.resolve_into(config), "vLLM", hooks.logger())
         hooks.check()
         self._dtype = config.model_config.dtype
         self._contract = experts.contracted_dtype(self.policy)
@@ -157,6 +156,10 @@ def _hook_model_building() -> None:
 
 def govern(worker: Any) -> None:
     """Wrap one worker's start-up, and give it `fxprecision_report` for `collective_rpc`."""
+    if settings.is_hosted(given := settings.resolve_into(worker.vllm_config)):
+        from fxprecision.engines.vllm import hosting
+
+        return hosting.govern(worker, given)
     own = Governor(worker.vllm_config)
     _hook_model_building()
     load, warm_up = worker.load_model, worker.compile_or_warm_up_model

@@ -5,6 +5,15 @@ import os
 import sys
 
 PROMPT = list(range(5, 45))
+_OPTIONS = {
+    "skip_tokenizer_init": True,
+    "max_model_len": 128,
+    "max_num_batched_tokens": 128,
+    "max_num_seqs": 2,
+    "kv_cache_memory_bytes": 1 << 26,
+    "enable_prefix_caching": False,
+    "worker_extension_cls": "tests.engines.vllm.probe.Probe",
+}
 
 
 def take_the_gpus_compile_path():
@@ -34,7 +43,7 @@ def take_the_gpus_compile_path():
 
 def main(options, env, log):
     import torch
-    from vllm import LLM, SamplingParams
+    from vllm import LLM
 
     os.environ.update(env)
     with open(log, "w") as output:
@@ -43,20 +52,15 @@ def main(options, env, log):
     if options.pop("piecewise", False):
         take_the_gpus_compile_path()
     else:
-        options["enforce_eager"] = True
+        options.setdefault("enforce_eager", True)
         torch.compiler.set_stance("force_eager")  # vLLM compiles some helpers regardless
     exec(options.pop("prelude", ""), {})
-    reloads = options.pop("reload", False)
-    llm = LLM(
-        skip_tokenizer_init=True,
-        max_model_len=128,
-        max_num_batched_tokens=128,
-        max_num_seqs=2,
-        kv_cache_memory_bytes=1 << 26,
-        enable_prefix_caching=False,
-        worker_extension_cls="tests.engines.vllm.probe.Probe",
-        **options,
-    )
+    scenario = options.pop("scenario", probed)
+    print("RESULT", json.dumps(scenario(LLM(**_OPTIONS | options))), flush=True)
+
+
+def probed(llm, reloads=False):
+    from vllm import SamplingParams
 
     def generated():
         sampling = SamplingParams(temperature=0, max_tokens=3, logprobs=0, ignore_eos=True)
@@ -74,4 +78,4 @@ def main(options, env, log):
         result["negated"] = generated()
         llm.collective_rpc("reload_weights")
         result["reloaded"] = generated()
-    print("RESULT", json.dumps(result), flush=True)
+    return result

@@ -29,9 +29,9 @@ BIAS = 7 + torch.arange(16) * 0.001  # bf16 would make all of these 7
 
 
 @torch.no_grad()
-def checkpoint(name, folder):
-    torch.manual_seed(0)
-    config = AutoConfig.for_model(name, **_COMMON, **CONFIGS[name])
+def checkpoint(name, folder, seed=0, **options):
+    torch.manual_seed(seed)
+    config = AutoConfig.for_model(name, **_COMMON | CONFIGS.get(name, {}) | options)
     model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     for path, module in model.named_modules():
         if path.endswith((".gate", "lm_head")):

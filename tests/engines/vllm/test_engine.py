@@ -1,7 +1,10 @@
 """Tiny models in the real engine, eager and on the path that a GPU compiles by."""
 
+import functools
+
 import pytest
 
+from tests.engines.vllm.engine import probed
 from tests.engines.vllm.models import BIAS, checkpoint, engine
 from tests.support.helpers import BOUND, policy, slow
 
@@ -51,7 +54,7 @@ def test_a_preset_holds_and_the_bias_is_never_rounded(name, preset, piecewise, t
 
 
 def test_reloaded_weights_are_used_at_once(qwen):
-    seen = engine(qwen, "accurate", reload=True)
+    seen = engine(qwen, "accurate", scenario=functools.partial(probed, reloads=True))
     holds(seen, [*GATES, "lm_head.weight"])
     assert seen["head"][0] == "torch.float32"
     # On this CPU build a reload shifts the experts' values, with no policy too.
@@ -100,7 +103,6 @@ STOPS = {
     "lm_head.weight ran outside": ("accurate", _MODEL + _OWN_HEAD),
     "rounds its logits to bfloat16": ("accurate", _ROUNDS.format("")),
     "to bfloat16 after the gate": ("accurate", _ROUNDS.format(".float()")),
-    "VLLM_BATCH_INVARIANT=1": ("bitwise", ""),
     "never met colorsys.rgb_to_hls": ({**policy(), "contracts": [_FUNCTION]}, ""),
     "cannot hold": ({**policy(), "contracts": [_CONTRACT]}, ""),
 }

@@ -1,0 +1,29 @@
+"""Rotary embeddings whose frequencies follow the longest sequence of the batch."""
+
+from typing import Any
+
+from torch import Tensor
+
+from fxprecision.body import findings
+
+RESCALES = "it rescales by the longest sequence of the batch"
+
+
+def rescales_beyond(module: Any) -> int | None:
+    """For a `dynamic` or `longrope` embedding of transformers, return the length where that begins."""
+    kinds, limits = vars(module).get("rope_type"), []
+    for layer_type, kind in kinds.items() if isinstance(kinds, dict) else [(None, kinds)]:
+        if isinstance(kind, str) and "dynamic" in kind and hasattr(module, "original_max_seq_len"):
+            limits.append(module.original_max_seq_len)
+        elif kind == "longrope" and hasattr(module, "config"):
+            own = module.config.rope_parameters
+            limits.append((own[layer_type] if layer_type else own)["original_max_position_embeddings"])
+    return min(limits, default=None)
+
+
+def check_call(longest: int, args: Any, kwargs: Any) -> None:
+    """Warn if a call of such an embedding has a position beyond `longest`."""
+    positions = args[1] if len(args) > 1 else kwargs.get("position_ids")
+    if isinstance(positions, Tensor) and positions.numel() and not positions.is_meta:
+        if int(positions.max()) >= longest:
+            findings.tell("its frequencies", f"beyond {longest} tokens {RESCALES}")

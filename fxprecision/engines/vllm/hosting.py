@@ -1,0 +1,153 @@
+"""A rule for the body in one worker: vLLM schedules, caches and samples for a hosted model."""
+
+import contextlib
+import json
+import sys
+from collections.abc import Iterable, Iterator
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor, nn
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from fxprecision.engines.governor import publish
+from fxprecision.engines.hosted.model import Hosted, blank
+from fxprecision.engines.hosted.pages import Pages, Request
+from fxprecision.engines.settings import Settings
+from fxprecision.engines.vllm import hooks
+from fxprecision.engines.vllm.settings import remedy
+from fxprecision.errors import CoverageError, PolicyError, first_line
+
+_log, _context = hooks.logger(), hooks.find(*hooks.CONTEXT)
+
+
+class _Builder(hooks.find(*hooks.BUILDER)):  # type: ignore[misc]
+    def __init__(self, *arguments: Any, **named: Any) -> None:
+        super().__init__(*arguments, **named)
+
+    def build(self, common_prefix_len: int, common_attn_metadata: Any, **_: Any) -> Any:
+        return common_attn_metadata
+
+
+class _Unused:
+    """Stands where an attention layer keeps its kernel. The hosted model attends for itself."""
+
+    supports_quant_query_input = False
+
+    def __init__(self, *_: Any, **__: Any) -> None:
+        pass
+
+    def process_weights_after_loading(self, *_: Any) -> None:
+        pass
+
+
+class _Backend(hooks.find(*hooks.BACKEND)):  # type: ignore[misc]
+    """Has vLLM allocate pages in which a token's heads lie together, and hand over its tables."""
+
+    get_name = staticmethod(lambda: "CUSTOM")
+    get_impl_cls = staticmethod(lambda: _Unused)
+    get_builder_cls = staticmethod(lambda: _Builder)
+    supported_kv_cache_layouts = staticmethod(lambda: (hooks.find(*hooks.LAYOUT),))
+
+
+def _built(config: Any) -> Any:
+    """Return the model as a trainer would build it, with any `hf_overrides` as its options."""
+    trust = {"trust_remote_code": config.trust_remote_code}
+    overrides = config.hf_overrides if isinstance(config.hf_overrides, dict) else {}
+    try:
+        source = config.hf_config_path or config.model
+        own = AutoConfig.from_pretrained(source, revision=config.revision, **trust, **overrides)
+        own = config.hf_overrides(own) if callable(config.hf_overrides) else own
+        device = torch.get_default_device()
+        return blank(AutoModelForCausalLM, own, device, dtype=config.dtype, **trust)
+    except (ValueError, OSError, ImportError) as error:
+        raise CoverageError(f"transformers cannot build this model ({first_line(error)})") from error
+
+
+class HostedForCausalLM(nn.Module):
+    """The model that vLLM's runner calls. Its weights have their names in transformers."""
+
+    def __init__(self, *, vllm_config: Any, prefix: str = "") -> None:
+        super().__init__()
+        self.hosted = Hosted(_built(vllm_config.model_config))
+        self._modules.update(self.hosted.model._modules)
+        for module in self.modules():
+            module._skip_layerwise_reload = True  # type: ignore[assignment]  # no weight is repacked
+        attention, self._caches = hooks.find(*hooks.ATTENTION), list[Any]()
+        for index, kept in enumerate(self.hosted.layers):
+            named = {"prefix": f"model.layers.{index}.attn", "attn_backend": _Backend}
+            self._caches.append(
+                kept
+                and attention(kept.heads, kept.key_width, 1.0, head_size_v=kept.value_width, **named)
+            )
+
+    def embed_input_ids(self, input_ids: Tensor) -> Tensor:
+        return self.hosted.model.get_input_embeddings()(input_ids)
+
+    def forward(self, input_ids: Tensor, positions: Tensor, **_: Any) -> Tensor:
+        if not (steps := _context().attn_metadata):
+            return self.hosted.without_a_cache(input_ids)
+        pages: list[Pages | None] = []
+        for layer in self._caches:
+            step = layer and steps[layer.layer_name]
+            blocks = layer and layer.kv_cache.transpose(1, 2)
+            pages.append(layer and Pages(blocks, step.block_table_tensor, step.slot_mapping))
+        step = next(iter(steps.values()))
+        starts, lengths = step.query_start_loc_cpu.tolist(), step.seq_lens.tolist()
+        requests = [
+            Request(max(0, lengths[row] - new), new, starts[row], row)
+            for row in range(step.num_reqs)
+            if (new := starts[row + 1] - starts[row])
+        ]
+        return self.hosted.hidden_states(input_ids, requests, pages)
+
+    def compute_logits(self, hidden_states: Tensor) -> Tensor:
+        return self.hosted.logits(hidden_states)
+
+    def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> set[str]:
+        return self.hosted.weights.load(weights)
+
+
+def _log_probs(logits: Tensor, token_ids: Tensor) -> Tensor:
+    """By torch's own kernel, as in a trainer. vLLM's subtracts a logsumexp, and rounds otherwise."""
+    return logits.log_softmax(-1, dtype=torch.float32).gather(-1, token_ids.long())
+
+
+@contextlib.contextmanager
+def _with_torchs_log_probs() -> Iterator[None]:
+    """Only for one call, since the process may hold an engine with no policy too."""
+    modules = [sys.modules[name] for name in hooks.SAMPLERS if name in sys.modules]
+    with contextlib.ExitStack() as stack:
+        for module in modules:
+            stack.enter_context(mock.patch.object(module, hooks.LOG_PROBS, _log_probs))
+        yield
+
+
+def govern(worker: Any, settings: Settings) -> None:
+    """Have one worker load the hosted model, and give it `fxprecision_report`."""
+    config, load, warm_up = worker.vllm_config, worker.load_model, worker.compile_or_warm_up_model
+    hooks.check_hosting()
+    reports = []
+
+    def load_model(*arguments: Any, **named: Any) -> None:
+        chosen = HostedForCausalLM, config.model_config.architecture
+        try:
+            with mock.patch(".".join(hooks.ARCHITECTURE[:2]), lambda _: chosen):
+                load(*arguments, **named)
+            if not isinstance(model := worker.get_model(), HostedForCausalLM):
+                raise PolicyError(f"this load_format builds its own model. {remedy()}")
+            reports.append(model.hosted.bind(settings.policy, config.model_config.max_model_len))
+        except CoverageError as error:
+            raise CoverageError([*error.findings, remedy()]) from error.__cause__
+        for note in reports[0].notes:
+            _log.warning("fxprecision: %s", note)
+
+    def compile_or_warm_up_model(*arguments: Any, **named: Any) -> Any:
+        result = warm_up(*arguments, **named)
+        publish(reports[0], settings, config.scheduler_config.max_num_batched_tokens, _log)
+        return result
+
+    worker.load_model, worker.compile_or_warm_up_model = load_model, compile_or_warm_up_model
+    worker.sample_tokens = _with_torchs_log_probs()(worker.sample_tokens)
+    worker.fxprecision_report = lambda: json.loads(reports[0].to_json())
