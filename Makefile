@@ -82,7 +82,7 @@ $(OLDEST)/installed: pyproject.toml
 
 $(VLLM)/installed: pyproject.toml
 	$(PYTHON) tests/engines/vllm/install.py $(VLLM)
-	$(VLLM)/bin/pip $(INSTALL) -e ".[test]"
+	$(VLLM)/bin/pip $(INSTALL) -e ".[test]" "trl>=1.20,<1.21"
 	touch $@
 
 $(SGLANG)/installed: pyproject.toml tests/engines/sglang/install.sh

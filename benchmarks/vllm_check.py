@@ -64,8 +64,8 @@ def log_ratios(model: Any, runs: list[Rollouts]) -> torch.Tensor:
         for sequence, sampled in zip(run.sequences, run.log_probs, strict=True):
             ids, new = torch.tensor(sequence, device=model.device), len(sampled)
             logits = model(ids[None, :-1], use_cache=False).logits[0, -new:]
-            trained = logits.double().log_softmax(-1).gather(1, ids[-new:, None])[:, 0]
-            found.append(trained.cpu() - torch.tensor(sampled))
+            trained = logits.float().log_softmax(-1).gather(1, ids[-new:, None])[:, 0]
+            found.append(trained.cpu().double() - torch.tensor(sampled))
     return torch.cat(found)
 
 

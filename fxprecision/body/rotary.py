@@ -10,14 +10,16 @@ RESCALES = "it rescales by the longest sequence of the batch"
 
 
 def rescales_beyond(module: Any) -> int | None:
-    """For a `dynamic` or `longrope` embedding of transformers, return the length where that begins."""
+    """Return the length at which a `dynamic` or `longrope` embedding begins to rescale."""
     kinds, limits = vars(module).get("rope_type"), []
     for layer_type, kind in kinds.items() if isinstance(kinds, dict) else [(None, kinds)]:
         if isinstance(kind, str) and "dynamic" in kind and hasattr(module, "original_max_seq_len"):
             limits.append(module.original_max_seq_len)
         elif kind == "longrope" and hasattr(module, "config"):
             own = module.config.rope_parameters
-            limits.append((own[layer_type] if layer_type else own)["original_max_position_embeddings"])
+            limits.append(
+                (own[layer_type] if layer_type else own)["original_max_position_embeddings"]
+            )
     return min(limits, default=None)
 
 

@@ -29,7 +29,9 @@ NOT_INVARIANT = {
     "minimax_m3_vl_text": "depends on padding",
 }
 # Why vLLM stops under `bitwise`.
-_OWN_STATE = """axk2 deepseek_v32 deepseek_v4 dots3_note_text inkling2_text inkling2_loop_text zaya"""
+_OWN_STATE = (
+    """axk2 deepseek_v32 deepseek_v4 dots3_note_text inkling2_text inkling2_loop_text zaya"""
+)
 NOT_HOSTED = {
     **NOT_INVARIANT,
     **dict.fromkeys(_OWN_STATE.split(), "a cache of its own kind"),

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel, cache_utils
 
-from fxprecision.binding.applying import apply
+from fxprecision.binding import handle
 from fxprecision.binding.body_trial import cache_argument
 from fxprecision.body import rotary
 from fxprecision.engines.hosted.pages import PagedLayer, Pages, Pass, Request, grouped
@@ -91,7 +91,7 @@ class Hosted:
     def hidden_states(
         self, ids: Tensor, requests: list[Request], pages: list[Pages | None]
     ) -> Tensor:
-        """Run one step. Returns [tokens, hidden] for `ids` [tokens], with zeros for no request's."""
+        """Run one step. Returns [tokens, hidden] for `ids` [tokens]; any padding gives zeros."""
         for name in self.weights.waiting:
             raise RuntimeError(f"only some parts of {name} have been loaded")
         out = None
@@ -129,7 +129,7 @@ class Hosted:
         """
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", PrecisionWarning)
-            report = apply(self.model, policy=policy).report
+            report = handle.bind(self.model, (), None, policy, convert_weights=False).report
         assert report.body is not None
         findings = [*map(str, report.body.findings), *self._beyond_rotary(longest)]
         if findings := findings or self._disagreements():
@@ -158,7 +158,9 @@ class Hosted:
         except Exception as error:  # the model's own code, on a cache that it was never promised
             return [f"the model cannot run on a paged cache ({first_line(error)})"]
         for sequence, got in zip(sequences, served, strict=True):
-            if not torch.equal(got, self.model(input_ids=sequence[None], use_cache=False).logits[0]):
+            if not torch.equal(
+                got, self.model(input_ids=sequence[None], use_cache=False).logits[0]
+            ):
                 return ["its logits in a served batch are not those of a trainer's pass"]
         return []
 

@@ -46,7 +46,9 @@ class Weights:
                 names = self._names[id(own)]
                 if len(names) > 1 and name in filled and not torch.equal(values.to(own), own):
                     tied = " and ".join(names)
-                    raise ValueError(f"{tied} differ, but tie_word_embeddings says that they are one")
+                    raise ValueError(
+                        f"{tied} differ, but tie_word_embeddings says that they are one"
+                    )
                 own.copy_(values)
                 filled.update(names)
         return filled

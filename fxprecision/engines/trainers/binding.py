@@ -12,6 +12,7 @@ from fxprecision import torch_private
 from fxprecision.binding.handle import Handle, Prepared
 from fxprecision.engines.trainers import rollouts
 from fxprecision.errors import PrecisionWarning
+from fxprecision.ir import dtypes
 from fxprecision.policy.model import Policy, PolicySource, body_rules, resolve
 from fxprecision.report.bound import bindings_in, sites_in
 from fxprecision.tracing import recording
@@ -101,17 +102,39 @@ def _warn_of_other_paths(trainer: Any, policy: Policy, fused: bool) -> None:
             "multiplies the head's weight itself, that is outside the policy; fxprecision.watch "
             "around trainer.train() tells"
         )
-    served = os.environ.get("FXPRECISION_POLICY")
-    uses_vllm = getattr(trainer.args, "use_vllm", False)
-    if uses_vllm and body_rules(policy):
-        lines.append(
-            "vLLM generates for this trainer, and runs the body on kernels of its own, so the "
-            "sampler will not have the trainer's bits"
-        )
-    elif uses_vllm and not (served and resolve(served) == policy):
-        lines.append(
-            f"vLLM generates for this trainer. Start it with FXPRECISION_POLICY naming "
-            f"{policy!r}, or the sampler and the trainer will differ more than before"
-        )
+    if getattr(trainer.args, "use_vllm", False):
+        lines += _differences_from_vllm(trainer, policy)
     for line in lines:
         warnings.warn(f"fxprecision: {line}", PrecisionWarning, stacklevel=4)
+
+
+def _differences_from_vllm(trainer: Any, policy: Policy) -> list[str]:
+    """Say why the vLLM that generates for a trainer will agree with it less than it could."""
+    own = getattr(getattr(trainer, "vllm_generation", None), "llm", None)
+    if own is None:  # a server, which was most likely started from the same environment
+        served = os.environ.get("FXPRECISION_POLICY")
+    else:
+        config = own.llm_engine.vllm_config
+        served = config.additional_config.get("fxprecision", {}).get("policy")
+    if not (served and resolve(served) == policy):
+        return [
+            f"vLLM generates for this trainer. Start it with FXPRECISION_POLICY naming "
+            f"{policy!r}, or the sampler and the trainer will differ more than before"
+        ]
+    dtype = trainer.model.config.dtype
+    half = dtype in dtypes.HALVES
+    causes = {
+        "is sent the adapter merged into its weights": hasattr(trainer.model, "peft_config"),
+        f"does not hold its weights in {dtypes.name(dtype)}": (
+            not half if own is None else config.model_config.dtype != dtype
+        ),
+        "runs under no autocast": not half and _autocast_of(trainer),
+        "keeps its own kernels under VLLM_BATCH_INVARIANT=1": (
+            os.environ.get("VLLM_BATCH_INVARIANT") == "1" and trainer.model.device.type != "cpu"
+        ),
+    }
+    return [
+        f"vLLM {cause}, so the sampler will not have the trainer's bits"
+        for cause, found in causes.items()
+        if found and body_rules(policy)
+    ]

@@ -41,7 +41,8 @@ CONTEXT = ("vllm.forward_context", "get_forward_context")
 LAYOUT = ("vllm.v1.kv_cache_interface", "KVCacheLayout.LBNHC")
 LOG_PROBS, _RUNNERS = "compute_token_logprobs", "vllm.v1.worker"
 SAMPLERS = [
-    f"{_RUNNERS}.{name}" for name in ("cpu.logprob", "gpu.sample.logprob", "gpu.sample.prompt_logprob")
+    f"{_RUNNERS}.{name}"
+    for name in ("cpu.logprob", "gpu.sample.logprob", "gpu.sample.prompt_logprob")
 ]
 
 

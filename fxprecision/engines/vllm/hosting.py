@@ -62,7 +62,9 @@ def _built(config: Any) -> Any:
         device = torch.get_default_device()
         return blank(AutoModelForCausalLM, own, device, dtype=config.dtype, **trust)
     except (ValueError, OSError, ImportError) as error:
-        raise CoverageError(f"transformers cannot build this model ({first_line(error)})") from error
+        raise CoverageError(
+            f"transformers cannot build this model ({first_line(error)})"
+        ) from error
 
 
 class HostedForCausalLM(nn.Module):
@@ -79,7 +81,9 @@ class HostedForCausalLM(nn.Module):
             named = {"prefix": f"model.layers.{index}.attn", "attn_backend": _Backend}
             self._caches.append(
                 kept
-                and attention(kept.heads, kept.key_width, 1.0, head_size_v=kept.value_width, **named)
+                and attention(
+                    kept.heads, kept.key_width, 1.0, head_size_v=kept.value_width, **named
+                )
             )
 
     def embed_input_ids(self, input_ids: Tensor) -> Tensor:
@@ -110,7 +114,7 @@ class HostedForCausalLM(nn.Module):
 
 
 def _log_probs(logits: Tensor, token_ids: Tensor) -> Tensor:
-    """By torch's own kernel, as in a trainer. vLLM's subtracts a logsumexp, and rounds otherwise."""
+    """By torch's own kernel, as in a trainer. vLLM's rounds otherwise."""
     return logits.log_softmax(-1, dtype=torch.float32).gather(-1, token_ids.long())
 
 

@@ -18,6 +18,17 @@ def is_wanted(config: Any = None) -> bool:
     return bool(os.environ.get("FXPRECISION_POLICY")) or (isinstance(extra, dict) and KEY in extra)
 
 
+def _govern(own: Any) -> None:
+    from fxprecision.engines.vllm import settings, worker
+
+    if settings.is_hosted(given := settings.resolve_into(own.vllm_config)):
+        from fxprecision.engines.vllm import hosting
+
+        hosting.govern(own, given)
+    else:
+        worker.govern(own)
+
+
 def register() -> None:
     try:
         config = importlib.import_module("vllm.config").VllmConfig
@@ -49,9 +60,7 @@ def register() -> None:
     def with_the_sites(self: Any, *arguments: Any, **named: Any) -> Any:
         result = init_device(self, *arguments, **named)
         if is_wanted(self.vllm_config):
-            from fxprecision.engines.vllm import worker
-
-            worker.govern(self.worker)
+            _govern(self.worker)
         return result
 
     wrapper.init_device = with_the_sites

@@ -156,10 +156,6 @@ def _hook_model_building() -> None:
 
 def govern(worker: Any) -> None:
     """Wrap one worker's start-up, and give it `fxprecision_report` for `collective_rpc`."""
-    if settings.is_hosted(given := settings.resolve_into(worker.vllm_config)):
-        from fxprecision.engines.vllm import hosting
-
-        return hosting.govern(worker, given)
     own = Governor(worker.vllm_config)
     _hook_model_building()
     load, warm_up = worker.load_model, worker.compile_or_warm_up_model

@@ -42,6 +42,7 @@ def take_the_gpus_compile_path():
 
 
 def main(options, env, log):
+    """Print what `scenario` makes of an `LLM`, or an `owner` that builds its own."""
     import torch
     from vllm import LLM
 
@@ -55,8 +56,9 @@ def main(options, env, log):
         options.setdefault("enforce_eager", True)
         torch.compiler.set_stance("force_eager")  # vLLM compiles some helpers regardless
     exec(options.pop("prelude", ""), {})
-    scenario = options.pop("scenario", probed)
-    print("RESULT", json.dumps(scenario(LLM(**_OPTIONS | options))), flush=True)
+    scenario, owner = options.pop("scenario", probed), options.pop("owner", None)
+    result = owner(options["model"]) if owner else scenario(LLM(**_OPTIONS | options))
+    print("RESULT", json.dumps(result), flush=True)
 
 
 def probed(llm, reloads=False):

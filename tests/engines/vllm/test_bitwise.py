@@ -13,7 +13,7 @@ from tests.support.helpers import BF16, slow
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _IDS = torch.randint(3, 500, (200,), generator=torch.Generator().manual_seed(0)).tolist()
 # Two share their first blocks, one needs several chunks, and one is a single token.
-PROMPTS = [_IDS[:70], _IDS[:67] + [9], _IDS[50:200], _IDS[100:101], _IDS[7:20]]
+PROMPTS = [_IDS[:70], [*_IDS[:67], 9], _IDS[50:200], _IDS[100:101], _IDS[7:20]]
 BUSY = {
     "max_model_len": 192,
     "max_num_batched_tokens": 96,
@@ -33,7 +33,9 @@ def rollouts(llm, temperature=1.0, prompts=PROMPTS, **options):
         temperature=temperature, max_tokens=12, logprobs=0, ignore_eos=True, seed=1, **options
     )
     found = []
-    for result in llm.generate([{"prompt_token_ids": p} for p in prompts], sampling, use_tqdm=False):
+    for result in llm.generate(
+        [{"prompt_token_ids": p} for p in prompts], sampling, use_tqdm=False
+    ):
         ids = [*result.prompt_token_ids, *result.outputs[0].token_ids]
         steps = [*(result.prompt_logprobs or [None])[1:], *result.outputs[0].logprobs]
         found.append((ids, [s[t].logprob for t, s in zip(ids[-len(steps) :], steps, strict=True)]))
@@ -111,7 +113,9 @@ def updated(first, second, llm):
 def test_new_weights_a_temperature_and_a_full_cache_keep_the_bits(qwen, tmp_path):
     second = checkpoint("qwen3_moe", tmp_path, seed=1, **_WIDE)
     options = {"logprobs_mode": "processed_logprobs", "num_gpu_blocks_override": 8}
-    seen = engine(qwen, "bitwise", scenario=functools.partial(updated, qwen, second), **BUSY, **options)
+    seen = engine(
+        qwen, "bitwise", scenario=functools.partial(updated, qwen, second), **BUSY, **options
+    )
     assert identical_share(trainer(second)[0], seen["sent"], 0.7) == 1
     assert identical_share(trainer(qwen)[0], seen["reloaded"], 0.7) == 1
 
@@ -119,7 +123,9 @@ def test_new_weights_a_temperature_and_a_full_cache_keep_the_bits(qwen, tmp_path
 _ROPE = {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}
 STOPS = {
     "tensor_parallel_size=1, enable_lora=False": {"tensor_parallel_size": 2, "enable_lora": True},
-    "max_model_len to 64": {"hf_overrides": {"rope_parameters": _ROPE, "max_position_embeddings": 64}},
+    "max_model_len to 64": {
+        "hf_overrides": {"rope_parameters": _ROPE, "max_position_embeddings": 64}
+    },
 }
 
 
