@@ -50,7 +50,8 @@ test-all: $(VENV)/installed-trainers
 	$(BIN)/python $(PYTEST) -m ""
 
 zoo: $(VENV)/installed-dev
-	$(BIN)/python $(PYTEST) -m "" tests/integration/test_zoo.py tests/body/test_models.py
+	$(BIN)/python $(PYTEST) -m "" tests/integration/test_zoo.py tests/body/test_models.py \
+		tests/engines/test_hosted.py
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .

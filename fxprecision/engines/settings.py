@@ -7,10 +7,22 @@ from typing import Any, NamedTuple
 
 from fxprecision import __version__
 from fxprecision.errors import PolicyError, suggest
+from fxprecision.ir import dtypes
 from fxprecision.ir.spec import KERNELS
 from fxprecision.policy.model import ROLES, Policy, body_rules, resolve
 
 _OPTIONS = ("policy", "kernel", "dump")
+
+
+def setup_of(model: Any) -> str:
+    """Name the options of a transformers model that decide its bits under a rule for the body."""
+    config = model.config
+    # The other implementations of experts agree with each other.
+    in_a_loop = (
+        config._experts_implementation == "eager" and model._can_set_experts_implementation()
+    )
+    weights = f"{dtypes.name(config.dtype)} weights"
+    return f"{weights}, {config._attn_implementation} attention" + ", eager experts" * in_a_loop
 
 
 class Settings(NamedTuple):

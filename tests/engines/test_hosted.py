@@ -138,6 +138,14 @@ def test_weights_that_do_not_fit_are_errors():
         Engine(own, [torch.ones(3)]).step([(0, 0, 3)])
 
 
+def test_a_checkpoint_without_a_buffer_is_refused():
+    model = zoo.build("glm4_moe")[0]
+    own = empty_like(model)
+    own.weights.load(model.named_parameters())
+    with pytest.raises(CoverageError, match=r"lacks .*e_score_correction_bias"):
+        own.bind(BITWISE, 128)
+
+
 def test_a_model_whose_served_bits_differ_is_refused(monkeypatch):
     model = zoo.build("llama")[0]
     forward = type(model).forward

@@ -50,14 +50,19 @@ def _steps(site):
 
 def table():
     lines = [
-        "| Architecture | `bitwise` | Routers | One op | Fused into the router | Into the head |"
+        "| Architecture | `bitwise` | In vLLM | Routers | One op | Fused into the router "
+        "| Into the head |"
     ]
-    lines.append("|---|---|---|---|---|---|")
+    lines.append("|---" * 7 + "|")
     for name in zoo.ALL:
         *routers, head = sites = surveyed(name)[0]
         whole = ("yes" if is_one_op(sites) else "no") if routers else ""
         fused = _steps(routers[-1]) if routers else ""
         bits = f"warns: {NOT_INVARIANT[name]}" if name in NOT_INVARIANT else "identical"
+        served = NOT_HOSTED.get(name, "identical")
+        if name in NOT_HOSTED:
+            served = "stops" if served == NOT_INVARIANT.get(name) else f"stops: {served}"
+        bits = f"{bits} | {served}"
         lines.append(f"| {name} | {bits} | {len(routers)} | {whole} | {fused} | {_steps(head)} |")
     return "\n".join(lines)
 

@@ -12,6 +12,7 @@ from fxprecision.binding.body_trial import cache_argument
 from fxprecision.body import rotary
 from fxprecision.engines.hosted.pages import PagedLayer, Pages, Pass, Request, grouped
 from fxprecision.engines.hosted.weights import Weights
+from fxprecision.engines.settings import setup_of
 from fxprecision.errors import CoverageError, PrecisionWarning, first_line
 from fxprecision.policy.model import Policy
 from fxprecision.report.tables import Report
@@ -122,11 +123,13 @@ class Hosted:
     def bind(self, policy: Policy, longest: int) -> Report:
         """Apply the policy to the loaded model, for sequences of up to `longest` tokens.
 
-        The report's notes have all that `apply` warns of.
+        The report's notes have all that `apply` warns of, and the setup that a trainer must share.
 
         Raises:
             CoverageError: Unless the model gives an engine the bits that it gives a trainer.
         """
+        if names := self.weights.left_out():  # an engine looks only for missing parameters
+            raise CoverageError(f"the checkpoint lacks {name}" for name in names[:8])
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", PrecisionWarning)
             report = handle.bind(self.model, (), None, policy, convert_weights=False).report
@@ -136,6 +139,7 @@ class Hosted:
             raise CoverageError(findings)
         said = (str(each.message).removeprefix("fxprecision: ") for each in caught)
         report.notes += [note for note in dict.fromkeys(said) if note not in report.notes]
+        report.notes.append(f"these are the bits of a trainer with {setup_of(self.model)}")
         self.weights.strict = True
         return report
 

@@ -31,7 +31,11 @@ class Weights:
         self._renamings = [each for each in changes if isinstance(each, loading.WeightRenaming)]
         self._converters = [each for each in changes if isinstance(each, loading.WeightConverter)]
         self.waiting: dict[str, dict[str, tuple[str, Tensor]]] = {}
-        self.strict, self._unused = False, set[str]()
+        self.strict, self._unused, self._filled = False, set[str](), set[str]()
+
+    def left_out(self) -> list[str]:
+        """Return the tensors that a checkpoint has not filled, if one has come."""
+        return [name for name in self._own if self._filled and name not in self._filled]
 
     @torch.no_grad()
     def load(self, weights: Iterable[tuple[str, Tensor]]) -> set[str]:
@@ -51,6 +55,7 @@ class Weights:
                     )
                 own.copy_(values)
                 filled.update(names)
+        self._filled |= filled
         return filled
 
     def _converted(self, given: str, tensor: Tensor) -> dict[str, Tensor]:

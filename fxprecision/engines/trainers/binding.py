@@ -1,6 +1,5 @@
 """Binding a transformers or TRL trainer: all of its models, and the log-probs of its loss."""
 
-import os
 import warnings
 from collections.abc import Mapping
 from typing import Any
@@ -10,10 +9,9 @@ from torch import nn
 
 from fxprecision import torch_private
 from fxprecision.binding.handle import Handle, Prepared
-from fxprecision.engines.trainers import rollouts
+from fxprecision.engines.trainers import rollouts, sampler
 from fxprecision.errors import PrecisionWarning
-from fxprecision.ir import dtypes
-from fxprecision.policy.model import Policy, PolicySource, body_rules, resolve
+from fxprecision.policy.model import Policy, PolicySource, resolve
 from fxprecision.report.bound import bindings_in, sites_in
 from fxprecision.tracing import recording
 
@@ -103,38 +101,6 @@ def _warn_of_other_paths(trainer: Any, policy: Policy, fused: bool) -> None:
             "around trainer.train() tells"
         )
     if getattr(trainer.args, "use_vllm", False):
-        lines += _differences_from_vllm(trainer, policy)
+        lines += sampler.differences(trainer, policy, _autocast_of(trainer) is not None)
     for line in lines:
         warnings.warn(f"fxprecision: {line}", PrecisionWarning, stacklevel=4)
-
-
-def _differences_from_vllm(trainer: Any, policy: Policy) -> list[str]:
-    """Say why the vLLM that generates for a trainer will agree with it less than it could."""
-    own = getattr(getattr(trainer, "vllm_generation", None), "llm", None)
-    if own is None:  # a server, which was most likely started from the same environment
-        served = os.environ.get("FXPRECISION_POLICY")
-    else:
-        config = own.llm_engine.vllm_config
-        served = config.additional_config.get("fxprecision", {}).get("policy")
-    if not (served and resolve(served) == policy):
-        return [
-            f"vLLM generates for this trainer. Start it with FXPRECISION_POLICY naming "
-            f"{policy!r}, or the sampler and the trainer will differ more than before"
-        ]
-    dtype = trainer.model.config.dtype
-    half = dtype in dtypes.HALVES
-    causes = {
-        "is sent the adapter merged into its weights": hasattr(trainer.model, "peft_config"),
-        f"does not hold its weights in {dtypes.name(dtype)}": (
-            not half if own is None else config.model_config.dtype != dtype
-        ),
-        "runs under no autocast": not half and _autocast_of(trainer),
-        "keeps its own kernels under VLLM_BATCH_INVARIANT=1": (
-            os.environ.get("VLLM_BATCH_INVARIANT") == "1" and trainer.model.device.type != "cpu"
-        ),
-    }
-    return [
-        f"vLLM {cause}, so the sampler will not have the trainer's bits"
-        for cause, found in causes.items()
-        if found and body_rules(policy)
-    ]

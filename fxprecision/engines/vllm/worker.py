@@ -13,7 +13,6 @@ from fxprecision.engines.governed import Governed
 from fxprecision.engines.vllm import experts, hooks, layers, settings
 from fxprecision.errors import PolicyError
 from fxprecision.ir import dtypes
-from fxprecision.report.sites import Site
 
 _ROUNDED_WEIGHTS = (
     "its TRT-LLM expert kernel chooses by these logits, but rounds top-k weights to bf16"
@@ -27,11 +26,6 @@ class Governor(governor.Governor):
         hooks.check()
         self._dtype = config.model_config.dtype
         self._contract = experts.contracted_dtype(self.policy)
-
-    def _judged(
-        self, role: str, path: str, layer: Any, result: Any
-    ) -> tuple[Site, Governed | None]:
-        return self.judged(role, path, layer, self._dtype, result)
 
     def fit_for_experts(self, governed: Governed) -> None:
         site, held = governed.site, governed.chain[-1]
@@ -47,7 +41,7 @@ class Governor(governor.Governor):
         super().fit_for_experts(governed)
 
     def logits_dtype(self, gate: Any) -> torch.dtype | None:
-        governed = self._judged("router", gate.prefix, gate, gate.out_dtype)[1]
+        governed = self.judged("router", gate.prefix, gate, self._dtype, gate.out_dtype)[1]
         return None if governed is None else governed.chain[-1]
 
     def adopt(self, model: nn.Module) -> None:
@@ -56,7 +50,8 @@ class Governor(governor.Governor):
         paths = {module: path for path, module in model.named_modules()}
         for module, path in paths.items():
             if isinstance(module, gate_class) and module not in self.sites:
-                found = self._judged("router", module.prefix or path, module, module.out_dtype)
+                name = module.prefix or path
+                found = self.judged("router", name, module, self._dtype, module.out_dtype)
                 self.sites[module] = found
                 if found[1] is not None:
                     layers.govern_gate(module, found[1])
@@ -70,7 +65,8 @@ class Governor(governor.Governor):
         found = governor.head_beside(model, path, hooks.find(*hooks.TABLE))
         if found is None or processor.logits_as_input or not _stages().is_last_rank:
             return
-        self.sites[processor] = _, governed = self._judged("lm_head", *found, processor.head_dtype)
+        judged = self.judged("lm_head", *found, self._dtype, processor.head_dtype)
+        self.sites[processor] = _, governed = judged
         if governed is not None:
             layers.govern_head(processor, found[1], governed)
 

@@ -3,9 +3,6 @@
 import contextlib
 import json
 import os
-import signal
-import socket
-import subprocess
 import sys
 import time
 
@@ -14,6 +11,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from tests.support.helpers import ROOT
+from tests.support.serving import serving
 
 _COMMON = {"vocab_size": 512, "hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 3}
 _COMMON |= {"moe_intermediate_size": 64, "num_attention_heads": 2, "num_key_value_heads": 2}
@@ -34,13 +32,9 @@ _ENVIRONMENT = {"SGLANG_USE_CPU_ENGINE": "1", "TORCHDYNAMO_DISABLE": "1", "DO_NO
 _ENVIRONMENT |= {"SGLANG_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "HF_HUB_OFFLINE": "1"}
 _ENVIRONMENT |= {"SGLANG_PYSPY_DUMP_BEFORE_CRASH": "0", "SGLANG_CUDA_COREDUMP_BEFORE_CRASH": "0"}
 _ENVIRONMENT |= {"HF_HUB_DISABLE_TELEMETRY": "1"}
-_FLAGS = """--device cpu --attention-backend torch_native --skip-tokenizer-init --host 127.0.0.1
+_FLAGS = """--device cpu --attention-backend torch_native --skip-tokenizer-init
 --max-total-tokens 1024 --disable-overlap-schedule --grammar-backend none
 --enable-return-routed-experts --skip-server-warmup"""
-
-
-class Stopped(Exception):
-    """The server has exited. Its text is the server's log."""
 
 
 @torch.no_grad()
@@ -89,22 +83,6 @@ def served(model, folder, policy=None, prelude="", probes=True):
     variables["FXPRECISION_POLICY"] = policy or ""
     # A file, since torch's TCP store would listen on every interface.
     variables["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = f"file://{folder}/{time.time_ns()}"
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
     command = [sys.executable, "-m", "sglang.launch_server", "--model-path", str(model)]
-    command += [*_FLAGS.split(), "--port", str(port)]
-    server = Server(f"http://127.0.0.1:{port}", folder)
-    with (folder / "log").open("w") as log:
-        options = {"stdout": log, "stderr": log, "start_new_session": True}
-        process = subprocess.Popen(command, env=variables, **options)
-    try:
-        deadline = time.monotonic() + 600
-        while "ready to roll" not in server.log():
-            if process.poll() is not None or time.monotonic() > deadline:
-                raise Stopped(server.log()[-6000:])
-            time.sleep(0.2)
-        yield server
-    finally:
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
-        process.wait()
+    with serving([*command, *_FLAGS.split()], variables, folder / "log", "ready to roll") as url:
+        yield Server(url, folder)

@@ -9,4 +9,4 @@ if importlib.util.find_spec("vllm") is None:
     collect_ignore_glob = ["test_*.py"]
 else:
     os.environ.pop("TRITON_INTERPRET", None)
-    os.environ.update(ENVIRONMENT)
+    os.environ.update(ENVIRONMENT, VLLM_LOGGING_LEVEL="INFO")  # or importing TRL would silence it

@@ -51,8 +51,8 @@ def served(llm):
     }
 
 
-def trainer(path):
-    model = AutoModelForCausalLM.from_pretrained(path, dtype=BF16)
+def trainer(path, **options):
+    model = AutoModelForCausalLM.from_pretrained(path, dtype=BF16, **options)
     return model, fxprecision.apply(model, policy="bitwise").report
 
 
@@ -94,6 +94,15 @@ def test_each_log_prob_is_a_trainers_in_any_batch(name, options, tmp_path):
     assert "Body: invariant" in seen["log"] and "no CUDA graphs" in seen["log"]
 
 
+@pytest.mark.slow
+def test_hf_overrides_choose_the_trainers_implementations(qwen):
+    options = {"attn_implementation": "eager", "experts_implementation": "eager"}
+    seen = engine(qwen, "bitwise", scenario=served, hf_overrides=options, **BUSY)
+    assert identical_share(trainer(qwen, **options)[0], seen["together"]) == 1
+    assert "bfloat16 weights, eager attention, eager experts" in seen["log"]
+
+
+@pytest.mark.slow
 def test_without_the_body_the_same_test_fails(qwen):
     seen = engine(qwen, "reproducible", scenario=served, **BUSY | {"enforce_eager": True})
     assert identical_share(trainer(qwen)[0], seen["together"]) < 0.1

@@ -3,55 +3,38 @@
 import contextlib
 import json
 import os
-import signal
-import socket
-import subprocess
 import sys
-import time
 import urllib.request
 from pathlib import Path
 
 import pytest
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from tests.engines.vllm.test_bitwise import identical_share, trainer
+from tests.support.serving import serving
+
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
 
 @contextlib.contextmanager
-def server(model, ranks, log):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    options = f"""--host 127.0.0.1 --port {port} --tensor-parallel-size {ranks} --enforce-eager
-        --max-model-len 128 --max-num-seqs 2 --kv-cache-memory-bytes {1 << 27}
+def server(model, ranks, log, policy="accurate"):
+    options = f"""--tensor-parallel-size {ranks} --enforce-eager --max-model-len 128
+        --max-num-seqs 2 --kv-cache-memory-bytes {1 << 27}
         --worker-extension-cls tests.engines.vllm.probe.Probe"""
-    env = {"FXPRECISION_POLICY": "accurate", "VLLM_SERVER_DEV_MODE": "1"}
+    env = {"FXPRECISION_POLICY": policy, "VLLM_SERVER_DEV_MODE": "1"}
     env["PYTHONPATH"] = os.pathsep.join([os.getcwd(), os.environ.get("PYTHONPATH", "")])
     env |= {"TORCHDYNAMO_DISABLE": "1", "OMP_NUM_THREADS": "1"}
     command = [Path(sys.executable).with_name("vllm"), "serve", model, *options.split()]
-    with log.open("w") as output:
-        process = subprocess.Popen(
-            command, env=os.environ | env, stdout=output, stderr=output, start_new_session=True
-        )
     direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
     def post(path, **body):
         headers = {"Content-Type": "application/json"}
-        request = urllib.request.Request(
-            f"http://127.0.0.1:{port}/{path}", json.dumps(body).encode(), headers
-        )
+        request = urllib.request.Request(f"{url}/{path}", json.dumps(body).encode(), headers)
         with direct.open(request, timeout=300) as answer:
             return json.load(answer)
 
-    try:
-        deadline = time.monotonic() + 900
-        while "Application startup complete" not in log.read_text():
-            assert process.poll() is None and time.monotonic() < deadline, log.read_text()[-4000:]
-            time.sleep(1)
+    with serving(command, os.environ | env, log, "Application startup complete") as url:
         yield post
-    finally:
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
-        process.wait()
 
 
 @pytest.mark.parametrize(("layers", "ranks"), [(24, 1), (2, 2)])
@@ -78,3 +61,15 @@ def test_granite_answers_with_float64s_experts_and_log_probs(layers, ranks, tmp_
     want = [value for _, value in results[0]["log-probs"]]
     print("largest log-prob error:", max(abs(a - b) for a, b in zip(got, want, strict=True)))
     assert got == pytest.approx(want, abs=5e-5)
+
+
+@pytest.mark.slow
+def test_granite_under_bitwise_answers_with_a_trainers_log_probs(tmp_path):
+    request = {"prompt": ["The tide", "A recipe for bread:"], "max_tokens": 16, "ignore_eos": True}
+    with server(GRANITE, 1, tmp_path / "log", "bitwise") as post:
+        choices = post("v1/completions", **request, logprobs=0, return_token_ids=True)["choices"]
+    sampled = [
+        (each["prompt_token_ids"] + each["token_ids"], each["logprobs"]["token_logprobs"])
+        for each in choices
+    ]
+    assert identical_share(trainer(GRANITE)[0], sampled) == 1

@@ -30,6 +30,8 @@ def trained(folder):
     seen = {"other policy": said("accurate"), "bitwise": said("bitwise")}
     trainer.train()
     trainer.model.float().config.dtype = torch.float32
+    trainer.model.set_attn_implementation("eager")
+    trainer.model.set_experts_implementation("eager")
     return seen | {"steps": trainer.state.log_history[:-1], "fp32": said("bitwise")}
 
 
@@ -43,4 +45,5 @@ def test_the_importance_ratio_is_exactly_one_after_each_update(tmp_path):
         assert float(step["grad_norm"]) > 0
     assert seen["bitwise"] == ""
     assert "FXPRECISION_POLICY naming" in seen["other policy"]
-    assert "does not hold its weights in float32" in seen["fp32"]
+    assert "fp32 weights under autocast" in seen["fp32"]
+    assert "eager attention, eager experts, but vLLM has bfloat16 weights, sdpa" in seen["fp32"]
