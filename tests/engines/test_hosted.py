@@ -75,7 +75,8 @@ def test_any_schedule_gives_a_trainers_logits_or_the_model_is_refused(name):
         with pytest.raises(CoverageError, match=r"not invariant|more than keys and values"):
             hosted(zoo.build(name)[0])
         return
-    model, chance = wide(name, **({} if name == "gpt2" else {"hidden_size": 128})), random.Random(0)
+    narrow = {} if name in ("gpt2", "dbrx") else {"hidden_size": 128}  # they name it otherwise
+    model, chance = wide(name, **narrow), random.Random(0)
     sequences = [torch.randint(3, 256, (length,)) for length in (100, 57, 9, 70)]
     engine, done = Engine(hosted(model), sequences), [0] * 4
     fxprecision.apply(model, policy=BITWISE)
@@ -144,6 +145,14 @@ def test_a_checkpoint_without_a_buffer_is_refused():
     own.weights.load(model.named_parameters())
     with pytest.raises(CoverageError, match=r"lacks .*e_score_correction_bias"):
         own.bind(BITWISE, 128)
+
+
+@pytest.mark.parametrize("field", ["ignore", "targets"])
+def test_a_rule_for_part_of_the_body_is_refused(field):
+    given = BITWISE.to_dict()
+    given["rules"][-1][field] = ["model.layers.1"]
+    with pytest.raises(CoverageError, match="the rule for the body leaves out"):
+        empty_like(zoo.build("llama")[0]).bind(fxprecision.Policy.load(given), 128)
 
 
 def test_a_model_whose_served_bits_differ_is_refused(monkeypatch):

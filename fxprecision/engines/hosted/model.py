@@ -15,6 +15,7 @@ from fxprecision.engines.hosted.weights import Weights
 from fxprecision.engines.settings import setup_of
 from fxprecision.errors import CoverageError, PrecisionWarning, first_line
 from fxprecision.policy.model import Policy
+from fxprecision.report.bound import bindings_in
 from fxprecision.report.tables import Report
 
 _PLAIN_LAYERS = (cache_utils.DynamicLayer, cache_utils.DynamicSlidingWindowLayer)
@@ -135,6 +136,9 @@ class Hosted:
             report = handle.bind(self.model, (), None, policy, convert_weights=False).report
         assert report.body is not None
         findings = [*map(str, report.body.findings), *self._beyond_rotary(longest)]
+        parts = [binding.body for _, binding in bindings_in(self.model) if binding.body]
+        left_out = [part.path or "the model" for part in parts if part.kernel is None]
+        findings += [f"the rule for the body leaves out {path}" for path in left_out[:1]]
         if findings := findings or self._disagreements():
             raise CoverageError(findings)
         said = (str(each.message).removeprefix("fxprecision: ") for each in caught)

@@ -3,7 +3,7 @@
 import os
 from typing import Any
 
-from fxprecision.engines.settings import setup_of
+from fxprecision.engines.settings import dtype_of, setup_of
 from fxprecision.ir import dtypes
 from fxprecision.policy.model import Policy, body_rules, resolve
 
@@ -25,7 +25,7 @@ def differences(trainer: Any, policy: Policy, autocast: bool) -> list[str]:
     causes = []
     if hasattr(model, "peft_config"):
         causes.append("vLLM is sent the adapter merged into its weights")
-    if autocast and model.config.dtype not in dtypes.HALVES:
+    if autocast and dtype_of(model) not in dtypes.HALVES:
         causes.append("the trainer runs fp32 weights under autocast, and vLLM does not")
     if llm is not None and (theirs := llm.apply_model(_setup)[0]) != setup_of(model):
         causes.append(f"the trainer has {setup_of(model)}, but vLLM has {theirs}")

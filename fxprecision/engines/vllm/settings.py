@@ -40,6 +40,7 @@ def _unserved(config: Any) -> list[str]:
         "kv_cache_dtype='auto'": config.cache_config.cache_dtype != "auto",
         "enable_prompt_embeds=False": model.enable_prompt_embeds,
         "enable_return_routed_experts=False": extras.enable_return_routed_experts,
+        "VLLM_BATCH_INVARIANT=0 on a CPU": hooks.find(*hooks.INVARIANT),
         "runner='generate'": model.runner_type != "generate",
         "a model that is not quantised": model.quantization,
         "a model for text alone": model.is_multimodal_model or model.is_encoder_decoder,

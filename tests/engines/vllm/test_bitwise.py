@@ -131,6 +131,7 @@ def test_new_weights_a_temperature_and_a_full_cache_keep_the_bits(qwen, tmp_path
 
 _ROPE = {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}
 STOPS = {
+    "VLLM_BATCH_INVARIANT=0 on a CPU": {"env": {"VLLM_BATCH_INVARIANT": "1"}},
     "tensor_parallel_size=1, enable_lora=False": {"tensor_parallel_size": 2, "enable_lora": True},
     "max_model_len to 64": {
         "hf_overrides": {"rope_parameters": _ROPE, "max_position_embeddings": 64}

@@ -29,7 +29,7 @@ def trained(folder):
 
     seen = {"other policy": said("accurate"), "bitwise": said("bitwise")}
     trainer.train()
-    trainer.model.float().config.dtype = torch.float32
+    trainer.model.float()
     trainer.model.set_attn_implementation("eager")
     trainer.model.set_experts_implementation("eager")
     return seen | {"steps": trainer.state.log_history[:-1], "fp32": said("bitwise")}
