@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from fxprecision.body import findings
@@ -26,6 +27,8 @@ def rescales_beyond(module: Any) -> int | None:
 def check_call(longest: int, args: Any, kwargs: Any) -> None:
     """Warn if a call of such an embedding has a position beyond `longest`."""
     positions = args[1] if len(args) > 1 else kwargs.get("position_ids")
-    if isinstance(positions, Tensor) and positions.numel() and not positions.is_meta:
-        if int(positions.max()) >= longest:
-            findings.tell("its frequencies", f"beyond {longest} tokens {RESCALES}")
+    if not isinstance(positions, Tensor) or not positions.numel() or positions.is_meta:
+        return
+    readable = not (positions.is_cuda and torch.cuda.is_current_stream_capturing())
+    if readable and int(positions.max()) >= longest:
+        findings.tell("its frequencies", f"beyond {longest} tokens {RESCALES}")

@@ -13,7 +13,7 @@ from tests.support.helpers import BF16, slow
 transformers = pytest.importorskip("transformers", minversion="5.27")
 from transformers.core_model_loading import revert_weight_conversion  # noqa: E402
 
-from fxprecision.engines.hosted import pages  # noqa: E402
+from fxprecision.engines.hosted import pages, proof  # noqa: E402
 from fxprecision.engines.hosted.model import Hosted, blank  # noqa: E402
 from fxprecision.engines.hosted.pages import Pages, Request  # noqa: E402
 from tests.body.test_models import wide  # noqa: E402
@@ -39,7 +39,7 @@ def as_saved(model):
 def hosted(model):
     own = empty_like(model)
     own.weights.load(as_saved(model))
-    own.bind(BITWISE, 128)
+    proof.bind(own, BITWISE, 128)
     return own
 
 
@@ -49,7 +49,7 @@ class Engine:
     def __init__(self, own, sequences):
         self.own, self.sequences = own, sequences
         self.table = torch.randperm(len(sequences) * 8, dtype=torch.int32).view(-1, 8)
-        shapes = [k and (self.table.numel(), BLOCK, k.heads, sum(k[1:])) for k in own.layers]
+        shapes = [k and (self.table.numel(), BLOCK, *k.shape()) for k in own.layers]
         self.blocks = [shape and torch.full(shape, torch.nan, dtype=BF16) for shape in shapes]
 
     @torch.no_grad()
@@ -124,7 +124,7 @@ def test_weights_that_do_not_fit_are_errors():
     model = zoo.build("qwen3_moe", tie_word_embeddings=True)[0]
     own, table = empty_like(model), model.lm_head.weight
     own.weights.load([*as_saved(model), ("mtp.weight", table)])
-    own.bind(BITWISE, 128)
+    proof.bind(own, BITWISE, 128)
     own.weights.load([("mtp.weight", table)])  # the checkpoint has always had it
     for weights, cause in (
         ([("model.lm_head.wieght", table)], "has no such weight"),
@@ -144,7 +144,7 @@ def test_a_checkpoint_without_a_buffer_is_refused():
     own = empty_like(model)
     own.weights.load(model.named_parameters())
     with pytest.raises(CoverageError, match=r"lacks .*e_score_correction_bias"):
-        own.bind(BITWISE, 128)
+        proof.bind(own, BITWISE, 128)
 
 
 @pytest.mark.parametrize("field", ["ignore", "targets"])
@@ -152,7 +152,7 @@ def test_a_rule_for_part_of_the_body_is_refused(field):
     given = BITWISE.to_dict()
     given["rules"][-1][field] = ["model.layers.1"]
     with pytest.raises(CoverageError, match="the rule for the body leaves out"):
-        empty_like(zoo.build("llama")[0]).bind(fxprecision.Policy.load(given), 128)
+        proof.bind(empty_like(zoo.build("llama")[0]), fxprecision.Policy.load(given), 128)
 
 
 def test_a_model_whose_served_bits_differ_is_refused(monkeypatch):

@@ -1,26 +1,17 @@
-"""The hosted model: building it, running an engine's step on it, and proving its bits."""
+"""The hosted model: building it, and running an engine's step on it."""
 
-import warnings
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel, cache_utils
 
-from fxprecision.binding import handle
 from fxprecision.binding.body_trial import cache_argument
-from fxprecision.body import rotary
 from fxprecision.engines.hosted.pages import PagedLayer, Pages, Pass, Request, grouped
 from fxprecision.engines.hosted.weights import Weights
-from fxprecision.engines.settings import setup_of
-from fxprecision.errors import CoverageError, PrecisionWarning, first_line
-from fxprecision.policy.model import Policy
-from fxprecision.report.bound import bindings_in
-from fxprecision.report.tables import Report
+from fxprecision.errors import CoverageError
 
 _PLAIN_LAYERS = (cache_utils.DynamicLayer, cache_utils.DynamicSlidingWindowLayer)
-# For the proof: the new tokens of two sequences in each step, and their blocks of 4 tokens.
-_STEPS, _TABLE = ((9, 2), (1, 5), (1, 1)), [[5, 1, 3], [4, 2, 0]]
 
 
 class KeysAndValues(NamedTuple):
@@ -29,6 +20,9 @@ class KeysAndValues(NamedTuple):
     heads: int
     key_width: int
     value_width: int
+
+    def shape(self) -> tuple[int, int]:
+        return self.heads, self.key_width + self.value_width
 
 
 def blank(auto: Any, config: Any, device: torch.device, **options: Any) -> Any:
@@ -120,73 +114,3 @@ class Hosted:
         finally:
             del attributes["forward"]
             attributes.update(own)
-
-    def bind(self, policy: Policy, longest: int) -> Report:
-        """Apply the policy to the loaded model, for sequences of up to `longest` tokens.
-
-        The report's notes have all that `apply` warns of, and the setup that a trainer must share.
-
-        Raises:
-            CoverageError: Unless the model gives an engine the bits that it gives a trainer.
-        """
-        if names := self.weights.left_out():  # an engine looks only for missing parameters
-            raise CoverageError(f"the checkpoint lacks {name}" for name in names[:8])
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always", PrecisionWarning)
-            report = handle.bind(self.model, (), None, policy, convert_weights=False).report
-        assert report.body is not None
-        findings = [*map(str, report.body.findings), *self._beyond_rotary(longest)]
-        parts = [binding.body for _, binding in bindings_in(self.model) if binding.body]
-        left_out = [part.path or "the model" for part in parts if part.kernel is None]
-        findings += [f"the rule for the body leaves out {path}" for path in left_out[:1]]
-        if findings := findings or self._disagreements():
-            raise CoverageError(findings)
-        said = (str(each.message).removeprefix("fxprecision: ") for each in caught)
-        report.notes += [note for note in dict.fromkeys(said) if note not in report.notes]
-        report.notes.append(f"these are the bits of a trainer with {setup_of(self.model)}")
-        self.weights.strict = True
-        return report
-
-    def _beyond_rotary(self, longest: int) -> list[str]:
-        return [
-            f"{path} is not invariant beyond {most} tokens: {rotary.RESCALES}; set the engine's "
-            f"max_model_len to {most} or less"
-            for path, module in self.model.named_modules()
-            if (most := rotary.rescales_beyond(module)) is not None and longest > most
-        ]
-
-    @torch.no_grad()
-    def _disagreements(self) -> list[str]:
-        """Compare two sequences that are served together, in steps, with a lone pass over each."""
-        lengths = [sum(each) for each in zip(*_STEPS, strict=True)]
-        ids = (self._zeros(sum(lengths))[0] + 7).cumsum(0) % self.model.config.vocab_size
-        sequences = ids.split(lengths)
-        try:
-            served = self._served(sequences)
-        except Exception as error:  # the model's own code, on a cache that it was never promised
-            return [f"the model cannot run on a paged cache ({first_line(error)})"]
-        for sequence, got in zip(sequences, served, strict=True):
-            if not torch.equal(
-                got, self.model(input_ids=sequence[None], use_cache=False).logits[0]
-            ):
-                return ["its logits in a served batch are not those of a trainer's pass"]
-        return []
-
-    def _served(self, sequences: tuple[Tensor, ...]) -> list[Tensor]:
-        table, dtype = torch.tensor(_TABLE, device=self.model.device), self.model.config.dtype
-        shapes = [kept and (6, 4, kept.heads, sum(kept[1:])) for kept in self.layers]
-        blocks = [shape and table.new_full(shape, torch.nan, dtype=dtype) for shape in shapes]
-        slots = (table[..., None] * 4 + torch.arange(4, device=table.device)).flatten(1)
-        found: list[list[Tensor]] = [[], []]
-        for step in _STEPS:
-            done = [sum(map(len, each)) for each in found]
-            requests = [Request(done[row], step[row], sum(step[:row]), row) for row in (0, 1)]
-            ids, own = (
-                torch.cat([rows[r.row][r.cached : r.cached + r.new] for r in requests])
-                for rows in (sequences, slots)
-            )
-            pages = [None if each is None else Pages(each, table, own) for each in blocks]
-            logits = self.logits(self.hidden_states(ids, requests, pages))
-            for parts, part in zip(found, logits.split(list(step)), strict=True):
-                parts.append(part)
-        return [torch.cat(parts) for parts in found]

@@ -12,7 +12,8 @@ from torch import Tensor, nn
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from fxprecision.engines.governor import publish
-from fxprecision.engines.hosted.model import Hosted, blank
+from fxprecision.engines.hosted import proof
+from fxprecision.engines.hosted.model import Hosted, KeysAndValues, blank
 from fxprecision.engines.hosted.pages import Pages, Request
 from fxprecision.engines.settings import Settings
 from fxprecision.engines.vllm import hooks
@@ -23,7 +24,7 @@ _log, _context = hooks.logger(), hooks.find(*hooks.CONTEXT)
 
 
 class _Builder(hooks.find(*hooks.BUILDER)):  # type: ignore[misc]
-    def __init__(self, *arguments: Any, **named: Any) -> None:
+    def __init__(self, *arguments: Any, **named: Any) -> None:  # abstract in vLLM
         super().__init__(*arguments, **named)
 
     def build(self, common_prefix_len: int, common_attn_metadata: Any, **_: Any) -> Any:
@@ -67,6 +68,20 @@ def _built(config: Any) -> Any:
         ) from error
 
 
+def _cache_for(index: int, kept: KeysAndValues | None) -> Any:
+    """Return an attention layer that never runs, and to which vLLM gives one layer's pages."""
+    if kept is None:
+        return None
+    named = {"prefix": f"model.layers.{index}.attn", "head_size_v": kept.value_width}
+    attention = hooks.find(*hooks.ATTENTION)
+    return attention(kept.heads, kept.key_width, 1.0, attn_backend=_Backend, **named)
+
+
+def _pages_of(layer: Any, steps: dict[str, Any]) -> Pages:
+    step = steps[layer.layer_name]
+    return Pages(layer.kv_cache.transpose(1, 2), step.block_table_tensor, step.slot_mapping)
+
+
 class HostedForCausalLM(nn.Module):
     """The model that vLLM's runner calls. Its weights have their names in transformers."""
 
@@ -74,17 +89,9 @@ class HostedForCausalLM(nn.Module):
         super().__init__()
         self.hosted = Hosted(_built(vllm_config.model_config))
         self._modules.update(self.hosted.model._modules)
-        for module in self.modules():
-            module._skip_layerwise_reload = True  # type: ignore[assignment]  # no weight is repacked
-        attention, self._caches = hooks.find(*hooks.ATTENTION), list[Any]()
-        for index, kept in enumerate(self.hosted.layers):
-            named = {"prefix": f"model.layers.{index}.attn", "attn_backend": _Backend}
-            self._caches.append(
-                kept
-                and attention(
-                    kept.heads, kept.key_width, 1.0, head_size_v=kept.value_width, **named
-                )
-            )
+        for module in self.modules():  # no weight is repacked, so a reload may copy in place
+            vars(module)["_skip_layerwise_reload"] = True
+        self._caches = [_cache_for(*pair) for pair in enumerate(self.hosted.layers)]
 
     def embed_input_ids(self, input_ids: Tensor) -> Tensor:
         return self.hosted.model.get_input_embeddings()(input_ids)
@@ -92,11 +99,7 @@ class HostedForCausalLM(nn.Module):
     def forward(self, input_ids: Tensor, positions: Tensor, **_: Any) -> Tensor:
         if not (steps := _context().attn_metadata):
             return self.hosted.without_a_cache(input_ids)
-        pages: list[Pages | None] = []
-        for layer in self._caches:
-            step = layer and steps[layer.layer_name]
-            blocks = layer and layer.kv_cache.transpose(1, 2)
-            pages.append(layer and Pages(blocks, step.block_table_tensor, step.slot_mapping))
+        pages = [None if layer is None else _pages_of(layer, steps) for layer in self._caches]
         step = next(iter(steps.values()))
         starts, lengths = step.query_start_loc_cpu.tolist(), step.seq_lens.tolist()
         requests = [
@@ -141,7 +144,8 @@ def govern(worker: Any, settings: Settings) -> None:
                 load(*arguments, **named)
             if not isinstance(model := worker.get_model(), HostedForCausalLM):
                 raise PolicyError(f"this load_format builds its own model. {remedy()}")
-            reports.append(model.hosted.bind(settings.policy, config.model_config.max_model_len))
+            longest = config.model_config.max_model_len
+            reports.append(proof.bind(model.hosted, settings.policy, longest))
         except CoverageError as error:
             raise CoverageError([*error.findings, remedy()]) from error.__cause__
         for note in reports[0].notes:
