@@ -10,6 +10,7 @@ import fxprecision
 from tests.engines.sglang.server import BIAS, checkpoint, served
 from tests.replay.models import by_token, experts_that_ran
 from tests.support.helpers import BOUND, slow
+from tests.support.serving import Stopped
 
 PROMPT = list(range(5, 105))
 
@@ -66,5 +67,5 @@ _ITSELF = _BLOCK + "B.forward = lambda s, x, *_: s.topk(x, x @ s.gate.weight.T)"
 )
 def test_the_server_stops_and_names_the_cause(policy, prelude, cause, tmp_path):
     checkpoint("qwen3_moe", tmp_path)
-    with pytest.raises(match=cause), served(tmp_path, tmp_path, policy, prelude):
+    with pytest.raises(Stopped, match=cause), served(tmp_path, tmp_path, policy, prelude):
         pass
