@@ -2,39 +2,15 @@
 
 import dataclasses
 import os
-from collections import Counter
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-import torch
-from torch import nn
-
 from fxprecision import __version__
 from fxprecision.errors import PolicyError, suggest
-from fxprecision.ir import dtypes
 from fxprecision.ir.spec import KERNELS
 from fxprecision.policy.model import ROLES, Policy, body_rules, resolve
 
 _OPTIONS = ("policy", "kernel", "dump")
-
-
-def dtype_of(model: nn.Module) -> torch.dtype:
-    """Return the dtype of most of a model's weights. Its config does not follow a cast."""
-    counts = Counter[torch.dtype]()
-    for weight in model.parameters():
-        counts[weight.dtype] += weight.numel()
-    return counts.most_common(1)[0][0]
-
-
-def setup_of(model: Any) -> str:
-    """Name the options of a transformers model that decide its bits under a rule for the body."""
-    config = model.config
-    # The other implementations of experts agree with each other.
-    in_a_loop = (
-        config._experts_implementation == "eager" and model._can_set_experts_implementation()
-    )
-    weights = f"{dtypes.name(dtype_of(model))} weights"
-    return f"{weights}, {config._attn_implementation} attention" + ", eager experts" * in_a_loop
 
 
 class Settings(NamedTuple):

@@ -9,7 +9,7 @@ from fxprecision.binding import handle
 from fxprecision.body import rotary
 from fxprecision.engines.hosted.model import Hosted
 from fxprecision.engines.hosted.pages import Pages, Request
-from fxprecision.engines.settings import setup_of
+from fxprecision.engines.model_setup import setup_of
 from fxprecision.errors import CoverageError, PrecisionWarning, first_line
 from fxprecision.policy.model import Policy
 from fxprecision.report.bound import bindings_in

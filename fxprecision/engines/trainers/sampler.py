@@ -3,7 +3,7 @@
 import os
 from typing import Any
 
-from fxprecision.engines.settings import dtype_of, setup_of
+from fxprecision.engines.model_setup import dtype_of, setup_of
 from fxprecision.ir import dtypes
 from fxprecision.policy.model import Policy, body_rules, resolve
 

@@ -40,7 +40,7 @@ BUILDER = (BACKEND[0], "AttentionMetadataBuilder")
 CONTEXT = ("vllm.forward_context", "get_forward_context")
 LAYOUT = ("vllm.v1.kv_cache_interface", "KVCacheLayout.LBNHC")
 LOG_PROBS, _RUNNERS = "compute_token_logprobs", "vllm.v1.worker"
-SAMPLERS = [
+_SAMPLERS = [
     f"{_RUNNERS}.{name}"
     for name in ("cpu.logprob", "gpu.sample.logprob", "gpu.sample.prompt_logprob")
 ]
@@ -70,8 +70,9 @@ def check() -> None:
         find(*hook)
 
 
-def check_hosting() -> None:
-    """Call this once the worker has its runner, which has then imported its sampler."""
-    find(*ARCHITECTURE)
-    for module in [name for name in SAMPLERS if name in sys.modules] or SAMPLERS:
-        find(module, LOG_PROBS, "logits", "token_ids")
+def samplers() -> list[Any]:
+    """Return the modules that hold `LOG_PROBS`, once the worker's runner has imported its own."""
+    names = [name for name in _SAMPLERS if name in sys.modules] or _SAMPLERS
+    for name in names:
+        find(name, LOG_PROBS, "logits", "token_ids")
+    return [sys.modules[name] for name in names]

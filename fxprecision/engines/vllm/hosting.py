@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import sys
 from collections.abc import Iterable, Iterator
 from typing import Any
 from unittest import mock
@@ -122,11 +121,10 @@ def _log_probs(logits: Tensor, token_ids: Tensor) -> Tensor:
 
 
 @contextlib.contextmanager
-def _with_torchs_log_probs() -> Iterator[None]:
+def _with_torchs_log_probs(samplers: list[Any]) -> Iterator[None]:
     """Only for one call, since the process may hold an engine with no policy too."""
-    modules = [sys.modules[name] for name in hooks.SAMPLERS if name in sys.modules]
     with contextlib.ExitStack() as stack:
-        for module in modules:
+        for module in samplers:
             stack.enter_context(mock.patch.object(module, hooks.LOG_PROBS, _log_probs))
         yield
 
@@ -134,7 +132,7 @@ def _with_torchs_log_probs() -> Iterator[None]:
 def govern(worker: Any, settings: Settings) -> None:
     """Have one worker load the hosted model, and give it `fxprecision_report`."""
     config, load, warm_up = worker.vllm_config, worker.load_model, worker.compile_or_warm_up_model
-    hooks.check_hosting()
+    hooks.find(*hooks.ARCHITECTURE)
     reports = []
 
     def load_model(*arguments: Any, **named: Any) -> None:
@@ -157,5 +155,5 @@ def govern(worker: Any, settings: Settings) -> None:
         return result
 
     worker.load_model, worker.compile_or_warm_up_model = load_model, compile_or_warm_up_model
-    worker.sample_tokens = _with_torchs_log_probs()(worker.sample_tokens)
+    worker.sample_tokens = _with_torchs_log_probs(hooks.samplers())(worker.sample_tokens)
     worker.fxprecision_report = lambda: json.loads(reports[0].to_json())

@@ -50,11 +50,11 @@ def trainer(kind, folder, peft_config=None, words=6, **options):
         extra["reward_funcs"] = lambda completions, **_: [
             float(sum(c.encode()) % 5) for c in completions
         ]
-    loading = {"model_init_kwargs": {"dtype": torch.bfloat16}}
     arguments = getattr(trl, f"{kind}Config")(
-        **{"max_steps": 2, "learning_rate": 1e-3, "bf16": False} | loading | options,
+        **{"max_steps": 2, "learning_rate": 1e-3, "bf16": False} | options,
         output_dir=f"{folder}/run", use_cpu=True, per_device_train_batch_size=4, logging_steps=1,
         report_to=[], save_strategy="no", disable_tqdm=True,
+        model_init_kwargs={"dtype": torch.bfloat16},
     )  # fmt: skip
     return getattr(trl, f"{kind}Trainer")(
         folder, args=arguments, train_dataset=datasets.Dataset.from_list(rows),
