@@ -5,6 +5,7 @@ A layer may use another algorithm for decoding than for prefill, or count paddin
 
 import inspect
 import logging
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -51,36 +52,58 @@ def findings_of(model: nn.Module, planned: wrapper.Planned, body: Body) -> list[
 
 
 def _is_a_decoder(model: Any) -> bool:
-    takes_ids = getattr(model, "main_input_name", None) == "input_ids" and cache_argument(model)
+    if getattr(model, "main_input_name", None) != "input_ids":
+        return False
+    decodes = cache_argument(model) or hasattr(model, "generate")
     on_meta = all(p.is_meta for p in model.parameters())
-    return bool(takes_ids) and not on_meta and not model.config.is_encoder_decoder
+    return bool(decodes) and not on_meta and not model.config.is_encoder_decoder
 
 
 def _tried(model: nn.Module, planned: wrapper.Planned) -> list[Finding]:
     ids = recording.example_inputs(model, (), None)[1]["input_ids"]
-    try:
-        with (
-            recording.evaluating(model),
-            recording.rehearsal(model, ((), {})),
-            wrapper.installed(model, planned),
-            torch_private.stance_of_this_thread("force_eager"),
-        ):
-            return _compared(model, torch.cat([ids, ids.flip(1)], 1)[:, : _PROMPT + _STEPS + 1])
-    except Exception as error:  # the model's own code, on inputs that it was never promised
-        if isinstance(error, Warning):
-            raise
-        _log.debug("no trial of the body", exc_info=True)
-        return []
+    ids = torch.cat([ids, ids.flip(1)], 1)[:, : _PROMPT + _STEPS + 1]
+    for decode in [_with_a_cache] * bool(cache_argument(model)) + [_with_generate]:
+        try:
+            with (
+                recording.evaluating(model),
+                recording.rehearsal(model, ((), {})),
+                wrapper.installed(model, planned),
+                torch_private.stance_of_this_thread("force_eager"),
+            ):
+                return _compared(model, ids, decode)
+        except Exception as error:  # the model's own code, on inputs that it was never promised
+            if isinstance(error, Warning):
+                raise
+            _log.debug("no trial of the body", exc_info=True)
+    return []
 
 
-def _compared(model: nn.Module, ids: Tensor) -> list[Finding]:
-    """Compare a lone pass over `ids` [1, T] with cached decoding, and with a padded batch."""
+def _with_a_cache(model: nn.Module, ids: Tensor) -> Tensor:
+    name, cache = cache_argument(model), None
+    for part in ids[:, :-1].split([_PROMPT, *[1] * _STEPS], 1):
+        cache = getattr(model(input_ids=part, use_cache=True, **{name: cache}), name)
+    return ids
+
+
+def _with_generate(model: Any, ids: Tensor) -> Tensor:
+    """For a model that hands its state on in a way of its own, as RWKV does."""
+    prompt, steps = (
+        ids[:, :_PROMPT],
+        dict.fromkeys(("min_new_tokens", "max_new_tokens"), _STEPS + 1),
+    )
+    plain = {"num_beams": 1, "use_cache": True, "return_dict_in_generate": False}
+    return model.generate(prompt, attention_mask=torch.ones_like(prompt), **steps, **plain)
+
+
+def _compared(model: nn.Module, ids: Tensor, decode: Callable[..., Tensor]) -> list[Finding]:
+    """Compare a lone pass with decoding, and with a padded batch.
+
+    `decode` takes the model and `ids` [1, T], and returns the tokens that it went through.
+    """
+    with differences.traced(model) as decoded:
+        ids = decode(model, ids)
     with differences.traced(model) as alone:
         model(input_ids=ids, use_cache=False)
-    name, cache = cache_argument(model), None
-    with differences.traced(model) as decoded:
-        for part in ids[:, :-1].split([_PROMPT, *[1] * _STEPS], 1):
-            cache = getattr(model(input_ids=part, use_cache=True, **{name: cache}), name)
     if where := differences.first_difference(decoded, alone):
         return [Finding(where.module, where.op, _DECODING)]
     padded = torch.cat([ids[:, :_PADDING], ids], 1)

@@ -30,13 +30,22 @@ def _steps_after(node: Node) -> Steps:
     return steps
 
 
+def _derivations(found: Found) -> frozenset[str]:
+    """Return the names of the calls between a site's stored weight and its GEMM."""
+    assert found.parts is not None
+    from_the_leaf = nodes.downstream(found.leaf, lambda n: n < found.gemm)
+    made = nodes.upstream(found.parts.weight).intersection(from_the_leaf)
+    return frozenset(call_of(node).name for node in made)
+
+
 def bound_site(recorder: Recorder, context: Context, found: Found) -> BoundSite:
     """Return a site for the binding, with all of its facts but those of `note_dtypes`."""
     site = BoundSite(found.site.weight, context.policy, found.rule)
     site.site = found.site
     site.choice = None if found.site.role != "router" else f"it is skipped: {found.site.reason}"
     if is_unruled_router(found):
-        site.choice, site.facts = _choice(found), Facts(widens_input=False)
+        site.choice = _choice(found)
+        site.facts = Facts(derivations=_derivations(found), widens_input=False)
     if found.site.status != "applied" or found.rule is None or found.parts is None:
         return site
     site.recipes = {
@@ -44,15 +53,13 @@ def bound_site(recorder: Recorder, context: Context, found: Found) -> BoundSite:
         for pair in itertools.product(dtypes.FLOATS, repeat=2)
     }
     drawn = [n for n in found.region if call_of(n).name in calls.RANDOMS & calls.LIKES]
-    from_the_leaf = nodes.downstream(found.leaf, lambda n: n < found.gemm)
-    made = nodes.upstream(found.parts.weight).intersection(from_the_leaf)
     x, weight = (nodes.operand(node, found.gemm) for node in found.parts[:2])
     wide = [node for node in weight.path if tensor_of(node).dtype != weight.holder()]
     private = all(len(node.users) == 1 for node in wide) and not recorder.kept & set(wide)
     site.facts = Facts(
         hidden=found.site.shape[1],
         in_float64=found.site.before["logits"] == "float64",
-        derivations=frozenset(call_of(node).name for node in made),
+        derivations=_derivations(found),
         widens_input=tensor_of(found.parts.x).dtype != x.holder(),
         widens_weight=bool(wide) and private,
         unpacks=any(call_of(node).name == "unbind" for node in found.region),

@@ -82,7 +82,7 @@ class Place(NamedTuple):
     bias_owner: Owner | None
 
     def weight(self) -> Any:
-        return torch_private.own_tensor(self.owner[0], self.owner[1])
+        return stored_weight(self.owner)
 
     def bias(self) -> Any:
         owner = self.bias_owner
@@ -101,12 +101,29 @@ def owner_at(module: Any, path: Path | None) -> Owner | None:
     return module, path[-1]
 
 
-def lost_weight(owner: Owner | None) -> str | None:
-    """Return why a site's weight can no longer be followed to its GEMM, if it cannot."""
-    if owner is not None and torch_private.child_of(owner[0], "parametrizations") is not None:
-        if owner[1] in torch_private.child_of(owner[0], "parametrizations"):  # type: ignore[operator]
-            return "its weight has been parametrized"
-    if owner is None or not isinstance(torch_private.own_tensor(owner[0], owner[1]), Tensor):
+def _parametrization(owner: Owner) -> nn.Module | None:
+    every = torch_private.child_of(owner[0], "parametrizations")
+    return None if every is None else torch_private.child_of(every, owner[1])
+
+
+def stored_weight(owner: Owner) -> Any:
+    """Return a weight, or the one tensor that a parametrization makes it from; else None."""
+    maker = _parametrization(owner)
+    if maker is None:
+        return torch_private.own_tensor(owner[0], owner[1])
+    return torch_private.own_tensor(maker, "original")
+
+
+def lost_weight(site: BoundSite, owner: Owner | None) -> str | None:
+    """Return why a site's weight can no longer be followed to its GEMM, if it cannot.
+
+    peft's LoRA on a router parametrizes the weight anew in each call. The example run has then
+    seen it being derived, and the scope follows that.
+    """
+    if owner is not None and _parametrization(owner) is not None:
+        followed = site.facts.derivations and stored_weight(owner) is not None
+        return None if followed else "its weight has been parametrized"
+    if owner is None or not isinstance(stored_weight(owner), Tensor):
         return "its module has been replaced by one without it"
     return None
 

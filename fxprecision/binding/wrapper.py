@@ -133,7 +133,7 @@ class Binding:
         for i, site in enumerate(self.sites):
             if site.recipes or choosing.key_of(site) is not None:
                 owner, bias_owner = self.owners(module, i)
-                reason = lost_weight(owner)
+                reason = lost_weight(site, owner)
                 if owner is None or reason is not None:
                     site.warn(f"{reason}; call apply again")
                 else:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fxprecision.body import safe_ops
 from fxprecision.body.lowering import Job, require
 from fxprecision.body.safe_ops import Safe
 from fxprecision.kernels.dispatch import check_storage
@@ -47,6 +48,19 @@ def sum_(job: Job, x: Tensor, dim: Any = None, keepdim: bool = False, *, dtype: 
 
 def mean(job: Job, x: Tensor, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Any:
     return _total(job, _given(x, dtype), dim, keepdim, True, dtype or x.dtype)
+
+
+def scan_objection(name: str, x: Tensor, dim: int, dtype: Any = None) -> Safe | str | None:
+    """Along the last axis, `cumsum` counts positions, the rows of each expert, or their shares."""
+    along_rows = dim in (-1, x.dim() - 1)
+    if x.dim() == 1 or not (dtype or x.dtype).is_floating_point:
+        return Safe.MOVES if along_rows else safe_ops.ACROSS_TOKENS
+    return None if along_rows and x.dim() == 2 else safe_ops.RECURRENT
+
+
+def cumsum(job: Job, x: Tensor, dim: int, dtype: Any = None) -> Tensor:
+    """In float64, since a GPU's order follows the number of rows."""
+    return _given(x, dtype).double().cumsum(dim).to(dtype or x.dtype).contiguous()
 
 
 def _log_sum(job: Job, x: Tensor, dim: Any) -> tuple[Tensor, Tensor]:

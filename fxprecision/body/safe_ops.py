@@ -50,7 +50,7 @@ FUSED = "it is a fused kernel, which has its own order of summation"
 _QUANTISED = "it is a quantised matmul"
 _SUM_OF_RANKS = "it sums across ranks"
 REASONS = {
-    **dict.fromkeys(("cumsum", "cumprod", "logcumsumexp", "linalg_solve_triangular"), RECURRENT),
+    **dict.fromkeys(("cumprod", "logcumsumexp", "linalg_solve_triangular"), RECURRENT),
     **dict.fromkeys(("mkldnn_rnn_layer", "_cudnn_rnn", "associative_scan", "scan"), RECURRENT),
     **dict.fromkeys(("_int_mm", "_scaled_mm", "_scaled_mm_v2", "_scaled_grouped_mm"), _QUANTISED),
     **dict.fromkeys(("_weight_int8pack_mm", "_weight_int4pack_mm"), _QUANTISED),

@@ -51,6 +51,7 @@ ROWS = (
     ATTENTION,
     Row("sum", {"sum": reductions.sum_, "mean": reductions.mean}),
     Row("sum", {"logsumexp": reductions.logsumexp}),
+    Row("sum", {"cumsum": reductions.cumsum}, reductions.scan_objection),
     Row("sum", _all("var std var_mean std_mean", reductions.variance)),
     Row("sum", {"linalg_vector_norm": reductions.vector_norm}, reductions.vector_norm_objection),
     Row("norm", {"native_layer_norm": reductions.layer_norm}),
@@ -134,9 +135,8 @@ def judge(op: Any, args: Any, kwargs: Any) -> Verdict:
 def _judge_unknown(op: Any, name: str, args: Any, on_floats: bool) -> Verdict:
     if torch.Tag.nondeterministic_seeded in op.tags and "attention" not in name:
         return safe_ops.RANDOM
-    if name == "cumsum" and (not on_floats or args[0].dim() == 1):
-        # Along the last axis it counts positions, or the rows of each expert.
-        return Safe.MOVES if args[1] in (-1, args[0].dim() - 1) else safe_ops.ACROSS_TOKENS
+    if name == "cumprod" and not on_floats and args[1] in (-1, args[0].dim() - 1):
+        return Safe.MOVES
     if name in safe_ops.REASONS:
         return safe_ops.REASONS[name]
     return "it is not among the ops that are known to be invariant" if on_floats else Safe.MOVES

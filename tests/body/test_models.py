@@ -89,6 +89,20 @@ def test_generate_and_a_lone_pass_agree_or_a_warning_says_why(name):
         pytest.skip("plain bf16 agrees too on this processor, so the test shows nothing")
 
 
+def test_positions_that_are_counted_in_floats_are_no_finding():
+    model = wide("opt", hidden_size=64)
+    fxprecision.apply(model, policy="bitwise")
+    assert identical_share(model, 2) == 1
+
+
+@pytest.mark.parametrize("name", ["rwkv", slow("cpmant")])
+def test_a_model_that_only_generate_can_decode_is_tried_too(name):
+    config = zoo._config(name, {"dim_ff": 64, "dim_head": 16})
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=BF16).eval()
+    with pytest.warns(PrecisionWarning, match="is not invariant"):
+        fxprecision.apply(model, policy="bitwise")
+
+
 @pytest.mark.parametrize("dtype", [FP32, slow(FP16)])
 @pytest.mark.parametrize("attention", ["sdpa", "eager"])
 def test_other_dtypes_where_no_rounding_hides_a_difference(dtype, attention):

@@ -15,6 +15,7 @@ REDUCTIONS = {
     "sum of two axes apart": lambda x: x.view(len(x), 7, 3, -1).sum((1, 3), keepdim=True),
     "mean": lambda x: x.mean(-1, keepdim=True),
     "logsumexp": lambda x: x.logsumexp(-1),
+    "cumsum": lambda x: x.cumsum(-1),
     "norm": lambda x: x.norm(dim=-1),
     "normalize": lambda x: F.normalize(x, p=1, dim=-1),
     "var": lambda x: x.var(-1),

@@ -99,6 +99,7 @@ class _Replacement:
     def __init__(self, original: Any) -> None:
         self.original = original
 
+    @torch.compiler.disable  # it reads specs, and how many tokens tie
     def apply(self, *arguments: Any) -> Any:
         head, running = _Head(*arguments), scope.current()
         origin = None if running is None else running.operands.origin(head.weight)

@@ -12,8 +12,8 @@ TEMPERATURE = 0.7
 
 
 def grpo(folder, lora=False, **options):
-    adapter = peft.LoraConfig(
-        r=4, target_modules=["q_proj", "o_proj"], init_lora_weights=False, task_type="CAUSAL_LM"
+    adapter = peft.LoraConfig(  # on attention, experts and routers
+        r=4, target_modules="all-linear", init_lora_weights=False, task_type="CAUSAL_LM"
     )
     options |= {"temperature": TEMPERATURE, "num_generations": 2, "beta": 0.0}
     trainer = setups.trainer("GRPO", folder, adapter if lora else None, words=12, **options)
@@ -83,9 +83,9 @@ def test_exact_sites_alone_do_not_give_that(folder):
     assert not torch.equal(*sampled_and_trained(trainer))
 
 
-def test_a_model_that_divides_its_logits_where_trl_multiplies(tmp_path):
+def test_with_replay_on_a_model_that_divides_its_logits_where_trl_multiplies(tmp_path):
     trainer = grpo(setups.checkpoint(tmp_path, "GraniteMoe", logits_scaling=6.0), max_steps=1)
-    fxprecision.apply(trainer, policy="bitwise")
+    fxprecision.apply(trainer, policy="bitwise", replay=True)
     with fxprecision.watch(trainer.model) as watched:
         assert torch.equal(*sampled_and_trained(trainer))
     assert watched.report.body.calls["attention"]
