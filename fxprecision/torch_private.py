@@ -150,9 +150,12 @@ def op_arguments(name: str) -> list[str] | None:
 
 
 def decomposition_of(op: Any) -> Callable[..., Any] | None:
-    """Return the kernel of an op that torch writes in terms of others, on every device."""
+    """Return the kernel of an op that torch writes in terms of others, on every device.
+
+    The op's own `has_kernel_for_dispatch_key` also counts kernels that only a tracer can call.
+    """
     key, has = torch._C.DispatchKey.CompositeImplicitAutograd, torch._C._dispatch_has_kernel
-    whole = has(op.name()) and op.has_kernel_for_dispatch_key(key)
+    whole = has(op.name()) and torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key)
     return functools.partial(op._op_dk, key) if whole else None
 
 

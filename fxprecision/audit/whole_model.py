@@ -1,6 +1,8 @@
 """Running a whole model under a policy or in fp32, and noting its logits and experts."""
 
 import contextlib
+import functools
+import sys
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -40,6 +42,31 @@ def _widened(value: Any) -> Any:
 
 
 @contextlib.contextmanager
+def in_float32(model: nn.Module) -> Iterator[None]:
+    """Turn `InFloat32` on for a model.
+
+    peft's LoRA on a parameter parametrizes it in each call, which must not change its dtype. So
+    such a parameter is widened for the length of that call.
+    """
+    wrappers: Any = getattr(sys.modules.get("peft.tuners.lora.layer"), "ParamWrapper", ())
+    with contextlib.ExitStack() as stack:
+        for module in model.modules():
+            if isinstance(module, wrappers):
+                weight = module.get_param()
+                narrow = functools.partial(_store, weight, weight.data)
+                widen = functools.partial(_store, weight, None)
+                stack.callback(narrow)
+                stack.enter_context(module.register_forward_pre_hook(widen))
+                stack.enter_context(module.register_forward_hook(narrow))
+        with InFloat32():
+            yield
+
+
+def _store(weight: Tensor, values: Tensor | None, *_: Any) -> None:
+    weight.data = _widened(weight.data) if values is None else values
+
+
+@contextlib.contextmanager
 def eagerly_under(model: nn.Module, planned: wrapper.Planned) -> Iterator[None]:
     with wrapper.installed(model, planned), torch_private.stance_of_this_thread("force_eager"):
         yield
@@ -65,7 +92,7 @@ def run(
             recording.rehearsal(model, inputs) as (args, kwargs),
             eagerly_under(model, planned),
             record_routing(model) if records else contextlib.nullcontext() as routing,
-            InFloat32() if wide else contextlib.nullcontext(),
+            in_float32(model) if wide else contextlib.nullcontext(),
         ):
             logits = logits_in(model(*args, **kwargs), widths)
         return Run(logits, None if routing is None else routing.ids)

@@ -16,7 +16,8 @@ class Safe(enum.Enum):
 MOVES = calls.words(
     """_unsafe_view _unsafe_index _reshape_alias _local_scalar_dense alias_copy lift_fresh_copy
     clone copy cat stack repeat repeat_interleave roll flip tril triu diag_embed pixel_shuffle
-    pixel_unshuffle im2col constant_pad_nd reflection_pad1d replication_pad1d
+    pixel_unshuffle upsample_nearest1d upsample_nearest2d upsample_nearest3d
+    im2col constant_pad_nd reflection_pad1d replication_pad1d
     split_with_sizes_copy _chunk_cat _foreach_copy resize set squeeze unsqueeze t transpose
     detach as_strided embedding index index_select index_copy index_fill gather take
     select_scatter slice_scatter masked_fill masked_select masked_scatter where nonzero

@@ -34,6 +34,18 @@ def test_widening_each_op_gives_the_fp32_models_logits(name):
 
 
 @torch.no_grad()
+def test_widening_takes_lora_on_experts_and_routers_and_leaves_them_as_they_were():
+    peft, (model, inputs) = pytest.importorskip("peft"), zoo.build("qwen3_moe")
+    config = peft.LoraConfig(target_modules="all-linear", init_lora_weights=False)
+    model = peft.get_peft_model(model, config)
+    before = model(**inputs).logits
+    with whole_model.in_float32(model):
+        got = model(**inputs).logits
+    assert error(got, copy.deepcopy(model).float()(**inputs).logits) < 1e-5
+    assert torch.equal(model(**inputs).logits, before)
+
+
+@torch.no_grad()
 def test_compare_measures_against_the_whole_model_in_fp32():
     model, ids = tiny(), torch.randint(256, (8, 64))
     result = fxprecision.compare(model, (ids,))

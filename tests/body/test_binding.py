@@ -178,6 +178,9 @@ UNSAFE = {
     "aten::topk: it lets tokens compete": lambda x: x.topk(2, dim=0).values,
     "aten::_int_mm: it is a quantised matmul": lambda x: torch._int_mm(x.to(torch.int8), _INTEGERS),
     "fused_experts: it is a fused kernel": fused_experts,
+    "aten::native_batch_norm: it is not among": lambda x: F.batch_norm(
+        x, None, None, training=True
+    ),
     "it draws random numbers": lambda x: F.dropout(x, 0.5),
     "aten::_fft_r2c: it is not among the ops": lambda x: torch.fft.rfft(x).real,
     "Tensor.numpy: its memory goes to a kernel": lambda x: torch.tensor(x.detach().numpy() * 2),
