@@ -19,6 +19,7 @@ import torch.utils.checkpoint
 from torch import Tensor, nn
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.utils import _disable_side_effect_safety_checks_for_current_subtracer
+from torch._dynamo.variables import TorchInGraphFunctionVariable
 from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch._subclasses.fake_tensor import FakeTensor, unset_fake_temporarily
 from torch._subclasses.functional_tensor import FunctionalTensor
@@ -149,6 +150,10 @@ def op_arguments(name: str) -> list[str] | None:
     return [argument.name for argument in getattr(packet, packet.overloads()[0])._schema.arguments]
 
 
+def argument_types(overload: Any) -> list[str]:
+    return [str(argument.type) for argument in overload._schema.arguments]
+
+
 def decomposition_of(op: Any) -> Callable[..., Any] | None:
     """Return the kernel of an op that torch writes in terms of others, on every device.
 
@@ -166,6 +171,26 @@ def is_higher_order(target: Any) -> bool:
 
 current_function_mode = torch.overrides._get_current_function_mode
 function_modes = torch.overrides._get_current_function_mode_stack
+
+
+@functools.cache
+def show_hidden_calls(mode: type, wanted: Callable[[Any], bool]) -> None:
+    """Have Dynamo hand the `wanted` functions to the function modes, while a `mode` is on.
+
+    Eager code does that anyway. Dynamo goes by a list that lacks private ops such as
+    `torch._grouped_mm`, most functions that work in place, and `F.sigmoid`.
+    """
+    listed = TorchInGraphFunctionVariable.torch_function_override_enabled
+
+    def enabled(self: Any, tx: Any, args: Any, kwargs: Any) -> bool:
+        if listed(self, tx, args, kwargs):
+            return True
+        state = tx.symbolic_torch_function_state
+        on = any(each.python_type() is mode for each in state.mode_stack)
+        on = on and state.torch_function_mode_enabled
+        return on and any(v.is_tensor() for v in (*args, *kwargs.values())) and wanted(self.value)
+
+    TorchInGraphFunctionVariable.torch_function_override_enabled = enabled  # type: ignore[method-assign]
 
 
 def with_side_effects(change: Callable[..., Any], *arguments: Any) -> None:

@@ -412,10 +412,31 @@ def test_the_stacks_of_modes():
     assert private.is_at_work()
 
 
+def test_dynamo_shows_hidden_calls_to_one_kind_of_mode_alone():
+    class Doubling(TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            return func(*args) * 2 if func is torch.neg_ else func(*args, **(kwargs or {}))
+
+    class Other(Doubling):
+        pass
+
+    def run(mode):
+        def function(x):
+            with mode():
+                return torch.neg_(x)
+
+        return torch.compile(function, backend="eager", fullgraph=True)(torch.ones(())).item()
+
+    private.show_hidden_calls(Doubling, lambda function: function is torch.neg_)
+    assert (run(Doubling), run(Other)) == (-2, -1)
+
+
 def test_ops_that_are_written_in_terms_of_others():
     x = torch.ones(2, 2)
     assert torch.equal(private.decomposition_of(torch.ops.aten.linear.default)(x, x), 2 * x)
     assert private.decomposition_of(torch.ops.aten.mm.default) is None
+    assert private.decomposition_of(torch.ops.aten.native_batch_norm.default) is None
+    assert private.argument_types(torch.ops.aten.pow_.Scalar) == ["Tensor", "number"]
     assert private.is_higher_order(torch.ops.higher_order.cond)
     assert not private.is_higher_order(torch.ops.aten.mm.default)
 

@@ -24,7 +24,6 @@ class Facts(NamedTuple):
     widens_input: bool = True  # whether the model upcasts x for this GEMM
     widens_weight: bool = False  # and the weight, for this GEMM alone
     unpacks: bool = False  # whether the region iterates over a tensor
-    draws_noise: bool = False  # whether `randn_like` or `rand_like` takes its dtype from the region
     # If the model reads `.dtype` of the site's values: for each `dtype_key`, whether its calls, in
     # turn, were given that dtype. Under the policy they must still get the one that they had.
     dtype_arguments: dict[str, tuple[bool, ...]] | None = None

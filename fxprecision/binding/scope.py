@@ -204,18 +204,6 @@ class Scope(TorchFunctionMode, Region):
         call = calls.with_operands(call, lambda v: memory.original if v is named[0] else v)
         return region.within_range(call, memory.original)
 
-    def _original(self, call: Call, floats: list[Any], lead: Tensor) -> torch.dtype:
-        """Return the dtype that the unmodified model gives this call's result.
-
-        Dynamo hides `randn_like` from a mode, so its noise is in fp32 and yet has no tag. It is
-        left out.
-        """
-        site = self.memory.site
-        if torch.compiler.is_compiling() and site is not None and site.facts.draws_noise:
-            like = (lead.shape, lead.dtype)
-            floats = [v for v in floats if self.tag(v) is not None or (v.shape, v.dtype) != like]
-        return super()._original(call, floats, lead)
-
     def _carry_into_backward(self, args: Any) -> None:
         """Put the policy around the backward pass of each running checkpoint or function.
 

@@ -52,7 +52,6 @@ def bound_site(recorder: Recorder, context: Context, found: Found) -> BoundSite:
         recipe_key(*pair): region.make_recipe(found.rule, context.policy, *pair)
         for pair in itertools.product(dtypes.FLOATS, repeat=2)
     }
-    drawn = [n for n in found.region if call_of(n).name in calls.RANDOMS & calls.LIKES]
     x, weight = (nodes.operand(node, found.gemm) for node in found.parts[:2])
     wide = [node for node in weight.path if tensor_of(node).dtype != weight.holder()]
     private = all(len(node.users) == 1 for node in wide) and not recorder.kept & set(wide)
@@ -63,7 +62,6 @@ def bound_site(recorder: Recorder, context: Context, found: Found) -> BoundSite:
         widens_input=tensor_of(found.parts.x).dtype != x.holder(),
         widens_weight=bool(wide) and private,
         unpacks=any(call_of(node).name == "unbind" for node in found.region),
-        draws_noise=any(tensor_of(n).dtype == tensor_of(found.gemm).dtype for n in drawn),
         head_steps=_steps_after(found.gemm) if found.site.role == "lm_head" else (),
     )
     if found.site.role == "router":

@@ -15,19 +15,28 @@ from torch.utils.hooks import RemovableHandle
 
 from fxprecision import released, torch_private
 from fxprecision.binding import choosing, forwards, gemm_only, migrations, scope
+from fxprecision.binding.body_mode import BodyMode
 from fxprecision.binding.body_parts import Part
 from fxprecision.binding.facts import Entry
 from fxprecision.binding.memory import Memory
 from fxprecision.binding.scope import Scope
 from fxprecision.binding.sites import BoundSite, Owner, Path, Place, lost_weight, owner_at
-from fxprecision.body import rotary
+from fxprecision.body import rotary, running
 from fxprecision.policy.model import Policy
 from fxprecision.report import bound
+from fxprecision.semantics import calls
 from fxprecision.semantics.contracts import OpContract, intercept_functions
 
 Planned = list[tuple[nn.Module, "Binding"]]
 
 __getattr__ = released.forwarder(__name__)
+
+
+def _prepare_dynamo() -> None:
+    """Let our modes see the same calls in compiled code as in eager code."""
+    torch_private.show_hidden_calls(Scope, calls.is_an_op)
+    torch_private.show_hidden_calls(BodyMode, calls.is_an_op)
+    torch_private.show_hidden_calls(BodyMode, running.is_the_models)
 
 
 class Binding:
@@ -59,12 +68,14 @@ class Binding:
         self.op_contracts: dict[str, OpContract] = {}
         self.joins, self.receives, self.active = False, False, True
         self.hook: RemovableHandle | None = None
+        _prepare_dynamo()
 
     def __getstate__(self) -> dict[str, Any]:
         return {key: value for key, value in vars(self).items() if key != "steering"}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(migrations.of_binding(state))
+        _prepare_dynamo()
         if self.op_contracts:
             intercept_functions(self.policy)
 

@@ -23,9 +23,13 @@ AS_IS = ""  # in place of a kernel: torch's own
 
 @functools.cache
 def functional(op: Any) -> Any:
-    """Return the form of an op that does not work in place."""
-    name, _, overload = op.__name__.partition(".")
-    return getattr(getattr(torch.ops.aten, name.removesuffix("_")), overload)
+    """Return the form of an op that does not work in place. Its overload may have another name."""
+    packet = getattr(torch.ops.aten, table.entry_of(op).name)
+    forms, wanted = (
+        (getattr(packet, n) for n in packet.overloads()),
+        torch_private.argument_types(op),
+    )
+    return next(form for form in forms if torch_private.argument_types(form) == wanted)
 
 
 def compute(row: Row, op: Any, kernel: str, ordered: bool, args: Any, kwargs: Any) -> Any:

@@ -53,6 +53,12 @@ def plainness(name: str) -> bool | Callable[[Any, Any], bool]:
     return _OFTEN_PLAIN.get(name, False)
 
 
+def is_the_models(function: Any) -> bool:
+    """Whether a function in a graph is a model's own Python, which `allow_in_graph` kept whole."""
+    package = str(getattr(function, "__module__", "")).partition(".")[0]
+    return isinstance(function, types.FunctionType) and package not in ("torch", "fxprecision")
+
+
 @torch_private.constant
 def key_of(function: Any) -> str:
     """Return the name by which a graph hands `function`, or a method of that name, to `call`."""
@@ -82,6 +88,13 @@ def call(key: str, kernel: str, ordered: bool, /, *args: Any, **kwargs: Any) -> 
 
 def run(override: Override, function: Any, args: Any, kwargs: Any) -> Any:
     """Call `function` under the override."""
+    if is_the_models(function):
+        with _Within(override):
+            return function(*args, **kwargs)
+    return _run_whole(override, function, args, kwargs)
+
+
+def _run_whole(override: Override, function: Any, args: Any, kwargs: Any) -> Any:
     name = calls.name_of(function)
     if (out := kwargs.get("out")) is not None and not torch_private.op_name(function):
         result = run(override, function, args, {k: v for k, v in kwargs.items() if k != "out"})
@@ -162,7 +175,7 @@ def _attention(
 
 
 class _Within(TorchFunctionMode):
-    """Runs each call of a torch function that is itself written in Python."""
+    """Runs each torch call of a function that is itself written in Python."""
 
     def __init__(self, override: Override) -> None:
         self._override, self._shares = override, Shares()
@@ -170,7 +183,10 @@ class _Within(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = calls.name_of(func), kwargs or {}
         self._override.ordered = self._shares.orders(name, args)
-        result = func(*args, **kwargs) if moves(name) else run(self._override, func, args, kwargs)
+        if moves(name):
+            result = func(*args, **kwargs)
+        else:
+            result = _run_whole(self._override, func, args, kwargs)
         self._shares.note(name, args, result)
         return result
 

@@ -126,6 +126,14 @@ def name_of(target: Any) -> str:
     return _canonical_name(target)[:-1]
 
 
+def is_an_op(function: Any) -> bool:
+    """Whether this is one of torch's own functions on the values of tensors."""
+    module, name = (str(getattr(function, key, "")) for key in ("__module__", "__name__"))
+    if module.startswith(("torch.nn.functional", "torch.masked")):
+        return True
+    return module.partition(".")[0] == "torch" and hasattr(torch.ops.aten, name)
+
+
 @torch_private.constant
 def _constant_name(target: Any) -> str:
     return _canonical_name(target)

@@ -9,6 +9,7 @@ from torch.utils.checkpoint import checkpoint
 import fxprecision
 from fxprecision.errors import CoverageError, PolicyError, PrecisionWarning
 from tests.body.test_binding import Layer, body, rows, stack
+from tests.support.body_graphs import checked_backend
 from tests.support.helpers import BF16, Block, compiled, error, slow
 
 pytestmark = pytest.mark.filterwarnings("error::fxprecision.PrecisionWarning")
@@ -72,6 +73,29 @@ def test_a_bound_model_under_any_backend(backend):
 @pytest.mark.parametrize("option", ["checkpointed", "breaks"])
 def test_a_bound_model_with_a_checkpoint_or_a_graph_break(option, aten_graphs):
     assert_agrees(Decoder(**{option: True}), compiled, True)
+
+
+@torch.compiler.allow_in_graph
+def kept_whole(x):
+    rows = x.flatten(0, -2)
+    return (rows @ rows.T / 99).softmax(-1) @ rows
+
+
+def grouped(x):
+    x, ends = x[:, :296].to(BF16), torch.tensor([1, len(x)], dtype=torch.int32)
+    return torch._grouped_mm(x, x[:8].T.repeat(2, 1, 1), ends)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [grouped, F.sigmoid, F.hardswish, lambda x: torch.square_(x * 3), kept_whole],
+    ids=["grouped GEMM", "sigmoid", "hardswish", "in place", "allow_in_graph"],
+)
+def test_calls_that_dynamo_would_hide_from_a_bound_model(function):
+    model, x = stack(Layer(lambda self, x: function(x))), rows()
+    fxprecision.apply(model, (x,), policy=body())
+    with torch.no_grad(), checked_backend("aot_eager") as backend:
+        assert torch.equal(torch.compile(model, backend=backend, fullgraph=True)(x), model(x))
 
 
 def test_the_backend_alone_with_dynamic_shapes_and_its_dump(tmp_path, aten_graphs):

@@ -8,6 +8,7 @@ import torch
 
 import fxprecision
 from fxprecision.errors import CoverageError, PrecisionWarning
+from tests.support.body_graphs import checked_backend
 from tests.support.helpers import BF16, FP16, FP32, error, slow
 
 transformers = pytest.importorskip("transformers", minversion="5.27")
@@ -87,6 +88,18 @@ def test_generate_and_a_lone_pass_agree_or_a_warning_says_why(name):
     handle.remove()
     if identical_share(model) == 1:
         pytest.skip("plain bf16 agrees too on this processor, so the test shows nothing")
+
+
+@pytest.mark.parametrize(
+    "name", [p for p in some(("llama4_text", "gpt_oss")) if p.values[0] not in NOT_INVARIANT]
+)
+@torch.no_grad()
+def test_a_bound_model_compiles_with_no_call_left_to_torch(name):
+    model, inputs = zoo.build(name)
+    fxprecision.apply(model, policy="bitwise")
+    with checked_backend("eager") as backend:
+        got = torch.compile(model, backend=backend)(**inputs, use_cache=False).logits
+    assert torch.equal(got, model(**inputs, use_cache=False).logits)
 
 
 def test_positions_that_are_counted_in_floats_are_no_finding():

@@ -73,6 +73,7 @@ ELEMENTWISE = {
     "gelu, tanh": lambda x: F.gelu(x, approximate="tanh"),
     "silu in place": lambda x: F.silu(x.clone(), inplace=True),
     "power": lambda x: x**1.7 + 3.3**x,
+    "power in place": lambda x: x.clone().pow_(1.7).pow_(x / 4),
     "alpha": lambda x: torch.add(x, x * x, alpha=0.3),
     "complex": lambda x: (torch.complex(x.float(), x.float() / 3) * (0.3 + 0.7j)).real,
 }
