@@ -6,6 +6,7 @@ of summation. `watch` and other dispatch modes see it too, in place of the kerne
 
 import functools
 import json
+import operator
 from typing import Any
 
 import torch
@@ -71,7 +72,7 @@ def call(op: Any, kernel: str, ordered: bool, args: Any, kwargs: Any) -> Any:
         return {"device" if isinstance(value, torch.device) else "torch": str(value)}
 
     in_place = table.entry_of(op).in_place
-    name = (functional(op) if in_place else op).__name__
+    name = str(functional(op) if in_place else op)
     text = json.dumps([name, kernel, ordered, args, kwargs, __version__], default=held)
     results = _OP(text, tensors, sizes)
     if in_place:
@@ -82,8 +83,7 @@ def call(op: Any, kernel: str, ordered: bool, args: Any, kwargs: Any) -> Any:
 @functools.lru_cache(maxsize=4096)
 def _parsed(text: str) -> tuple[Any, ...]:
     name, *rest = json.loads(text)
-    packet, _, overload = name.partition(".")
-    return getattr(getattr(torch.ops.aten, packet), overload), *rest[:-1]
+    return operator.attrgetter(name)(torch.ops), *rest[:-1]
 
 
 def decode(text: str, tensors: list[Tensor], sizes: list[int]) -> tuple[Any, str, bool, Any, Any]:

@@ -47,6 +47,8 @@ ELEMENTWISE = Row(
 ROWS = (
     MATMUL,
     Row("grouped GEMM", {"_grouped_mm": matmuls.grouped_mm}, matmuls.grouped_objection),
+    # What transformers calls in its place when it compiles experts that are not in bf16.
+    Row("grouped GEMM", {"transformers::grouped_mm_fallback": matmuls.grouped_mm}),
     Row("convolution", {"convolution": matmuls.convolution}, matmuls.convolution_objection),
     ATTENTION,
     Row("sum", {"sum": reductions.sum_, "mean": reductions.mean}),
@@ -73,7 +75,7 @@ Verdict = Row | Safe | str  # our kernel runs it, or torch's does, or this is wh
 class Entry(NamedTuple):
     """What can be said of an op before its arguments are known."""
 
-    name: str  # without its namespace, and without the `_` of an op that works in place
+    name: str  # without `aten::`, and without the `_` of an op that works in place
     verdict: Verdict | None  # None for an ATen op that is not known
     in_place: bool = False
 
@@ -83,7 +85,8 @@ def entry_of(op: Any) -> Entry:
     namespace, _, full = (torch_private.op_name(op) or f"higher_order::{op.name()}").partition("::")
     name = full.removesuffix("_")
     if namespace != "aten":
-        return Entry(name, safe_ops.judge_foreign(namespace, name))
+        own = f"{namespace}::{name}"
+        return Entry(own, _BY_NAME.get(own) or safe_ops.judge_foreign(namespace, name))
     if op.is_view or name in safe_ops.MOVES:
         return Entry(name, Safe.MOVES)
     if "out" in op.__name__.partition(".")[2]:

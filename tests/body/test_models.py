@@ -102,6 +102,18 @@ def test_a_bound_model_compiles_with_no_call_left_to_torch(name):
     assert torch.equal(got, model(**inputs, use_cache=False).logits)
 
 
+@pytest.mark.parametrize("dtype", [FP32, slow(FP16)])
+def test_compiled_experts_in_other_dtypes(dtype):
+    model, inputs = zoo.build("mixtral", num_hidden_layers=1)
+    fxprecision.apply(model.to(dtype), policy="bitwise")
+    weight, found = model.model.layers[0].mlp.experts.down_proj, []
+    for run in (model, torch.compile(model, backend="aot_eager")):
+        logits = run(**inputs, use_cache=False).logits
+        found.append((logits, *torch.autograd.grad(logits.square().sum(), weight)))
+    assert torch.equal(found[0][0], found[1][0])
+    assert error(found[1][1], found[0][1]) < 1e-3
+
+
 def test_positions_that_are_counted_in_floats_are_no_finding():
     model = wide("opt", hidden_size=64)
     fxprecision.apply(model, policy="bitwise")
