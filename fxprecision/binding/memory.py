@@ -47,14 +47,16 @@ class Memory:
         self.counted = [*self.counted, key]
         return turn
 
-    def tag(self, value: Any) -> Tag | None:
+    def tag(self, value: Any, of_a_view: bool = False) -> Tag | None:
         for held, tag in self.tags:
             if held() is value and value is not None:
                 return tag
-        # Dynamo unpacks `a, b = tensor` without telling the mode; the parts are views.
-        if self.site is not None and self.site.facts.unpacks and torch.compiler.is_compiling():
+        # Dynamo unpacks `a, b = tensor` without telling the mode; the parts are views. A base has
+        # no base, and a graph that asks for one fails wherever its real tensor is no view.
+        unpacks = not of_a_view and self.site is not None and self.site.facts.unpacks
+        if unpacks and torch.compiler.is_compiling():
             base = torch_private.base_of(value) if isinstance(value, Tensor) else None
-            return None if base is None else self.tag(base)
+            return None if base is None else self.tag(base, True)
         return None
 
     def mark(self, value: Any, tag: Tag | None) -> None:

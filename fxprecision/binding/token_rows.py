@@ -46,12 +46,17 @@ class _Follower:
 
     def __init__(self, sources: list[Node], values: Tensor) -> None:
         self._known: dict[Node, Any] = dict.fromkeys(sources, Numbers(values, True))
+        self._depths: dict[Node, int] = {}  # the residual stream is the shallower way into a sum
+        for node in sources[0].graph.nodes:
+            self._depths[node] = 1 + max(
+                map(self._depths.__getitem__, node.all_input_nodes), default=0
+            )
 
     def at(self, node: Node) -> Any:
         known, pending = self._known, [node]
         while pending:
             moves = _moves(top := pending[-1])
-            for parent in () if top in known else _parents(top):
+            for parent in () if top in known else _parents(top, self._depths):
                 if parent not in known:
                     pending.append(parent)
                     break
@@ -102,7 +107,7 @@ def _moves(node: Node) -> bool:
     return _moves(node.args[0]) if of_a_pair else name in _MOVERS and not _is_lookup(node)  # type: ignore[arg-type]
 
 
-def _parents(node: Node) -> list[Node]:
+def _parents(node: Node, depths: dict[Node, int]) -> list[Node]:
     name = call_of(node).name
     if name in calls.LIKES | calls.NEWS:
         return []
@@ -110,7 +115,7 @@ def _parents(node: Node) -> list[Node]:
         return node.all_input_nodes[:1]
     if _is_lookup(node):
         return node.all_input_nodes[1:]
-    return sorted(node.all_input_nodes, key=lambda n: (not nodes.is_float(n), n))
+    return sorted(node.all_input_nodes, key=lambda n: (not nodes.is_float(n), depths[n], n))
 
 
 def _shape_of(node: Node) -> Any:

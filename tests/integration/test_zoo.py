@@ -202,11 +202,13 @@ def test_a_training_step_raises_no_false_alarm(name):
     assert model.get_output_embeddings().weight.grad.any()
 
 
-@pytest.mark.parametrize("name", [p for p in some((*FAMILIES, "doge")) if p.values[0] in zoo.MOE])
+@pytest.mark.parametrize(
+    "name", [p for p in some((*FAMILIES, "doge", "zaya")) if p.values[0] in zoo.MOE]
+)
 @pytest.mark.parametrize("preset", ["accurate", "fp32-lm-head"])
 def test_routing_replays(name, preset):
     model, inputs = zoo.build(name)
-    sites = fxprecision.apply(model, kwargs=inputs, policy=preset).report.sites
+    sites = fxprecision.apply(model, policy=preset).report.sites
     want = model(**inputs).logits
     with fxprecision.record_routing(model) as routing:
         assert torch.equal(model(**inputs).logits, want)
@@ -221,3 +223,17 @@ def test_routing_replays(name, preset):
     assert not torch.equal(got, want)
     got.square().mean().backward()
     assert all(model.get_parameter(weight).grad.any() for weight in routing.routers)
+
+
+@pytest.mark.parametrize("name", [p for p in some(("doge",)) if p.values[0] in zoo.MOE])
+@torch.no_grad()
+def test_a_compiled_bound_model_replays_with_the_bits_of_eager_code(name):
+    model, inputs = zoo.build(name)
+    fxprecision.apply(model)
+    with fxprecision.record_routing(model) as routing:
+        model(**inputs)
+    found = []
+    for run in (model, torch.compile(model, backend="eager")):
+        with fxprecision.replay_routing(model, routing.ids.flip(0)):
+            found.append(run(**inputs, use_cache=False).logits)
+    assert torch.equal(*found)
