@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from fxprecision import torch_private
 from fxprecision.binding import body_mode
-from fxprecision.body import rotary
+from fxprecision.body import findings, rotary
 from fxprecision.body.rules import kernel_at
 from fxprecision.errors import PrecisionWarning
 from fxprecision.policy.model import Policy, body_rules
@@ -31,11 +31,13 @@ class Record:
         told: The findings that have been warned of, by their keys.
         lasting: Those that no eager op gives away: from the trial in `apply`, or from compiling.
         autocast: The device type and dtype that a trainer's passes run in, if it uses autocast.
+        mixes_packed: Where the trial saw one packed sequence reach into the next, if it did.
     """
 
     told: dict[tuple[str, str], Finding] = field(default_factory=dict)
     lasting: dict[tuple[str, str], Finding] = field(default_factory=dict)
     autocast: tuple[str, torch.dtype] | None = None
+    mixes_packed: str | None = None
 
 
 class Positions(NamedTuple):
@@ -80,6 +82,14 @@ class Part:
         mode = body_mode.current()
         return self.kernel != (None if mode is None else mode.kernel)
 
+    def check_call(self, args: Any, kwargs: Any) -> None:
+        """Warn of an eager call that this module, for all its safe ops, cannot keep invariant."""
+        if self.longest is not None:
+            rotary.check_call(self.longest, args, kwargs)
+        if self.positions is not None and self.record.mixes_packed and _is_packed(kwargs):
+            why = f"the model lets one sequence reach the next, at {self.record.mixes_packed}"
+            findings.tell("packed rows", f"{why}; pad them instead")
+
     def run(self, function: Callable[..., Any], *arguments: Any) -> Any:
         _warn_of_export()
         autocast = self.record.autocast
@@ -87,6 +97,14 @@ class Part:
             return body_mode.under(self.kernel, function, arguments, {})
         with torch.autocast(autocast[0], autocast[1]):
             return body_mode.under(self.kernel, function, arguments, {})
+
+
+def _is_packed(kwargs: Any) -> bool:
+    """Whether positions start again within a row, with nothing else to tell its sequences apart."""
+    positions, others = kwargs.get("position_ids"), ("attention_mask", "cu_seq_lens_q")
+    if not isinstance(positions, Tensor) or any(kwargs.get(name) is not None for name in others):
+        return False
+    return positions.shape[-1] > 1 and bool((positions[..., 1:] == 0).any())
 
 
 @torch_private.constant

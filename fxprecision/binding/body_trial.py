@@ -3,6 +3,7 @@
 A layer may use another algorithm for decoding than for prefill, or count padding as positions.
 """
 
+import contextlib
 import inspect
 import logging
 from collections.abc import Callable
@@ -13,6 +14,7 @@ from torch import Tensor, nn
 
 from fxprecision import torch_private
 from fxprecision.binding import wrapper
+from fxprecision.binding.body_parts import Record
 from fxprecision.body import differences
 from fxprecision.report.body import Body, Finding
 from fxprecision.semantics.orders import CACHES
@@ -44,7 +46,7 @@ def findings_of(model: nn.Module, planned: wrapper.Planned, body: Body) -> list[
     record.lasting |= {f.key(): f for f in body.findings if f.op.startswith("fxprecision::")}
     known, found = set(record.told), []
     if not body.findings and all(part.kernel for part in parts) and _is_a_decoder(model):
-        found = _tried(model, planned)
+        found = _tried(model, planned, record)
         record.lasting |= {finding.key(): finding for finding in found}
     # An op that only decoding runs has warned of itself.
     body.findings += [*(f for key, f in record.told.items() if key not in known), *found]
@@ -59,7 +61,7 @@ def _is_a_decoder(model: Any) -> bool:
     return bool(decodes) and not on_meta and not model.config.is_encoder_decoder
 
 
-def _tried(model: nn.Module, planned: wrapper.Planned) -> list[Finding]:
+def _tried(model: nn.Module, planned: wrapper.Planned, record: Record) -> list[Finding]:
     ids = recording.example_inputs(model, (), None)[1]["input_ids"]
     ids = torch.cat([ids, ids.flip(1)], 1)[:, : _PROMPT + _STEPS + 1]
     for decode in [_with_a_cache] * bool(cache_argument(model)) + [_with_generate]:
@@ -70,7 +72,7 @@ def _tried(model: nn.Module, planned: wrapper.Planned) -> list[Finding]:
                 wrapper.installed(model, planned),
                 torch_private.stance_of_this_thread("force_eager"),
             ):
-                return _compared(model, ids, decode)
+                return _compared(model, ids, decode, record)
         except Exception as error:  # the model's own code, on inputs that it was never promised
             if isinstance(error, Warning):
                 raise
@@ -95,10 +97,13 @@ def _with_generate(model: Any, ids: Tensor) -> Tensor:
     return model.generate(prompt, attention_mask=torch.ones_like(prompt), **steps, **plain)
 
 
-def _compared(model: nn.Module, ids: Tensor, decode: Callable[..., Tensor]) -> list[Finding]:
+def _compared(
+    model: nn.Module, ids: Tensor, decode: Callable[..., Tensor], record: Record
+) -> list[Finding]:
     """Compare a lone pass with decoding, and with a padded batch.
 
-    `decode` takes the model and `ids` [1, T], and returns the tokens that it went through.
+    `decode` takes the model and `ids` [1, T], and returns the tokens that it went through. A packed
+    row is tried too, but that only goes into the `record`, since most users never pack.
     """
     with differences.traced(model) as decoded:
         ids = decode(model, ids)
@@ -112,5 +117,12 @@ def _compared(model: nn.Module, ids: Tensor, decode: Callable[..., Tensor]) -> l
     mask[0, :_PADDING] = 0
     with differences.traced(model) as batched:
         model(input_ids=batch, attention_mask=mask, use_cache=False)
-    where = differences.first_difference(alone, batched)
-    return [Finding(where.module, where.op, _PADDED)] if where else []
+    if where := differences.first_difference(alone, batched):
+        return [Finding(where.module, where.op, _PADDED)]
+    lengths = (_PADDING, ids.shape[1])
+    positions = torch.cat([torch.arange(length, device=ids.device) for length in lengths])
+    with contextlib.suppress(TypeError), differences.traced(model) as packed:  # it takes none
+        model(input_ids=padded, position_ids=positions[None], use_cache=False)
+    where = differences.first_difference(alone, packed)
+    record.mixes_packed = where and f"{where.op} in {where.module}"
+    return []

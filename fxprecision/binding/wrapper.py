@@ -21,7 +21,7 @@ from fxprecision.binding.facts import Entry
 from fxprecision.binding.memory import Memory
 from fxprecision.binding.scope import Scope
 from fxprecision.binding.sites import BoundSite, Owner, Path, Place, lost_weight, owner_at
-from fxprecision.body import rotary, running
+from fxprecision.body import running
 from fxprecision.policy.model import Policy
 from fxprecision.report import bound
 from fxprecision.semantics import calls
@@ -97,8 +97,8 @@ class Binding:
             return self.steering.around(self.entry, self.run, module, forward, args, kwargs)
         if self.body is not None and self.body.positions is not None:
             kwargs = self.body.positions.added_to(args, kwargs)
-        if self.body is not None and self.body.longest is not None and eager:
-            rotary.check_call(self.body.longest, args, kwargs)
+        if self.body is not None and eager and (self.body.longest or self.body.positions):
+            self.body.check_call(args, kwargs)
         if not self.scoped:
             return forward(*args, **kwargs)
         outer = scope.current()

@@ -165,6 +165,16 @@ def test_padding_and_packing_need_no_position_ids():
     assert torch.equal(packed.logits[:, 40:80], want)
 
 
+@pytest.mark.parametrize("name", ["zaya", slow("deepseek_v32"), slow("inkling2_text")])
+@torch.no_grad()
+def test_a_model_that_mixes_packed_sequences_warns_once_it_is_given_some(name):
+    (model, inputs), positions = zoo.build(name), torch.arange(12)[None]
+    fxprecision.apply(model, policy="bitwise")
+    model(**inputs, position_ids=positions)
+    with pytest.warns(PrecisionWarning, match="at packed rows: .* reach the next, at .* in model"):
+        model(**inputs, position_ids=positions % 6, use_cache=False)
+
+
 @pytest.mark.parametrize("keyword", ["cache", "past_key_values"])
 @pytest.mark.filterwarnings("ignore::FutureWarning")
 @torch.no_grad()
