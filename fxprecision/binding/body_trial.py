@@ -89,10 +89,8 @@ def _with_a_cache(model: nn.Module, ids: Tensor) -> Tensor:
 
 def _with_generate(model: Any, ids: Tensor) -> Tensor:
     """For a model that hands its state on in a way of its own, as RWKV does."""
-    prompt, steps = (
-        ids[:, :_PROMPT],
-        dict.fromkeys(("min_new_tokens", "max_new_tokens"), _STEPS + 1),
-    )
+    prompt = ids[:, :_PROMPT]
+    steps = dict.fromkeys(("min_new_tokens", "max_new_tokens"), _STEPS + 1)
     plain = {"num_beams": 1, "use_cache": True, "return_dict_in_generate": False}
     return model.generate(prompt, attention_mask=torch.ones_like(prompt), **steps, **plain)
 

@@ -26,10 +26,8 @@ AS_IS = ""  # in place of a kernel: torch's own
 def functional(op: Any) -> Any:
     """Return the form of an op that does not work in place. Its overload may have another name."""
     packet = getattr(torch.ops.aten, table.entry_of(op).name)
-    forms, wanted = (
-        (getattr(packet, n) for n in packet.overloads()),
-        torch_private.argument_types(op),
-    )
+    forms = (getattr(packet, overload) for overload in packet.overloads())
+    wanted = torch_private.argument_types(op)
     return next(form for form in forms if torch_private.argument_types(form) == wanted)
 
 
