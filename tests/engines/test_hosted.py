@@ -1,6 +1,7 @@
 """The model that an engine hosts under `bitwise`, on schedules and weights as engines give them."""
 
 import copy
+import functools
 import random
 
 import pytest
@@ -159,6 +160,7 @@ def test_a_model_whose_served_bits_differ_is_refused(monkeypatch):
     model = zoo.build("llama")[0]
     forward = type(model).forward
 
+    @functools.wraps(forward)  # with no position_ids in its signature, `apply` would object first
     def scaled(self, input_ids=None, **named):  # outside the decoder, which an engine calls
         return forward(self, inputs_embeds=self.model.embed_tokens(input_ids) * 2, **named)
 
