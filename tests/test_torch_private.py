@@ -355,6 +355,8 @@ def test_only_generates_own_compilation_counts_as_decoding():
 
 
 def test_a_stance_holds_for_one_thread():
+    # With no GPU, torch 2.11 crashes once the first thread that compiled has ended.
+    torch.compile(torch.neg, backend="eager")(torch.ones(1))
     graphs = []
     function = torch.compile(lambda x: -x, backend=lambda m, _: graphs.append(m) or m)
     with private.stance_of_this_thread("force_eager"):
