@@ -267,16 +267,38 @@ def _choose_on_gpu(
         return _fall_back(tail, spec, f"{TRITON} kernels", reason), True
     checked = [kernel for key, kernel in list(_kernels.items()) if device in key]
     chooser = choice.Chooser(problem, device, with_cublas, checked)
+    # Triton and torch ops give other bits, so an invariant site keeps what its first call got.
+    earlier = _of_other_buckets(problem, checked) if spec.batch_invariant else None
+    if isinstance(earlier, TorchKernel):
+        return earlier, True
     try:
         return chooser.kernel(operands, retune=_mode.get() == "tune"), True
     except torch.OutOfMemoryError:
         raise
     except Exception as error:  # as for the CPU
         final = not isinstance(error, choice.Capturing)
+        if earlier is not None or (spec.batch_invariant and not final):
+            raise cannot_fall_back(f"{tail} kernel for {problem.m} tokens", error) from error
         subject = f"{tail} kernel for a {problem.n}x{problem.k} weight" if final else "kernels"
         kernel = _fall_back(tail, spec, f"{TRITON} {subject}", first_line(error))
         kernel.problem = problem
         return kernel, final
+
+
+def _of_other_buckets(problem: Problem, kernels: list[Any]) -> Any:
+    """Return a kernel that serves the same work at another token count, or None."""
+    site = problem.with_tokens(1)
+    known = ((kernel, getattr(kernel, "problem", None)) for kernel in kernels)
+    return next((kernel for kernel, own in known if own and own.with_tokens(1) == site), None)
+
+
+def cannot_fall_back(subject: str, error: Exception) -> RuntimeError:
+    """Return the error for a batch-invariant kernel that fails after its family has been chosen."""
+    return RuntimeError(
+        f"fxprecision's {TRITON} {subject} cannot be used ({first_line(error)}), and another "
+        "kernel in its place would change a token's bits in mid-run. A rule with "
+        "compute_dtype: float64 needs no Triton kernel"
+    )
 
 
 def _fall_back(tail: str, spec: Spec, subject: str, reason: str) -> TorchKernel:

@@ -7,15 +7,32 @@ only by running the same kernel on whole rows, after the same unfused steps.
 from collections.abc import Callable
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from fxprecision.ir.spec import Spec
 from fxprecision.kernels import reference
-from fxprecision.kernels.problem import Named
+from fxprecision.kernels.problem import ALIGNMENT, Named
 from fxprecision.kernels.tails.stats import dtype_of
 
 # Logits at one time. Each such tile reads the whole weight, so a GPU needs more to stay busy.
 _ON_CPU, _ON_GPU = 1 << 23, 1 << 26
+
+
+def is_misaligned(logits: Tensor) -> bool:
+    """Whether torch's own `log_softmax` adds up some of these rows in another order than others.
+
+    On CUDA its order follows a row's distance from a 16-byte boundary.
+    """
+    return logits.is_cuda and logits.shape[-1:].numel() * logits.itemsize % ALIGNMENT != 0
+
+
+def log_softmax(logits: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    """torch's kernel along the last axis, on rows that are padded to be aligned if need be."""
+    width = logits.shape[-1]
+    if is_misaligned(logits):
+        logits = F.pad(logits, (0, -width % (ALIGNMENT // logits.itemsize)), value=-torch.inf)
+    return logits.log_softmax(-1, dtype=dtype)[..., :width]
 
 
 class WholeRows:
@@ -38,7 +55,7 @@ class WholeRows:
             each = named["per_token"][rows] if "per_token" in named else None
             logits = reference.logits(spec, sums, named.get("bias"), each).to(stats.dtype)
             # torch computes (logit - top) - log_sum, so its largest result is -log_sum exactly.
-            top, shifted = logits.amax(1), logits.log_softmax(1)
+            top, shifted = logits.amax(1), log_softmax(logits)
             empty = top == -torch.inf  # a shard of the vocabulary may hold nothing else
             log_sum = shifted.amax(1).neg_().masked_fill_(empty, 0)
             picked = logits.gather(1, labels.clamp(0, width - 1)[:, None])[:, 0]

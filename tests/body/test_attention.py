@@ -3,9 +3,11 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 
+from fxprecision.binding import body_mode
 from tests.body.test_matmuls import DTYPES, assert_no_worse
-from tests.support.helpers import BF16, error, randn
+from tests.support.helpers import BF16, FP32, error, randn
 
 LENGTH = 75
 attend = F.scaled_dot_product_attention
@@ -122,3 +124,101 @@ def test_gradients_are_torchs_and_reach_the_bias(body):
         assert torch.equal(got, body(grouped, *operands))
     pairs = zip(*(torch.autograd.grad(out, operands, grad) for out in (got, want)), strict=True)
     assert all(error(ours, theirs) < 1e-2 for ours, theirs in pairs)
+
+
+def written_out(q, k, v, bias):
+    return (q @ k.mT / 5 + bias).softmax(-1) @ v
+
+
+@pytest.mark.parametrize("spoiler", [torch.nan, torch.inf])
+@pytest.mark.parametrize("hidden", [False, -torch.inf, "lowest", -1e9])
+def test_a_masked_key_may_hold_anything(body, hidden, spoiler):
+    q, k, v = (t[:, :1, :20] for t in heads())
+    mask = band()[:20, :20].clone()
+    mask[:, [3, 17]] = False
+    if hidden is not False:
+        value = torch.finfo(BF16).min if hidden == "lowest" else hidden
+        mask = torch.zeros(mask.shape, dtype=BF16).masked_fill(~mask, value)
+    spoiled = [t.index_fill(2, torch.tensor([3, 17]), spoiler) for t in (k, v)]
+    for function in (attend,) if hidden is False else (attend, written_out):
+        assert torch.equal(body(function, q, *spoiled, mask), body(function, q, k, v, mask))
+
+
+def test_a_nan_reaches_only_the_queries_that_see_it(body):
+    q, k, v = (t[:, :1, :20].clone() for t in heads())
+    bias = as_bias(band()[:20, :20], BF16)
+    forms = [
+        lambda *own: attend(*own, is_causal=True),
+        lambda *own: written_out(*own, bias.to(own[0].device)),
+    ]
+    wanted = [body(form, q, k, v) for form in forms]
+    v[0, 0, 12, 5] = torch.nan
+    for form, want in zip(forms, wanted, strict=True):
+        got = body(form, q, k, v)
+        assert torch.equal(got[:, :, :12], want[:, :, :12])
+        assert got[:, :, 12:, 5].isnan().all()
+
+
+@pytest.mark.parametrize("kernel", ["auto", "torch"])
+@pytest.mark.parametrize("function", [attend, written_out])
+def test_a_cpu_takes_the_keys_in_any_order_as_a_ring_buffer_has_them(kernel, function):
+    q, k, v = randn(3, 8, 4, 200, 64)
+    bias = torch.zeros(200, 200, dtype=BF16)
+    want = body_mode.under(kernel, function, (q, k, v, bias), {})
+    turned = (q, k.roll(37, 2), v.roll(37, 2), bias)
+    assert torch.equal(body_mode.under(kernel, function, turned, {}), want)
+
+
+def two_softmaxes(q, k, v, seen):
+    first, second = (
+        torch.bmm(q * by, k.mT).masked_fill(~seen, -1e30).softmax(-1) for by in (0.2, -0.1)
+    )
+    return torch.bmm(first, v) - torch.bmm(second, v) + torch.bmm(first - second / 2, v)
+
+
+def one_softmax_twice(q, k, v, seen):
+    shares = (q @ k.mT / 5).masked_fill(~seen, -1e30).softmax(-1)
+    shares.detach().amax()
+    return torch.cat([shares @ half for half in v.chunk(2, -1)], -1)
+
+
+THREE_AXES = [
+    two_softmaxes,
+    one_softmax_twice,
+    lambda q, k, v, seen: (q @ k.mT).relu().square().masked_fill(~seen, 0) @ v,
+    lambda q, k, v, seen: torch.einsum("bqk,bkd->bqd", (q @ k.mT).sigmoid() * seen, v),
+]
+
+
+@pytest.mark.parametrize("function", THREE_AXES)
+def test_left_padding_in_other_attention_that_is_written_out(function):
+    q, k, v = (t[:, 0] for t in heads(FP32))
+    wider = [F.pad(t, (0, 0, 7, 0), value=1.0) for t in (q, k, v)]
+    got = body_mode.under("auto", function, (*wider, F.pad(band(), (7, 0, 7, 0))), {})
+    assert torch.equal(got[:, 7:], body_mode.under("auto", function, (q, k, v, band()), {}))
+
+
+class Negated(torch.Tensor):
+    """A mask whose memory is not what it stands for."""
+
+    @classmethod
+    def __torch_function__(cls, func, types, args=(), kwargs=None):
+        with torch._C.DisableTorchFunctionSubclass():
+            if func is attend:
+                args = (*args[:3], ~args[3].as_subclass(torch.Tensor), *args[4:])
+            return func(*args, **(kwargs or {}))
+
+
+@pytest.mark.parametrize("grad", [False, True])
+def test_masks_that_are_subclasses(grad):
+    q, k, v = (t[:, :1].requires_grad_(grad) for t in heads())
+    masks = [
+        (causal_lower_right(9, LENGTH), band()[-9:]),
+        (causal_upper_left(9, LENGTH), band()[:9]),
+        ((~band()[20:29]).as_subclass(Negated), band()[20:29]),
+    ]
+    for given, meant in masks:
+        got, want = (
+            body_mode.under("auto", attend, (q[:, :, :9], k, v, m), {}) for m in (given, meant)
+        )
+        assert torch.equal(got, want)

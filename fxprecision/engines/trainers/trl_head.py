@@ -19,7 +19,7 @@ from fxprecision.errors import PolicyError
 from fxprecision.ir.spec import decode
 from fxprecision.ir.steps import Step, Steps, softcap_steps
 from fxprecision.ir.steps import run as run_steps
-from fxprecision.kernels import reference, softmax_stats
+from fxprecision.kernels import reference, softmax_stats, whole_rows
 from fxprecision.ops import label_ops, sharded
 from fxprecision.ops.rules import entry
 from fxprecision.ops.token_stats import checked_labels
@@ -200,7 +200,7 @@ def _of_logits(
     steps, temperature, outputs = options
     logits = run_steps(steps, sharded.linear(x, weight, bias, recipe.spec))
     logits = reference.rounded(logits, list(recipe.chain[1:])).float() / temperature
-    whole = allowed = logits.log_softmax(-1)
+    whole = allowed = whole_rows.log_softmax(logits)
     if support is not None:
         counts = torch.zeros_like(logits).scatter_add(
             1, support.clamp(min=0), (support >= 0).float()

@@ -8,6 +8,7 @@ from fxprecision.kernels import dispatch
 from fxprecision.kernels.body.reference import Reference
 from fxprecision.kernels.cpu.body import CpuKernels
 from fxprecision.kernels.gpu import hardware
+from fxprecision.kernels.gpu.selfcheck import Disagreement
 
 REFERENCE = Reference()
 _chosen: dict[tuple[str, torch.device], Reference] = {}
@@ -31,11 +32,6 @@ def kernels_for(kernel: str, device: torch.device) -> Reference:
     return found
 
 
-def give_up(kernel: str, device: torch.device, reason: str) -> None:
-    """Leave all of a device's work to the reference, since one family's kernels must agree."""
-    _chosen[kernel, device] = _fallback(f"{family(kernel, device)} kernels for the body", reason)
-
-
 def _fallback(subject: str, reason: str) -> Reference:
     dispatch.warn_of_fallback(subject, reason)
     reference = Reference()
@@ -56,4 +52,9 @@ def _load(name: str, device: torch.device) -> Reference:
         return _fallback(f"{name} kernels", reason)
     from fxprecision.kernels.gpu.body.checked import CheckedKernels
 
-    return CheckedKernels(gpu)
+    kernels = CheckedKernels(gpu)
+    try:  # only before the first call may all of a device's work go to the reference
+        kernels.check_basics(device)
+    except Disagreement as error:
+        return _fallback(f"{name} kernels for the body", str(error))
+    return kernels

@@ -5,11 +5,39 @@ So this is invariant on any device, and is both the fallback and `compute_dtype:
 """
 
 import itertools
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 _AT_ONCE = 1 << 22  # float64 values in one block of a weight, or of attention's scores
+# A bias at or below this hides its key, even one that holds NaN. Models use -1e4, -1e9 or their
+# dtype's lowest number.
+MASKED = -1e4
+
+
+def without_masked_nan(scores: Tensor, bias: Tensor) -> Tensor:
+    """Put 0 for each score that is not finite, where `bias` hides its key."""
+    return torch.where(bias <= MASKED, scores.nan_to_num(0, 0, 0), scores)
+
+
+def _sum_over_keys(shares: Tensor, values: Tensor) -> Tensor:
+    """Return `shares @ values`, to which a share of 0 adds nothing, whatever its value is."""
+    plain = shares @ values
+    if plain.is_cpu and not plain.isnan().any():  # on a GPU, asking would wait for the device
+        return plain
+    spoiled = (shares != 0).float() @ values.isfinite().logical_not().float()
+    return plain.where(spoiled > 0, shares @ values.nan_to_num(0, 0, 0))
+
+
+def _batched(
+    multiply: Callable[..., Tensor], x: Tensor, weight: Tensor, dtype: torch.dtype
+) -> Tensor:
+    step = max(1, _AT_ONCE // weight[0].numel())
+    pairs = zip(x.split(step), weight.split(step), strict=True)
+    return torch.cat(
+        [multiply(left.double(), right.double().mT).to(dtype) for left, right in pairs]
+    )
 
 
 class Reference:
@@ -39,7 +67,7 @@ class Reference:
         """
         if ends is None:
             rows = x.unflatten(0, (len(weight), -1))
-            return Reference.ordered(self, rows, weight, dtype).flatten(0, 1)
+            return _batched(torch.bmm, rows, weight, dtype).flatten(0, 1)
         out = x.new_zeros((len(x), weight.shape[1]), dtype=dtype)
         for group, (start, end) in enumerate(itertools.pairwise([0, *ends.tolist()])):
             if end > start:
@@ -47,10 +75,8 @@ class Reference:
         return out
 
     def ordered(self, x: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
-        """x [B, M, K] times weight [B, N, K]. Terms that are 0 change no bit, wherever they lie."""
-        step = max(1, _AT_ONCE // weight[0].numel())
-        pairs = zip(x.split(step), weight.split(step), strict=True)
-        return torch.cat([(left.double() @ right.double().mT).to(dtype) for left, right in pairs])
+        """x [B, M, K] times weight [B, N, K]. A 0 in x changes no bit, even against NaN."""
+        return _batched(_sum_over_keys, x, weight, dtype)
 
     def attention(
         self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | bool, scale: float, out: Tensor
@@ -59,7 +85,7 @@ class Reference:
 
         k is [B, G, S, D] and v is [B, G, S, E], where G divides H. `mask` is [B, H, L, S], of bools
         or of biases, or else says whether to mask causally. Each last axis is contiguous. A query
-        that sees no key gives zeros.
+        that sees no key gives zeros, and a key that it does not see may hold anything.
         """
         k, v = (t.double().repeat_interleave(q.shape[1] // t.shape[1], 1) for t in (k, v))
         for first in range(0, q.shape[2], step := max(1, _AT_ONCE // k[..., 0].numel())):
@@ -67,10 +93,14 @@ class Reference:
             scores = q[:, :, rows].double() @ k.mT * scale
             if isinstance(mask, Tensor):
                 own = mask[:, :, rows]
-                scores = scores.where(own, -torch.inf) if own.dtype == torch.bool else scores + own
+                if own.dtype == torch.bool:
+                    scores = scores.where(own, -torch.inf)
+                else:
+                    scores = without_masked_nan(scores, own) + own
             elif mask:
-                scores += torch.full_like(scores[0, 0], -torch.inf).triu(first + 1)
-            out[:, :, rows] = Reference.softmax(self, scores, True, torch.float64) @ v
+                later = torch.ones_like(scores[0, 0], dtype=torch.bool).triu(first + 1)
+                scores = scores.masked_fill(later, -torch.inf)
+            out[:, :, rows] = _sum_over_keys(Reference.softmax(self, scores, True, v.dtype), v)
         return out
 
     def sum(self, x: Tensor, divisor: int, dtype: torch.dtype) -> Tensor:

@@ -61,15 +61,19 @@ struct Bias {
   }
 };
 
+// One long chain of fp32 additions would be less exact than an fp32 result needs.
+typedef std::conditional_t<W == FLOAT32, double, float> Score;
+
+constexpr float MASKED = -1e4f;  // as in kernels/body/reference.py
+
 INLINE int64_t attention_row_scratch(const AttentionCall& c) {  // floats
-  return sum_stride(c.depth) + SUM_FLOATS * (sum_stride(c.keys) + sum_stride(c.value_depth));
+  return 2 * (sum_stride(c.depth) + sum_stride(c.keys) + sum_stride(c.value_depth));
 }
 
 // Serves `rows` rows that read one head of keys. A row is a query position and a head of its group.
 static void attend(const AttentionCall& c, int64_t b, int64_t key_head, int64_t first_row, int rows, float* scratch) {
-  Floats* panel = (Floats*)scratch;
-  float* queries = scratch + ORDERED_PANEL;
-  Sum *mixed = (Sum*)(queries + rows * sum_stride(c.depth)), *scores = mixed + rows * sum_stride(c.value_depth);
+  Score* queries = (Score*)(scratch + ORDERED_PANEL);
+  double *mixed = (double*)queries + rows * sum_stride(c.depth), *shares = mixed + rows * sum_stride(c.value_depth);
   auto place = [&](const Heads& of, int r) {
     return of.at(b, key_head * c.group + (first_row + r) % c.group, (first_row + r) / c.group, W_SIZE);
   };
@@ -83,22 +87,24 @@ static void attend(const AttentionCall& c, int64_t b, int64_t key_head, int64_t 
   }
   const int64_t n = stop - first, stride = sum_stride(n);
   const Factor keys{c.k.at(b, key_head, first, W_SIZE), c.k.position * W_SIZE, n, c.depth, false};
-  multiply_in_order(queries, sum_stride(c.depth), rows, keys, scores, panel);
+  // A row of `shares` first holds the scores, then their exponentials as floats, and then those as doubles.
+  multiply_in_order(queries, sum_stride(c.depth), rows, keys, (Score*)shares, stride * sizeof(double) / sizeof(Score), (Score*)scratch);
   for (int r = 0; r < rows; ++r) {
-    float* shares = (float*)(scores + r * stride);  // they take the place of the scores
+    float* row = (float*)(shares + r * stride);
     for (int64_t j = 0; j < n; j += VL) {
-      const Floats bias = biases[r].at(first + j);
-      const Floats score = add_products(bias, narrowed(*(const Sums*)(scores + r * stride + j)), splat(c.scale));
-      store(shares + j, bias == -INFINITY ? bias : score);
+      const Floats bias = biases[r].at(first + j), product = narrowed((const Score*)row + j);
+      const Floats finite = product - product == 0 ? product : Floats{};
+      store(row + j, add_products(bias, bias <= MASKED ? finite : product, splat(c.scale)));
     }
-    totals[r] = exponentiate(shares, n);
+    totals[r] = exponentiate(row, n);
+    for (int64_t j = round_up(n, VL) - VL; j >= 0; j -= VL) put_values((double*)row + j, narrowed(row + j));
   }
   const Factor values{c.v.at(b, key_head, first, W_SIZE), c.v.position * W_SIZE, c.value_depth, n, true};
-  multiply_in_order((float*)scores, stride * SUM_FLOATS, rows, values, mixed, panel);
+  sum_over_keys(shares, stride, rows, values, mixed, (double*)scratch);
   for (int r = 0; r < rows; ++r) {
-    Sum* row = mixed + r * sum_stride(c.value_depth);
-    const Sum total = totals[r] == 0 ? 1 : totals[r];  // a query that sees no key gives zeros
-    for (int64_t j = 0; j < c.value_depth; j += VL) store((float*)row + j, narrowed(*(const Sums*)(row + j) / total));
+    double* row = mixed + r * sum_stride(c.value_depth);
+    const float total = totals[r] == 0 ? 1 : totals[r];  // a query that sees no key gives zeros
+    for (int64_t j = 0; j < c.value_depth; j += VL) store((float*)row + j, narrowed(row + j) / total);
     store_row(W, place(c.out, r), (float*)row, c.value_depth);
   }
 }

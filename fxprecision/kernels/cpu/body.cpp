@@ -99,17 +99,16 @@ struct OrderedCall {
 
 extern "C" int fxprecision_ordered(const void* words) {
   const OrderedCall c = load<OrderedCall>(words);
-  const int64_t each = sum_stride(c.k) + SUM_FLOATS * sum_stride(c.n), height = std::min(c.m, rows_per_task(each));
+  const int64_t each = 2 * (sum_stride(c.k) + sum_stride(c.n)), height = std::min(c.m, rows_per_task(each));
   const int64_t blocks = (c.m + height - 1) / height;
   return for_each(c.batch * blocks, height * c.n * c.k / 8, c.threads, ORDERED_PANEL + height * each, [&](int64_t i, float* scratch) {
     const int64_t b = i / blocks, first = b * c.m + i % blocks * height, rows = std::min(height, (b + 1) * c.m - first);
-    float* x = scratch + ORDERED_PANEL;
-    Sum* sums = (Sum*)(x + rows * sum_stride(c.k));
+    double *x = (double*)(scratch + ORDERED_PANEL), *sums = x + rows * sum_stride(c.k);
     for (int r = 0; r < rows; ++r) load_row(c.x + (first + r) * c.k * W_SIZE, c.k, x + r * sum_stride(c.k));
     const Factor w{c.w + b * c.w_batch_stride * W_SIZE, c.w_stride * W_SIZE, c.n, c.k, c.w_turned != 0};
-    multiply_in_order(x, sum_stride(c.k), rows, w, sums, (Floats*)scratch);
+    sum_over_keys(x, sum_stride(c.k), rows, w, sums, (double*)scratch);
     for (int r = 0; r < rows; ++r, sums += sum_stride(c.n)) {
-      for (int64_t j = 0; j < c.n; j += VL) store((float*)sums + j, narrowed(*(const Sums*)(sums + j)));
+      for (int64_t j = 0; j < c.n; j += VL) store((float*)sums + j, narrowed(sums + j));
       store_row(c.out_format, c.out + (first + r) * c.n * size_of(c.out_format), (float*)sums, c.n);
     }
   });

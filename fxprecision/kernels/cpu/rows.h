@@ -48,8 +48,11 @@ template <class Term> INLINE float row_mean(const float* row, int64_t n, Term te
   })[0];
 }
 
-INLINE void load_row(const char* from, int64_t n, float* row) {
-  for (int64_t i = 0; i < n; i += VL) store(row + i, widen_some(W, from + i * W_SIZE, n - i));
+INLINE void put_values(float* to, Floats v) { store(to, v); }
+INLINE void put_values(double* to, Floats v) { *(Doubles*)to = __builtin_convertvector(v, Doubles); }
+
+template <class Value> INLINE void load_row(const char* from, int64_t n, Value* row) {
+  for (int64_t i = 0; i < n; i += VL) put_values(row + i, widen_some(W, from + i * W_SIZE, n - i));
 }
 
 // Turns a padded row into exp(row - its maximum), and returns the sum. A row of -inf gives zeros.

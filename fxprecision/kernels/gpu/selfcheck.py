@@ -17,7 +17,7 @@ class Disagreement(Exception):
     """A kernel built and ran, but its values are wrong."""
 
 
-def _fewer(size: int, about: int) -> int:
+def fewer(size: int, about: int) -> int:
     """A smaller size that Triton and the main loop cannot tell from `size`."""
     return size if size <= about + 256 else about + size % 256
 
@@ -60,13 +60,13 @@ def trial_for(kernel: Any, device: torch.device) -> tuple[Tensor, Tensor, Named]
     problem, tile = kernel.problem, kernel.tile
     whole = tail_named(problem.tail).routes
     if tile == tiles.CUBLAS:  # its error grows with K, and is largest where tiles fill the GPU
-        n = problem.n if whole else _fewer(problem.n, 2048)
+        n = problem.n if whole else fewer(problem.n, 2048)
         return operands_for(problem, device, min(problem.m, 2048), n, problem.k)
     m = tile.m + 3 * (problem.m > tile.m)
-    k = problem.k if tile.splits > 1 else _fewer(problem.k, 4096)
+    k = problem.k if tile.splits > 1 else fewer(problem.k, 4096)
     if problem.sums_tokens():
         k = tile.k * max(tile.splits, tile.flush + 1) + 3
-    return operands_for(problem, device, m, problem.n if whole else _fewer(problem.n, 512), k)
+    return operands_for(problem, device, m, problem.n if whole else fewer(problem.n, 512), k)
 
 
 def _in_float64(spec: Spec) -> Spec:

@@ -3,6 +3,9 @@
 A query meets its keys in blocks of a fixed size, counted from the first that it can see. So neither
 padding nor a cache that has dropped old keys moves its blocks, and a block that it cannot see
 changes no bit. The queries of a tile whose blocks line up take one pass over the keys together.
+
+Each kind of mask has its own binary, and Triton orders a floating-point `tl.sum` by the layout that
+it picks for each. So no floats are summed along an axis here, except by `tl.dot`.
 """
 
 # mypy: ignore-errors
@@ -11,9 +14,15 @@ changes no bit. The queries of a tile whose blocks line up take one pass over th
 import triton
 import triton.language as tl
 
+from fxprecision.kernels.body import reference
+from fxprecision.kernels.gpu.body.matmuls import store_tile
+from fxprecision.kernels.gpu.body.rows import is_finite
+
 LOG2_E = tl.constexpr(1.4426950408889634)
 BLOCKS = tl.constexpr(64)  # a multiple of every block of keys
 HIDDEN = tl.constexpr(5000.0)  # a key whose bias is this far below its row's best has no share
+MASKED = tl.constexpr(reference.MASKED)
+GRID = tl.constexpr(2.0**48)  # a block's shares, which are at most 1, are added as integers
 
 
 @triton.jit
@@ -73,9 +82,13 @@ def tile_of(base, offsets, ok, size: tl.constexpr, LANES: tl.constexpr):
 @triton.jit
 def attend(
     state, q, K, V, MASK, first, stop, start, end, k_row, v_row, scale,
-    DEPTH: tl.constexpr, WIDTH: tl.constexpr, KEYS: tl.constexpr,
+    DEPTH: tl.constexpr, WIDTH: tl.constexpr, KEYS: tl.constexpr, CAREFUL: tl.constexpr,
 ):  # fmt: skip
-    """Fold in the keys from `start` to `end`. Each query sees those from `first` to `stop`."""
+    """Fold in the keys from `start` to `end`. Each query sees those from `first` to `stop`.
+
+    If CAREFUL, keys and values that are not finite count only where a query sees them, and there
+    they turn all of its result into NaN.
+    """
     top, total, mixed = state
     slot = tl.arange(0, KEYS)
     for block in range(start, end, KEYS):
@@ -91,15 +104,21 @@ def attend(
             if given.dtype == tl.uint8:
                 scores = tl.where(given != 0, scores, float("-inf"))
             else:
-                scores = tl.where(
-                    given == float("-inf"), float("-inf"), scores + given.to(tl.float32)
-                )
+                bias = given.to(tl.float32)
+                if CAREFUL:
+                    scores = tl.where((bias > MASKED) | is_finite(scores), scores, 0.0)
+                scores += bias
         higher = tl.maximum(top, tl.max(scores, 1))
         shift = tl.where(higher == float("-inf"), 0.0, higher)
         shares, kept = tl.exp2((scores - shift[:, None]) * LOG2_E), tl.exp2((top - shift) * LOG2_E)
+        added = tl.sum((shares * GRID).to(tl.int64), 1).to(tl.float32) * (1 / GRID)
+        top, total = higher, total * kept + added
         v = tile_of(V + place * v_row, slot * v_row, there, WIDTH, mixed.shape[1])
+        if CAREFUL:
+            sound = tl.min(is_finite(v).to(tl.int32), 1)[None, :] != 0
+            shares = tl.where(sound | (shares == 0.0), shares, float("nan"))
+            v = tl.where(is_finite(v), v, tl.zeros_like(v))
         mixed = tl.dot(shares.to(v.dtype), v, mixed * kept[:, None], input_precision="ieee")
-        top, total = higher, total * kept + tl.sum(shares, 1)
     return top, total, mixed
 
 
@@ -114,12 +133,15 @@ def attention(
     q_batch, q_head, q_row, k_batch, k_head, k_row, v_batch, v_head, v_row, o_batch, o_head, o_row,
     m_batch, m_head, m_row,
     DEPTH: tl.constexpr, DEPTH_LANES: tl.constexpr, WIDTH: tl.constexpr, WIDTH_LANES: tl.constexpr,
-    HEIGHT: tl.constexpr, KEYS: tl.constexpr,
+    HEIGHT: tl.constexpr, KEYS: tl.constexpr, CAREFUL: tl.constexpr,
 ):  # fmt: skip
     """One program serves HEIGHT pairs of a query and a head, which all read one head of keys.
 
     MASK and BOUNDS come from `align`, and their strides count rows.
     ORDER lists the queries so that those whose blocks line up are neighbours.
+
+    A tensor core makes NaN of a masked NaN. That is rare and takes registers to avoid, so a second,
+    CAREFUL launch mends it. Its programs end at once if their results are finite.
     """
     tiles = tl.cdiv(queries * group, HEIGHT)
     batch = (tl.program_id(0) // tiles // key_heads).to(tl.int64)
@@ -129,7 +151,11 @@ def attention(
     query, head, live = slot // group, key_head * group + slot % group, slot < queries * group
     if ORDER is not None:
         query = tl.load(ORDER + batch * queries + query, mask=live, other=0).to(tl.int32)
-    place = query.to(tl.int64)
+    place, lane = query.to(tl.int64), tl.arange(0, WIDTH_LANES)
+    results = batch * o_batch + head * o_head + place * o_row
+    if CAREFUL:
+        if tl.min(is_finite(tile_of(OUT, results, live, WIDTH, WIDTH_LANES)).to(tl.int32)) != 0:
+            return
     q = tile_of(Q, batch * q_batch + head * q_head + place * q_row, live, DEPTH, DEPTH_LANES)
     K, V = K + batch * k_batch + key_head * k_head, V + batch * v_batch + key_head * v_head
     zeros = tl.zeros((HEIGHT,), tl.float32)
@@ -138,7 +164,7 @@ def attention(
         stop = tl.where(live, tl.where(causal != 0, tl.minimum(query + 1, keys), keys), 0)
         state = attend(
             state, q, K, V, None, tl.zeros_like(stop), stop, 0, tl.max(stop, 0), k_row, v_row,
-            scale, DEPTH, WIDTH, KEYS,
+            scale, DEPTH, WIDTH, KEYS, CAREFUL,
         )  # fmt: skip
     else:
         row = batch * m_batch + head * m_head + place * m_row
@@ -152,11 +178,12 @@ def attention(
             start = tl.min(tl.where(offset == turn, first, keys), 0)
             state = attend(
                 state, q, K, V, rows, first, own, start, tl.max(own, 0), k_row, v_row,
-                scale, DEPTH, WIDTH, KEYS,
+                scale, DEPTH, WIDTH, KEYS, CAREFUL,
             )  # fmt: skip
             turn = tl.min(tl.where(offset > turn, offset, KEYS), 0)
     _, total, mixed = state
     mixed /= tl.where(total == 0.0, 1.0, total)[:, None]
-    lane = tl.arange(0, WIDTH_LANES)[None, :]
-    at = (OUT + batch * o_batch + head * o_head + place * o_row)[:, None] + lane
-    tl.store(at, mixed.to(OUT.dtype.element_ty), mask=live[:, None] & (lane < WIDTH))
+    if CAREFUL:
+        # A query that does see such a key keeps its first result.
+        live &= tl.min(is_finite(mixed).to(tl.int32), 1) != 0
+    store_tile(OUT + results, live, lane, WIDTH, mixed)

@@ -1,26 +1,35 @@
-"""Checking each of the body's Triton kernels against float64, before the first use of its kind."""
+"""Checking each of the body's Triton kernels against float64, before the first use of its kind.
+
+A check has small, seeded operands of its own. The caller's may be very large, be all zeros, or hold
+rows of padding on which fp32 and float64 rightly differ.
+"""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from fxprecision.errors import first_line
+from fxprecision.kernels import dispatch
 from fxprecision.kernels.body.reference import Reference
 from fxprecision.kernels.gpu.body.launches import TritonKernels
 from fxprecision.kernels.gpu.hardware import Gpu
 from fxprecision.kernels.gpu.launch import Launch
-from fxprecision.kernels.gpu.selfcheck import Disagreement
+from fxprecision.kernels.gpu.selfcheck import Disagreement, fewer
 
 _LIMITS = {torch.bfloat16: 5e-3, torch.float16: 1e-3, torch.float32: 2e-5}
+_ROWS = 70  # more than any tile of attention or of the ordered matmul has
+
+Kind = tuple[Any, ...]
 
 
 class _Unchecked(Exception):
     """A launch of a new kind has been held back."""
 
 
-def _kind_of(launch: Launch) -> tuple[Any, ...]:
+def _kind_of(launch: Launch) -> Kind:
     """Return what selects a kernel's code: its constants, dtypes and missing operands."""
     kind = [launch.kernel]
     for name, value in zip(launch.kernel.arg_names, launch.arguments, strict=True):
@@ -31,10 +40,73 @@ def _kind_of(launch: Launch) -> tuple[Any, ...]:
     return tuple(kind)
 
 
-def _noise_like(tensor: Tensor) -> Tensor:
-    """The caller's own values will not do, since they may be all zeros."""
-    generator = torch.Generator(tensor.device).manual_seed(0)
-    return torch.empty_like(tensor).normal_(generator=generator)
+def _noise(like: Tensor, *shape: int, seed: int = 0) -> Tensor:
+    """Return seeded values of that dtype and device, whose last two axes lie in the same order."""
+    turned = like.dim() > 1 and like.stride(-2) == 1 != like.stride(-1)
+    stored = (*shape[:-2], shape[-1], shape[-2]) if turned else shape
+    generator = torch.Generator(like.device).manual_seed(seed)
+    values = like.new_empty(stored).normal_(generator=generator)
+    return values.mT if turned else values
+
+
+# Each of these takes a kernel's arguments, and returns small ones that select the same code.
+
+
+def _small_grouped(x: Tensor, weight: Tensor, ends: Tensor | None, dtype: torch.dtype) -> Any:
+    groups, n, k = weight.shape
+    n, k = min(n, 32 + n % 16), fewer(k, 256)
+    if ends is None:
+        groups = min(groups, 2)
+    else:  # most groups are empty, and the last rows are in none
+        sizes = torch.zeros_like(ends)
+        sizes[0], sizes[-1] = 3, 2 * _ROWS - 7
+        ends = sizes.cumsum(0, dtype=ends.dtype)
+    return _noise(x, 2 * _ROWS, k), _noise(weight, groups, n, k, seed=1), ends, dtype
+
+
+def _small_ordered(x: Tensor, weight: Tensor, dtype: torch.dtype) -> Any:
+    rows = min(x.shape[1], _ROWS)
+    return _noise(x, 2, rows, _ROWS), _noise(weight, 2, _ROWS, _ROWS, seed=1), dtype
+
+
+def _small_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | bool, *_: Any) -> Any:
+    group, queries, depth = q.shape[1] // k.shape[1], min(q.shape[2], _ROWS), q.shape[3]
+    keys = _noise(k, 2, 1, _ROWS + 5, depth, seed=1)
+    values = _noise(v, 2, 1, _ROWS + 5, v.shape[3], seed=2)
+    if isinstance(mask, Tensor):  # left padding, and then a causal mask
+        seen = q.new_ones((queries, _ROWS + 5), dtype=torch.bool).tril(_ROWS + 5 - queries)
+        seen[:, :5] = seen[:, 9] = False
+        keys[1, :, 9] = values[1, :, 9] = torch.nan  # this sequence is left to the careful launch
+        if mask.dtype != torch.bool:
+            seen = _noise(mask[0, 0, 0], *seen.shape).masked_fill(
+                ~seen, torch.finfo(mask.dtype).min
+            )
+        mask = seen.expand(2, group, -1, -1)
+    out = q.new_empty((2, group, queries, v.shape[3]))
+    return _noise(q, 2, group, queries, depth), keys, values, mask, depth**-0.5, out
+
+
+def _small_sum(x: Tensor, *rest: Any) -> Any:
+    return _noise(x, min(len(x), 3), x.shape[1], min(x.shape[2], 19)).contiguous(), *rest
+
+
+def _small_softmax(x: Tensor, *rest: Any) -> Any:
+    return _noise(x, 3, x.shape[1]).contiguous(), *rest
+
+
+def _small_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, *rest: Any) -> Any:
+    factors = (None if t is None else _noise(t, len(t)) for t in (weight, bias))
+    return *_small_softmax(x), *factors, *rest
+
+
+_SMALL: dict[str, Callable[..., Any]] = {
+    "grouped": _small_grouped,
+    "ordered": _small_ordered,
+    "attention": _small_attention,
+    "sum": _small_sum,
+    "softmax": _small_softmax,
+    "norm": _small_norm,
+}
 
 
 class CheckedKernels(TritonKernels):
@@ -42,44 +114,64 @@ class CheckedKernels(TritonKernels):
 
     def __init__(self, gpu: Gpu) -> None:
         super().__init__(gpu)
-        self._passed: set[tuple[Any, ...]] = set()
-        for name in ("grouped", "ordered", "attention", "sum", "softmax", "norm"):
+        self._passed: set[Kind] = set()
+        for name in _SMALL:
             setattr(self, name, functools.partial(self._checked, name))
 
+    def check_basics(self, device: torch.device) -> None:
+        """Raise `Disagreement` if Triton, or its matrix instructions, do not work on a device."""
+        if not _is_capturing(device):
+            x = torch.empty((1, 1, 1, 64), dtype=torch.bfloat16, device=device)
+            self._check("sum", (x[0].mT, 1, x.dtype))
+            self._check("attention", (x, x, x, False))
+
     def start(self, launch: Launch) -> None:
-        waits = not (launch.arguments[0].is_cuda and torch.cuda.is_current_stream_capturing())
-        if _kind_of(launch) not in self._passed and waits:
+        if _kind_of(launch) not in self._passed and not _is_capturing(launch.arguments[0].device):
             raise _Unchecked
         super().start(launch)
 
-    def _checked(self, name: str, first: Tensor, *rest: Any) -> Any:
+    def _checked(self, name: str, *arguments: Any) -> Any:
         try:
-            return getattr(TritonKernels, name)(self, first, *rest)
+            return getattr(TritonKernels, name)(self, *arguments)
         except _Unchecked:
-            self._passed |= self._try(name, _noise_like(first), rest)
-        return getattr(TritonKernels, name)(TritonKernels(self._gpu), first, *rest)
+            pass
+        try:
+            self._check(name, arguments)
+        except Disagreement as error:
+            raise dispatch.cannot_fall_back(f"{name} kernel for the body", error) from error
+        return getattr(self._trusting(), name)(*arguments)
 
-    def _try(self, name: str, first: Tensor, rest: tuple[Any, ...]) -> set[tuple[Any, ...]]:
-        """Return the kinds of launch that the call has shown to be right."""
-        kinds, trial = set(), TritonKernels(self._gpu)
+    def _trusting(self) -> TritonKernels:
+        """Return kernels that count each kind of launch as checked."""
+        kernels = TritonKernels(self._gpu)
 
         def start(launch: Launch) -> None:
-            kinds.add(_kind_of(launch))
-            TritonKernels.start(trial, launch)
+            self._passed.add(_kind_of(launch))
+            TritonKernels.start(kernels, launch)
 
-        trial.start = start  # type: ignore[method-assign]
+        kernels.start = start  # type: ignore[method-assign]
+        return kernels
+
+    def _check(self, name: str, arguments: tuple[Any, ...]) -> None:
+        """Raise `Disagreement` unless the code that this call selects is right on a small trial."""
+        trial, small = TritonKernels(self._gpu), _SMALL[name](*arguments)
+        run = getattr(trial, name)
+        if name == "grouped":  # its tile follows the sizes
+            run = functools.partial(trial.grouped_by, trial.group_tile(*arguments[:2]))
         try:
-            got = getattr(trial, name)(first, *rest)
+            got = run(*small)
         except torch.OutOfMemoryError:
             raise
-        except Exception as error:  # a compiler can fail in any way, and the policy must still hold
+        except Exception as error:  # a compiler can fail in any way
             raise Disagreement(first_line(error)) from error
         got = (got[0] if name == "norm" else got).clone()
-        want = getattr(Reference(), name)(first, *rest)
+        want = getattr(Reference(), name)(*small)
         want = (want[0] if name == "norm" else want).float()
         finite = want.isfinite()
-        size = float(want[finite].norm())
-        miss = float((got.float() - want)[finite].norm())
-        if not miss <= size * max(_LIMITS[got.dtype], _LIMITS[first.dtype]):
+        size, miss = float(want[finite].norm()), float((got.float() - want)[finite].norm())
+        if not miss <= size * max(_LIMITS[got.dtype], _LIMITS[small[0].dtype]):
             raise Disagreement(f"{name} has a relative error of {miss / max(size, 1e-30):.1e}")
-        return kinds if size else set()
+
+
+def _is_capturing(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()

@@ -75,10 +75,18 @@ class TritonKernels(Reference):
         return dispatch.run("store", text, with_plain_rows(x), weight, bias=bias)
 
     def grouped(self, x: Tensor, weight: Tensor, ends: Tensor | None, dtype: torch.dtype) -> Tensor:
+        return self.grouped_by(self.group_tile(x, weight), x, weight, ends, dtype)
+
+    def group_tile(self, x: Tensor, weight: Tensor) -> tiles.Tile:
+        (m, k), (groups, n, _) = x.shape, weight.shape
+        everything = power_of_two(n * min(m, groups))  # the columns that are at work together
+        return _group_tile(bucket(_cdiv(m, groups)), everything, k, x.dtype, self._gpu)
+
+    def grouped_by(
+        self, tile: tiles.Tile, x: Tensor, weight: Tensor, ends: Tensor | None, dtype: torch.dtype
+    ) -> Tensor:
         x, (m, k), (groups, n, _) = with_plain_rows(x), x.shape, weight.shape
         out = x.new_empty((m, n), dtype=dtype)
-        everything = power_of_two(n * min(m, groups))  # the columns that are at work together
-        tile = _group_tile(bucket(_cdiv(m, groups)), everything, k, x.dtype, self._gpu)
         down = groups * _cdiv(m // groups, tile.m)
         if ends is not None:  # each group may end in part of a tile
             ends, down = ends.contiguous(), min(m, m // tile.m + groups + 1)
@@ -115,13 +123,15 @@ class TritonKernels(Reference):
             if queries * group > height:
                 order = (firsts[:, 0] % block).argsort(stable=True).contiguous()
             masking, strides = (aligned, bounds, order), tuple(s // 2 for s in firsts.stride())
-        self._launch(
-            attention.attention, (batch * key_heads * _cdiv(queries * group, height), 1),
-            q, k, v, out, *masking, key_heads, group, queries, keys,
-            int(mask is True), float(scale),
-            *(stride for tensor in (q, k, v, out) for stride in tensor.stride()[:3]), *strides,
-            depth, lanes[0], width, lanes[1], height, block, warps=warps, stages=stages,
-        )  # fmt: skip
+        for careful in (False,) if mask is False else (False, True):
+            self._launch(
+                attention.attention, (batch * key_heads * _cdiv(queries * group, height), 1),
+                q, k, v, out, *masking, key_heads, group, queries, keys,
+                int(mask is True), float(scale),
+                *(stride for tensor in (q, k, v, out) for stride in tensor.stride()[:3]), *strides,
+                depth, lanes[0], width, lanes[1], height, block, careful,
+                warps=warps, stages=1 if careful else stages,
+            )  # fmt: skip
         return out
 
     def _attention_tile(self, lanes: int, dtype: torch.dtype) -> tuple[int, int, int, int]:

@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 
 from fxprecision.kernels.gpu import loops
+from fxprecision.kernels.gpu.body.rows import is_finite
 
 
 @triton.jit
@@ -54,10 +55,31 @@ def grouped(
         DEPTH=DEPTH, FLUSH=FLUSH, APART=False, X_CASTS=(), X_TERMS=1, W_CASTS=(), W_TERMS=1,
         WEIGHT_FIRST=WEIGHT_FIRST, RAGGED=RAGGED, TMA=False,
     )  # fmt: skip
-    z = tl.where(group < groups, z, 0.0).to(OUT.dtype.element_ty)
-    tl.store(
-        OUT + row[:, None] * N + col[None, :], z, mask=(row < end)[:, None] & (col < N)[None, :]
-    )
+    store_tile(OUT + row * N, row < end, col, N, tl.where(group < groups, z, 0.0))
+
+
+@triton.jit
+def store_tile(starts, ok, col, N, z):
+    inside = ok[:, None] & (col < N)[None, :]
+    tl.store(starts[:, None] + col[None, :], z.to(starts.dtype.element_ty), mask=inside)
+
+
+@triton.jit
+def ordered_sums(X, x_at, x_stride, x_ok, W, w_at, w_stride, w_ok, K, CAREFUL: tl.constexpr):
+    """If CAREFUL, take W's values that are not finite as 0, and flag the rows that need none."""
+    DEPTH: tl.constexpr = x_at.shape[1]
+    z, sound = tl.zeros((x_at.shape[0], w_at.shape[0]), tl.float32), x_ok
+    for k in range(0, K, DEPTH):
+        x = loops.load(X, x_at, x_ok, K - k, DEPTH, True, False).to(tl.float32)
+        w = loops.load(W, w_at, w_ok, K - k, DEPTH, True, False).to(tl.float32)
+        if CAREFUL:
+            finite = tl.min(is_finite(w).to(tl.int32), 0)[None, :] != 0
+            sound &= tl.min((finite | (x == 0.0)).to(tl.int32), 1) != 0
+            w = tl.where(is_finite(w), w, 0.0)
+        z = loops.product(x, w, z, False)
+        x_at += x_stride
+        w_at += w_stride
+    return z, sound
 
 
 @triton.jit(do_not_specialize=["M", "N", "K"])
@@ -72,13 +94,10 @@ def ordered(
     col = (tl.program_id(0) % across * WIDTH + tl.arange(0, WIDTH)).to(tl.int64)
     x_at, x_stride = loops.pointers(X, batch * M + row, K, 1, 0, DEPTH)
     w_at, w_stride = loops.pointers(W + batch * w_batch, col, w_row, w_step, 0, DEPTH)
-    z = tl.zeros((HEIGHT, WIDTH), tl.float32)
-    for k in range(0, K, DEPTH):
-        x = loops.load(X, x_at, row < M, K - k, DEPTH, True, False).to(tl.float32)
-        w = loops.load(W, w_at, col < N, K - k, DEPTH, True, False).to(tl.float32)
-        z = loops.product(x, w, z, False)
-        x_at += x_stride
-        w_at += w_stride
-    inside = (row < M)[:, None] & (col < N)[None, :]
-    at = OUT + (batch * M + row[:, None]) * N + col[None, :]
-    tl.store(at, z.to(OUT.dtype.element_ty), mask=inside)
+    z, sound = ordered_sums(X, x_at, x_stride, row < M, W, w_at, w_stride, col < N, K, False)
+    starts = OUT + (batch * M + row) * N
+    store_tile(starts, sound, col, N, z)
+    if tl.min(is_finite(z).to(tl.int32)) == 0:  # a 0 may have met a masked NaN
+        tl.debug_barrier()  # another thread may have made the first store
+        z, sound = ordered_sums(X, x_at, x_stride, row < M, W, w_at, w_stride, col < N, K, True)
+        store_tile(starts, sound, col, N, z)

@@ -18,6 +18,17 @@ def size_of(v):
 
 
 @triton.jit
+def is_finite(v):
+    return size_of(v.to(tl.float32)) < INFINITY
+
+
+@triton.jit
+def unbounded(v):
+    """Flags for a term: 1 for infinity, 2 for minus infinity, and both for NaN."""
+    return tl.where(v < float("inf"), 0, 1) | tl.where(v > float("-inf"), 0, 2)
+
+
+@triton.jit
 def scale_for(top, BITS: tl.constexpr):
     """The power of two that puts the grid BITS below the magnitude `top`."""
     return ((1023 + 127 + BITS - (top >> 23)).to(tl.int64) << 52).to(tl.float64, bitcast=True)
@@ -29,10 +40,11 @@ def on_grid(v, scale):
 
 
 @triton.jit
-def finished(total, scale, divisor, top, plain):
-    """Return the sum over `divisor`, or the `plain` one where a term is not finite."""
+def finished(total, scale, divisor, flags):
+    """Return the sum over `divisor`. `flags` are the `unbounded` of its terms, along axis 1."""
     exact = (total.to(tl.float64) / (scale * divisor)).to(tl.float32)
-    return tl.where(top >= INFINITY, plain, exact)
+    above, below = tl.max(flags & 1, 1) != 0, tl.max(flags & 2, 1) != 0
+    return exact + tl.where(above, float("inf"), 0.0) + tl.where(below, float("-inf"), 0.0)
 
 
 @triton.jit(do_not_specialize=["count", "divisor"])
@@ -43,16 +55,16 @@ def total(
     place = tl.program_id(0).to(tl.int64) * HEIGHT + tl.arange(0, HEIGHT)
     lane = tl.arange(0, WIDTH).to(tl.int64)[None, :]
     at, live = X + (place // inner * N * inner + place % inner)[:, None], (place < count)[:, None]
-    tops, plain = tl.zeros((HEIGHT, WIDTH), tl.int32), tl.zeros((HEIGHT, WIDTH), tl.float32)
+    tops, flags = tl.zeros((HEIGHT, WIDTH), tl.int32), tl.zeros((HEIGHT, WIDTH), tl.int32)
     for first in range(0, N, WIDTH):
         v = tl.load(at + (first + lane) * inner, mask=live & (first + lane < N), other=0.0)
-        tops, plain = tl.maximum(tops, size_of(v.to(tl.float32))), plain + v.to(tl.float32)
-    top, wholes = tl.max(tops, 1), tl.zeros((HEIGHT, WIDTH), tl.int64)
-    rough, scale = tl.sum(plain, 1), scale_for(top, BITS)
+        tops = tl.maximum(tops, size_of(v.to(tl.float32)))
+        flags |= unbounded(v.to(tl.float32))
+    scale, wholes = scale_for(tl.max(tops, 1), BITS), tl.zeros((HEIGHT, WIDTH), tl.int64)
     for first in range(0, N, WIDTH):
         v = tl.load(at + (first + lane) * inner, mask=live & (first + lane < N), other=0.0)
         wholes += on_grid(v.to(tl.float32), scale)
-    result = finished(tl.sum(wholes, 1), scale, divisor, top, rough)
+    result = finished(tl.sum(wholes, 1), scale, divisor, flags)
     tl.store(OUT + place, result.to(OUT.dtype.element_ty), mask=place < count)
 
 
@@ -89,9 +101,8 @@ def softmax(
 
 @triton.jit
 def mean_of(v, N, BITS: tl.constexpr):
-    top = tl.max(size_of(v), 1)
-    scale = scale_for(top, BITS)
-    return finished(tl.sum(on_grid(v, scale), 1), scale, N, top, tl.sum(v, 1))[:, None]
+    scale = scale_for(tl.max(size_of(v), 1), BITS)
+    return finished(tl.sum(on_grid(v, scale), 1), scale, N, unbounded(v))[:, None]
 
 
 @triton.jit(do_not_specialize=["M"])
