@@ -50,6 +50,12 @@ def _copy_bits(loop: list[str]) -> list[int]:
     return sorted({next((widths[p] for p in parts if p in widths), 32) for parts in loads})
 
 
+def adds_floats_along_an_axis(compiled: Any) -> bool:
+    """Triton gives such a sum the order of a layout, which follows sizes and alignment."""
+    reductions = re.findall(r'"tt\.reduce".*?tt\.reduce\.return', compiled.asm["ttir"], re.S)
+    return any("arith.addf" in each for each in reductions)
+
+
 def resources(compiled: Any) -> dict[str, Any]:
     """Return registers, spills and shared memory, and what the machine code shows of the loop."""
     loop: list[str] = []

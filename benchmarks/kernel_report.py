@@ -169,6 +169,7 @@ def rows(case: Case | body.Case, target: str) -> list[dict[str, Any]]:
             "name": case.name + (f"/{each.kernel.__name__}" if i else ""),
             "tile": "one row" if i and isinstance(case, Case) else str(tile),
             **binaries.resources(binary),
+            "float_sums": binaries.adds_floats_along_an_axis(binary),
             "launches": len(built),
             "shared_limit": gpu.shared_bytes,
             "programs": math.prod(each.grid),

@@ -12,13 +12,13 @@ from torch.overrides import TorchFunctionMode
 from fxprecision import torch_private
 from fxprecision.binding import scope
 from fxprecision.body import direct, findings, running, safe_ops
-from fxprecision.body.attention import Shares
 from fxprecision.body.override import Override
+from fxprecision.body.written_out import Shares
 from fxprecision.semantics import calls
 
 _RAW = "its memory goes to a kernel that is no ATen op"
 _ESCAPES = ("data_ptr", "numpy", "dlpack")
-_is_traced = torch.compiler.is_dynamo_compiling
+_is_traced, _is_exporting = torch.compiler.is_dynamo_compiling, torch.compiler.is_exporting
 # For each function that eager code has called: its name, and whether it runs as it is. That may
 # take a look at the arguments.
 _known: dict[Any, tuple[str, Any]] = {}
@@ -56,21 +56,23 @@ class BodyMode(TorchFunctionMode):
         self.trains = torch.is_grad_enabled()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if _is_traced():
+        if _is_traced() or _is_exporting():
             return self._traced(func, args, kwargs or {})
         name, plain = _known.get(func) or _learn(func)
         if plain is True or (plain and plain(args, kwargs)) or self.kernel is None:
-            result = func(*args, **kwargs) if kwargs else func(*args)
-            if self.shares.tensor is not None:
+            if not self.shares.follows:
+                return func(*args, **kwargs) if kwargs else func(*args)
+            if self.kernel is None or not self.shares.orders(name, args):
+                result = func(*args, **kwargs) if kwargs else func(*args)
                 self.shares.note(name, args, result)
-            return result
+                return result
         kwargs = kwargs or {}
         if self.trains:
             self._carry_into_backward()
         result = direct.attempt(name, self.kernel, args, kwargs) if name in direct.ROUTES else None
         if result is None:
             return self._overridden(func, name, args, kwargs)
-        if name == "softmax" or self.shares.tensor is not None:
+        if name == "softmax" or self.shares.follows:
             self.shares.note(name, args, result)
         return result
 

@@ -1,55 +1,11 @@
-"""`scaled_dot_product_attention` on one kernel, and telling when a matmul sums over keys."""
+"""`scaled_dot_product_attention` on one kernel."""
 
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from fxprecision.body.lowering import Job, require
-from fxprecision.semantics import calls
-
-MATMULS = frozenset(("matmul", "rmatmul", "mm", "bmm", "baddbmm", "mv", "einsum", "tensordot"))
-_SOURCES = frozenset(("softmax", "_safe_softmax", "exp"))
-_READERS = calls.QUERIES | calls.REDUCTIONS
-_KEEPERS = calls.CASTS | calls.VIEWS | {"dropout", "pad", "tril", "gather"}
-
-
-class Shares:
-    """Follows the latest softmax to the matmul that reads it.
-
-    Attention that is written out weighs its values with a matmul over keys, whose number and
-    place vary with padding and the cache. That one must add in order, which is too slow for all.
-    Dynamo traces this class.
-    """
-
-    def __init__(self) -> None:
-        self.tensor: Tensor | None = None
-
-    def _among(self, operands: Any) -> bool:
-        for value in operands:  # noqa: SIM110, as a generator costs several times more
-            if value is self.tensor and value is not None:
-                return True
-        return False
-
-    def orders(self, name: str, operands: Any) -> bool:
-        """Whether this call is a matmul that reads a softmax, or has axes for batch and head."""
-        if name not in MATMULS:
-            return False
-        tensors = [value for value in operands if isinstance(value, Tensor)][-2:]
-        if any([isinstance(tensor, nn.Parameter) for tensor in tensors]):  # noqa: C419
-            return False
-        return self._among(tensors) or all([tensor.dim() >= 4 for tensor in tensors])  # noqa: C419
-
-    def note(self, name: str, operands: Any, result: Any) -> None:
-        if name in _SOURCES:
-            self.tensor = result
-        elif self._among(operands) and name not in _READERS:
-            if name in _KEEPERS and operands[0] is not self.tensor:
-                return  # it only lends its dtype or shape
-            kept = isinstance(result, Tensor) and (
-                name in _KEEPERS or (name in calls.STEPS and result.numel() == self.tensor.numel())  # type: ignore[union-attr]
-            )
-            self.tensor = result if kept else None
 
 
 def empty_result(q: Tensor, k: Tensor, v: Tensor, *_: Any, enable_gqa: bool, **__: Any) -> Tensor:

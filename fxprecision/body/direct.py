@@ -16,7 +16,6 @@ from fxprecision import torch_private
 from fxprecision.body import attention, elementwise, matmuls, picking, reductions
 from fxprecision.body.lowering import Job, Malformed
 from fxprecision.kernels.body import choice
-from fxprecision.kernels.gpu.selfcheck import Disagreement
 from fxprecision.semantics import calls
 
 _PLAIN, _DTYPES = (Tensor, nn.Parameter), (torch.bfloat16, torch.float32, torch.float16)
@@ -120,5 +119,5 @@ def attempt(name: str, kernel: str, args: Any, kwargs: Any) -> Any:
         return None
     try:
         return ROUTES[name](Job(None, choice.kernels_for(kernel, x.device), False), *args, **kwargs)
-    except (Malformed, Disagreement):
+    except Malformed:
         return None

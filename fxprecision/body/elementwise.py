@@ -93,12 +93,16 @@ def lower(job: Job, x: Any, *rest: Any, **kwargs: Any) -> Any:
     return out if in_order else torch.empty_like(x).copy_(out)  # torch keeps the layout
 
 
+def _result_type(op: Any, args: Any, kwargs: Any) -> torch.dtype:
+    """Ask torch, on a few values of each operand. It raises for dtypes that do not mix."""
+    small = [v.new_ones([min(n, 2) for n in v.shape]) if isinstance(v, Tensor) else v for v in args]
+    result = op(*small, **kwargs)
+    return (result[0] if isinstance(result, tuple) else result).dtype
+
+
 def _of_many(op: Any, args: Any, kwargs: Any) -> Any:
     """Run any such op in float64. Complex products are exact there, but for their one sum."""
-    given: Any = [value for value in args if isinstance(value, Tensor | int | float | complex)]
-    tensors = [value for value in given if isinstance(value, Tensor)]
-    dtype = torch.result_type(*given[:2]) if len(given) > 1 else tensors[0].dtype
-    dtype = dtype if dtype.is_floating_point or dtype.is_complex else torch.get_default_dtype()
+    dtype = _result_type(op, args, kwargs)
     wide = torch.complex128 if dtype.is_complex else torch.float64
     result = op(*[v.to(wide) if isinstance(v, Tensor) else v for v in args], **kwargs)
     return tuple(r.to(dtype) for r in result) if isinstance(result, tuple) else result.to(dtype)

@@ -78,10 +78,12 @@ def addmm(job: Job, addend: Tensor, a: Tensor, b: Tensor, out_dtype: Any = None,
 
 
 def baddbmm(job: Job, addend: Tensor, a: Tensor, b: Tensor, dtype: Any = None, **by: Any) -> Any:
+    require(addend.dtype in (a.dtype, dtype))
     return _added(bmm(job, a, b, job.kernels.wide), addend, dtype or a.dtype, **by)
 
 
 def addmv(job: Job, addend: Tensor, a: Tensor, vector: Tensor, **by: Any) -> Tensor:
+    require(addend.dtype == a.dtype)
     return _added(mv(job, a, vector, job.kernels.wide), addend, a.dtype, **by)
 
 
@@ -136,4 +138,10 @@ def convolution(
         sums = job.kernels.grouped(rows, weight.reshape(groups, -1, rows.shape[1]), None, wide)
         sums = sums.view(groups, *places, -1).movedim((0, -1), (1, 2)).flatten(1, 2)
     sums = sums if bias is None else sums + bias.view(-1, *[1] * rank)
-    return sums.to(x.dtype).contiguous()  # type: ignore[union-attr]
+    return sums.to(x.dtype).contiguous(memory_format=convolution_format(x, weight))  # type: ignore[union-attr]
+
+
+def convolution_format(x: Tensor, weight: Tensor) -> torch.memory_format:
+    """As in torch, the result has its channels last if either operand has."""
+    formats = [torch_private.memory_format_of(tensor) for tensor in (x, weight)]
+    return formats[formats[0] == torch.contiguous_format]

@@ -6,18 +6,18 @@ of summation. `watch` and other dispatch modes see it too, in place of the kerne
 
 import functools
 import json
-import operator
+import pkgutil
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from fxprecision import __version__, torch_private
-from fxprecision.body import attention, table
-from fxprecision.body.lowering import Job, Malformed
+from fxprecision.body import attention, matmuls, reductions, table
+from fxprecision.body.lowering import Job, Malformed, require
 from fxprecision.body.table import Row
 from fxprecision.kernels.body import choice
-from fxprecision.kernels.gpu.selfcheck import Disagreement
+from fxprecision.ops.library import BODY
 
 AS_IS = ""  # in place of a kernel: torch's own
 
@@ -44,17 +44,26 @@ def compute(row: Row, op: Any, kernel: str, ordered: bool, args: Any, kwargs: An
     job = Job(own, choice.kernels_for(kernel, device), ordered)  # type: ignore[arg-type]
     try:
         result = row.lowerings[name](job, *args, **kwargs)
+        require(not in_place or torch.can_cast(result.dtype, args[0].dtype))
     except Malformed:
         op(*args, **kwargs)
         raise RuntimeError(f"fxprecision's body has no kernel for these operands of {op}") from None
-    except Disagreement as error:
-        choice.give_up(kernel, device, str(error))  # type: ignore[arg-type]
-        return compute(row, op, kernel, ordered, args, kwargs)
     return args[0].copy_(result) if in_place and result is not args[0] else result
 
 
 def call(op: Any, kernel: str, ordered: bool, args: Any, kwargs: Any) -> Any:
-    """Run `op` as `fxprecision::body`. Its text holds all arguments but tensors and sizes."""
+    """Run `op` as `fxprecision::body`."""
+    in_place = table.entry_of(op).in_place
+    results = BODY(*encode(f"{functional(op) if in_place else op}", kernel, ordered, args, kwargs))
+    if in_place:
+        return args[0].copy_(results[0])
+    return results[0] if len(results) == 1 else tuple(results)
+
+
+def encode(
+    name: str, kernel: str, ordered: bool, args: Any, kwargs: Any
+) -> tuple[str, list[Tensor], list[Any]]:
+    """Return a call as an op's arguments. The text holds all but its tensors and symbolic sizes."""
     tensors: list[Tensor] = []
     sizes: list[Any] = []
 
@@ -69,23 +78,19 @@ def call(op: Any, kernel: str, ordered: bool, args: Any, kwargs: Any) -> Any:
             return {"complex": [value.real, value.imag]}
         return {"device" if isinstance(value, torch.device) else "torch": str(value)}
 
-    in_place = table.entry_of(op).in_place
-    name = str(functional(op) if in_place else op)
     text = json.dumps([name, kernel, ordered, args, kwargs, __version__], default=held)
-    results = _OP(text, tensors, sizes)
-    if in_place:
-        return args[0].copy_(results[0])
-    return results[0] if len(results) == 1 else tuple(results)
+    return text, tensors, sizes
 
 
 @functools.lru_cache(maxsize=4096)
 def _parsed(text: str) -> tuple[Any, ...]:
+    """A name is an op's, or else `module:function`."""
     name, *rest = json.loads(text)
-    return operator.attrgetter(name)(torch.ops), *rest[:-1]
+    return pkgutil.resolve_name(name if ":" in name else f"torch:ops.{name}"), *rest[:-1]
 
 
 def decode(text: str, tensors: list[Tensor], sizes: list[int]) -> tuple[Any, str, bool, Any, Any]:
-    """Return the arguments of the `call` that ran `fxprecision::body` with these."""
+    """Undo `encode`. The first value is the op or the function that was named."""
 
     def filled(value: Any) -> Any:
         if isinstance(value, list):
@@ -107,27 +112,44 @@ def _listed(result: Any) -> list[Tensor]:
     return [result] if isinstance(result, Tensor) else list(result)
 
 
-def _run(*encoded: Any) -> list[Tensor]:
+def run(*encoded: Any) -> list[Tensor]:
     op, kernel, ordered, args, kwargs = decode(*encoded)
     if kernel == AS_IS:
         return _listed(op(*args, **kwargs))
-    return _listed(compute(table.entry_of(op).verdict, op, kernel, ordered, args, kwargs))  # type: ignore[arg-type]
+    row = table.entry_of(op).verdict
+    results = _listed(compute(row, op, kernel, ordered, args, kwargs))  # type: ignore[arg-type]
+    if row is table.ATTENTION or op is torch.ops.aten.convolution.default:
+        return results
+    if row is not table.ELEMENTWISE:
+        return [result.contiguous() for result in results]
+    if all(t.is_contiguous() for t in encoded[1]):
+        return results
+    forms = [_like_an_operand(result, encoded[1]) for result in results]
+    return [
+        r if r.stride() == f.stride() else f.copy_(r) for r, f in zip(results, forms, strict=True)
+    ]
 
 
-def _fake(*encoded: Any) -> list[Tensor]:
+def _like_an_operand(result: Tensor, operands: list[Tensor]) -> Tensor:
+    """torch's meta kernels and its real ones do not always agree on whose layout a result takes."""
+    lead = next((t for t in operands if t.shape == result.shape), None)
+    if lead is None or lead.is_contiguous():
+        return result.new_empty(result.shape)
+    return torch.empty_like(lead, dtype=result.dtype)
+
+
+def fake(*encoded: Any) -> list[Tensor]:
     op, kernel, _, args, kwargs = decode(*encoded)
     row = table.entry_of(op).verdict
     if row is table.ATTENTION:
         return [attention.empty_result(*args, **kwargs)]
     results = _listed(op(*args, **kwargs))
-    keeps_layout = kernel == AS_IS or row is table.ELEMENTWISE
-    return [torch.empty_like(r) if keeps_layout else r.new_empty(r.shape) for r in results]
-
-
-# Autograd has already seen the ATen op, and runs its own backward formula.
-_library = torch.library.Library("fxprecision", "FRAGMENT")
-_library.define("body(str call, Tensor[] tensors, SymInt[] sizes) -> Tensor[]")
-_library.impl("body", _run, "CompositeExplicitAutograd")
-_library.impl("body", torch.library.fallthrough_kernel, "Autograd")
-torch.library.register_fake("fxprecision::body", _fake, lib=_library)
-_OP = torch.ops.fxprecision.body.default
+    if op is torch.ops.aten.convolution.default:
+        layout = matmuls.convolution_format(*args[:2])
+        return [torch.empty_like(results[0], memory_format=layout)]
+    if op is torch.ops.aten.native_layer_norm.default:
+        dtype = reductions.statistics_dtype(args[0], *args[2:4])
+        results[1:] = [statistic.to(dtype) for statistic in results[1:]]
+    if kernel == AS_IS:
+        return [torch.empty_like(result) for result in results]
+    return [_like_an_operand(r, encoded[1] if row is table.ELEMENTWISE else []) for r in results]

@@ -14,7 +14,9 @@ from fxprecision import torch_private
 from fxprecision.body import findings, opaque, table
 from fxprecision.body.safe_ops import Safe
 from fxprecision.body.table import Row
+from fxprecision.kernels.body.reference import without_masked_nan
 
+_ADDS = (torch.ops.aten.add.Tensor, torch.ops.aten.add_.Tensor)
 _decomposition_of = functools.cache(torch_private.decomposition_of)
 
 
@@ -27,7 +29,7 @@ class Override(torch_private.ThreadsOwnMode):
 
     Args:
         kernel: "auto", "triton", or "torch" for the float64 reference.
-        ordered: Whether a matmul may be summing over keys.
+        ordered: Whether a matmul may be summing over keys, or an addition be masking scores.
     """
 
     supports_higher_order_operators = True
@@ -53,6 +55,9 @@ class Override(torch_private.ThreadsOwnMode):
         return self.run(op, args, kwargs)
 
     def run(self, op: Any, args: Any, kwargs: Any) -> Any:
+        if self.ordered and op in _ADDS:  # in here, so that autograd still sees a plain addition
+            scores = without_masked_nan(*args[:2])
+            args = (args[0].copy_(scores) if op is _ADDS[1] else scores, *args[1:])
         verdict = table.judge(op, args, kwargs)
         if isinstance(verdict, Row):
             if torch_private.has_dispatch_mode() or _is_traced(args):

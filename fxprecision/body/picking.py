@@ -28,7 +28,7 @@ def sort_objection(name: str, x: Tensor, *_: Any, **kwargs: Any) -> Safe | None:
 
 
 def sort(job: Job, x: Tensor, dim: int = -1, descending: bool = False, stable: Any = None) -> Any:
-    return tuple(t.contiguous() for t in x.sort(dim=dim, descending=descending, stable=True))
+    return tuple(x.sort(dim=dim, descending=descending, stable=True))
 
 
 def index_add(
@@ -61,5 +61,12 @@ def scatter_objection(name: str, *args: Any, **kwargs: Any) -> Safe | None:
 
 def scatter(job: Job, *args: Any, **kwargs: Any) -> Tensor:
     """Any other op that adds by index, in float64 as a whole."""
+    require(
+        all(
+            v.dtype == args[0].dtype
+            for v in args
+            if isinstance(v, Tensor) and v.is_floating_point()
+        )
+    )
     wide = [v.double() if isinstance(v, Tensor) and v.is_floating_point() else v for v in args]
-    return job.op(*wide, **kwargs).to(args[0].dtype).contiguous()
+    return job.op(*wide, **kwargs).to(args[0].dtype)

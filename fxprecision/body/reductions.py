@@ -9,6 +9,7 @@ from torch import Tensor
 from fxprecision.body import safe_ops
 from fxprecision.body.lowering import Job, require
 from fxprecision.body.safe_ops import Safe
+from fxprecision.kernels import whole_rows
 from fxprecision.kernels.dispatch import check_storage
 
 
@@ -84,6 +85,7 @@ def vector_norm_objection(name: str, x: Tensor, order: float = 2, *_: Any, **__:
 def vector_norm(
     job: Job, x: Tensor, order: float = 2, dim: Any = None, keepdim: bool = False, dtype: Any = None
 ) -> Tensor:
+    require(dtype is None or torch.promote_types(x.dtype, dtype) == dtype)
     wide = x.to(job.kernels.wide)
     total = _total(job, wide.abs() if order == 1 else wide * wide, dim, keepdim, False, wide.dtype)
     return (total if order == 1 else total.sqrt_()).to(dtype or x.dtype)
@@ -117,14 +119,22 @@ def safe_softmax(job: Job, x: Tensor, dim: int, dtype: torch.dtype | None = None
 
 
 def log_softmax_objection(name: str, x: Tensor, dim: int, *_: Any) -> Safe | None:
-    """Over a vocabulary, torch's own kernel treats each row alike.
+    """Over a vocabulary, torch's own kernel treats each aligned row alike.
 
     It stays, so that log-probs have the same bits inside a model and outside it.
     """
-    return Safe.ROUNDS if x.dim() < 4 and dim in (-1, x.dim() - 1) else None
+    return (
+        Safe.ROUNDS if _is_over_a_vocabulary(x, dim) and not whole_rows.is_misaligned(x) else None
+    )
+
+
+def _is_over_a_vocabulary(x: Tensor, dim: int) -> bool:
+    return x.dim() < 4 and dim in (-1, x.dim() - 1)
 
 
 def log_softmax(job: Job, x: Tensor, dim: int, half_to_float: bool) -> Tensor:
+    if _is_over_a_vocabulary(x, dim):
+        return whole_rows.log_softmax(x, torch.float32 if half_to_float else None).contiguous()
     top, log_sum = _log_sum(job, x, [dim])
     return (x - top).sub_(log_sum).to(torch.float32 if half_to_float else x.dtype).contiguous()
 
@@ -146,10 +156,16 @@ def _norm(
 
 
 def layer_norm(job: Job, x: Tensor, shape: list[int], weight: Any, bias: Any, eps: float) -> Any:
+    mixable = (x.dtype, torch.float32)
+    require(not x.is_cpu or all(t.dtype in mixable for t in (weight, bias) if t is not None))
     out, *stats = _norm(job, x, shape, (weight, bias), eps, True)
-    # torch's backward kernel for the CPU reads the statistics in the dtype of the parameters.
+    return out, *(t.to(statistics_dtype(x, weight, bias)) for t in stats)
+
+
+def statistics_dtype(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> torch.dtype:
+    """Return the dtype in which torch's backward kernel reads a layer norm's statistics."""
     lead = next(tensor for tensor in (weight, bias, x) if tensor is not None)
-    return out, *(t.to(lead.dtype) if x.is_cpu else t for t in stats)
+    return lead.dtype if x.is_cpu else torch.float32
 
 
 def rms_norm(job: Job, x: Tensor, shape: list[int], weight: Any, eps: float | None) -> Any:

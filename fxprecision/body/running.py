@@ -5,6 +5,7 @@ the override, which sees the ATen ops that they come down to.
 """
 
 import functools
+import operator
 import types
 from collections.abc import Callable
 from typing import Any
@@ -12,12 +13,16 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention.bias import CausalBias, CausalVariant
 from torch.overrides import TorchFunctionMode
 
 from fxprecision import torch_private
-from fxprecision.body import elementwise, safe_ops
-from fxprecision.body.attention import Shares
+from fxprecision.body import elementwise, opaque, safe_ops
 from fxprecision.body.override import Override
+from fxprecision.body.written_out import Shares
+from fxprecision.errors import PolicyError
+from fxprecision.ops.library import BODY_CALL
+from fxprecision.report.body import RANDOM
 from fxprecision.semantics import calls
 
 # By the names that `calls.name_of` gives them. A compiler cannot change these either.
@@ -35,6 +40,7 @@ _OFTEN_PLAIN: dict[str, Callable[[Any, Any], bool]] = {
         bool(named) and not (named.get("training", 1) and named.get("p", 1))
     ),
 }
+_COMPUTE_AS_OUT = calls.words("sum mean cumsum")  # their `out=` stands for a `dtype=`
 _ATTENTION = torch.ops.aten.scaled_dot_product_attention.default
 _functions: dict[str, Callable[..., Any]] = {}
 
@@ -83,7 +89,41 @@ def call(key: str, kernel: str, ordered: bool, /, *args: Any, **kwargs: Any) -> 
 
     Dynamo keeps it whole. AOTAutograd traces it, and finds `fxprecision::body` for each op.
     """
-    return run(Override(kernel, ordered), _functions[key], args, kwargs)
+    kind = _Exporting if torch.compiler.is_exporting() else Override
+    return run(kind(kernel, ordered), _functions[key], args, kwargs)
+
+
+class _Exporting(Override):
+    """Has each call recorded as `fxprecision::body_call`. Exporting sees nothing below autograd."""
+
+    def record(self, function: Any, args: Any, kwargs: Any) -> Any:
+        encoded = opaque.encode(_public_name(function), self.kernel, self.ordered, args, kwargs)
+        results, parsed = BODY_CALL(*encoded), calls.parse(function, args, kwargs)
+        if parsed.in_place:
+            return args[0].copy_(results[0])
+        pair = getattr(torch.return_types, parsed.name, tuple)
+        return results[0] if len(results) == 1 else pair(results)
+
+
+def _public_name(function: Any) -> str:
+    """Return the `module:function` by which another process finds a torch call."""
+    if op := torch_private.op_name(function):
+        return f"torch:ops.{op.replace('::', '.')}"
+    if listed := torch.overrides.resolve_name(function):
+        return listed.replace(".", ":", 1)
+    for module in (torch, operator):
+        if getattr(module, name := getattr(function, "__name__", ""), None) is function:
+            return f"{module.__name__}:{name}"
+    raise PolicyError(f"cannot export the body's call of {function!r}, which has no public name")
+
+
+def run_exported(*encoded: Any) -> list[Tensor]:
+    """The op `fxprecision::body_call`."""
+    function, kernel, ordered, args, kwargs = opaque.decode(*encoded)
+    if calls.parse(function, args, kwargs).in_place:  # the program makes the write itself
+        args = (args[0].clone(), *args[1:])
+    result = run(Override(kernel, ordered), function, args, kwargs)
+    return [result] if isinstance(result, Tensor) else list(result)
 
 
 def run(override: Override, function: Any, args: Any, kwargs: Any) -> Any:
@@ -96,18 +136,33 @@ def run(override: Override, function: Any, args: Any, kwargs: Any) -> Any:
 
 def _run_whole(override: Override, function: Any, args: Any, kwargs: Any) -> Any:
     name = calls.name_of(function)
-    if (out := kwargs.get("out")) is not None and not torch_private.op_name(function):
-        result = run(override, function, args, {k: v for k, v in kwargs.items() if k != "out"})
-        pairs = [(out, result)] if isinstance(out, Tensor) else zip(out, result, strict=True)
-        for target, values in pairs:
-            (target if target.shape == values.shape else target.resize_(values.shape)).copy_(values)
-        return out
+    if kwargs.get("out") is not None and not torch_private.op_name(function):
+        return _into_out(override, function, args, dict(kwargs))
+    if isinstance(override, _Exporting) and name != "multi_head_attention_forward":
+        return override.record(function, args, kwargs)
     if name in _WHOLE:
         return _WHOLE[name](override, *args, **kwargs)
     if name == "einsum" and len(calls.operands(calls.Call(name, args, kwargs))) > 3:
         override.refuse("torch.einsum", "with three operands, its path follows their sizes")
     with override:
         return function(*args, **kwargs)
+
+
+def _into_out(override: Override, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Run a call that has `out=` without it, and copy the result."""
+    out = kwargs.pop("out")
+    targets = [out] if isinstance(out, Tensor) else list(out)
+    if calls.name_of(function) in _COMPUTE_AS_OUT and kwargs.get("dtype") is None:
+        kwargs["dtype"] = out.dtype
+    result = run(override, function, args, kwargs)
+    pairs = list(zip(targets, [result] if isinstance(result, Tensor) else result, strict=True))
+    if any(target.dtype != values.dtype for target, values in pairs):
+        function(*args, **kwargs, out=out)  # some of torch's ops cast, and the others raise here
+    for target, values in pairs:
+        if target.shape != values.shape:
+            target.resize_(values.shape).as_strided_(values.shape, values.stride())
+        target.copy_(values)
+    return out if isinstance(out, Tensor) else type(result)(targets)
 
 
 def _is_plain(tensor: Tensor) -> bool:
@@ -136,6 +191,12 @@ class _WithValues(torch.autograd.Function):
         return grad, None
 
 
+def _written_out(bias: CausalBias, device: torch.device) -> Tensor:
+    queries, keys = bias.seq_len_q, bias.seq_len_kv
+    diagonal = keys - queries if bias.variant == CausalVariant.LOWER_RIGHT else 0
+    return torch.ones(queries, keys, dtype=torch.bool, device=device).tril(diagonal)
+
+
 def _attention(
     override: Override,
     query: Tensor,
@@ -153,8 +214,16 @@ def _attention(
     Each of those has a backward kernel that needs its own statistics. So where a gradient is
     wanted, torch's forward pass runs too.
     """
+    if isinstance(attn_mask, CausalBias):  # it holds no values, and on CUDA picks torch's kernels
+        attn_mask = _written_out(attn_mask, query.device)
     tensors = [query, key, value, *([] if attn_mask is None else [attn_mask])]
     options: dict[str, Any] = {"scale": scale, "enable_gqa": enable_gqa}
+    if kinds := [type(tensor) for tensor in tensors if torch_private.has_own_functions(tensor)]:
+        given = (query, key, value, attn_mask, dropout_p, is_causal)
+        with _Within(override):  # the subclass comes back here with the tensors that it stands for
+            return kinds[0].__torch_function__(
+                F.scaled_dot_product_attention, tuple(set(kinds)), given, options
+            )
 
     def theirs() -> Tensor:
         return _ATTENTION(query, key, value, attn_mask, dropout_p, is_causal, **options)
@@ -166,7 +235,7 @@ def _attention(
         return override.run(_ATTENTION, (*(*given, None)[:4], dropout_p, is_causal), options)
 
     if dropout_p or torch_private.transforms_active() or not all(map(_is_plain, tensors)):
-        why = safe_ops.RANDOM if dropout_p else "its operands are no plain tensors"
+        why = RANDOM if dropout_p else "its operands are no plain tensors"
         override.refuse("aten::scaled_dot_product_attention", why)
         return theirs()
     if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):

@@ -44,7 +44,6 @@ NAMESPACES = ("fxprecision", "prim", "profiler", "fsdp", "_dtensor")
 TRANSPARENT = ("tag_activation_checkpoint", "autograd_function_apply")
 _TRANSFERS = ("gather", "to_all", "toall", "broadcast", "wait", "send", "recv", "barrier", "wrap")
 
-RANDOM = "it draws random numbers"
 ACROSS_TOKENS = "it lets tokens compete, as routing with a capacity does"
 RECURRENT = "it belongs to a recurrent layer, whose decoding and prefill are different algorithms"
 FUSED = "it is a fused kernel, which has its own order of summation"

@@ -15,6 +15,7 @@ from fxprecision import torch_private
 from fxprecision.body import attention, elementwise, matmuls, picking, reductions, safe_ops
 from fxprecision.body.safe_ops import Safe
 from fxprecision.ir import dtypes
+from fxprecision.report.body import RANDOM
 from fxprecision.semantics import calls
 
 
@@ -137,7 +138,7 @@ def judge(op: Any, args: Any, kwargs: Any) -> Verdict:
 
 def _judge_unknown(op: Any, name: str, args: Any, on_floats: bool) -> Verdict:
     if torch.Tag.nondeterministic_seeded in op.tags and "attention" not in name:
-        return safe_ops.RANDOM
+        return RANDOM
     if name == "cumprod" and not on_floats and args[1] in (-1, args[0].dim() - 1):
         return Safe.MOVES
     if name in safe_ops.REASONS:

@@ -10,7 +10,7 @@ import fxprecision
 from fxprecision.errors import CoverageError, PolicyError, PrecisionWarning
 from tests.body.test_binding import Layer, body, rows, stack
 from tests.support.body_graphs import checked_backend
-from tests.support.helpers import BF16, Block, compiled, error, slow
+from tests.support.helpers import BF16, Block, compiled, error, python, slow
 
 pytestmark = pytest.mark.filterwarnings("error::fxprecision.PrecisionWarning")
 
@@ -106,7 +106,7 @@ def test_the_backend_alone_with_dynamic_shapes_and_its_dump(tmp_path, aten_graph
     folder = max(tmp_path.iterdir())
     assert "+    softmax" in (dumped := next(folder.glob("*_lower_body.diff")).read_text())
     assert "call('matmul', 'auto', True, " in dumped
-    assert "Body: invariant; " in (folder / "report.txt").read_text()
+    assert "Body: invariant ops" in (folder / "report.txt").read_text()
     arithmetic = {"mm", "addmm", "bmm", "mul", "add", "mean", "_softmax", "native_layer_norm"}
     on_floats = [n for n in aten_graphs[0].nodes if torch.is_tensor(n.meta.get("val"))]
     assert (
@@ -184,8 +184,25 @@ def test_layers_of_a_bound_model_share_one_graph(aten_graphs):
     assert len(aten_graphs) == 1
 
 
-def test_exporting_says_that_the_body_is_left_behind():
-    model, x = Layer(), rows()
-    fxprecision.apply(model, (x,), policy=body())
-    with pytest.warns(PrecisionWarning, match="but not of its body"):
-        assert error(torch.export.export(model, (x,)).module()(x), model(x)) < 1e-6
+_LOADED = """
+import sys, torch, fxprecision
+ids, want = torch.load(sys.argv[2])
+assert torch.equal(torch.export.load(sys.argv[1]).module()(ids), want)
+"""
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_an_exported_program_has_the_bound_models_bits_and_gradients(strict, tmp_path):
+    model, (ids, other) = Decoder().float(), (torch.randint(96, (2, n)) for n in (20, 9))
+    fxprecision.apply(model, (ids,), policy="bitwise")
+    shapes = ({1: torch.export.Dim.DYNAMIC},)
+    program = torch.export.export(model, (ids,), dynamic_shapes=shapes, strict=strict)
+    got, want = results(program.module(), model, other), results(model, model, other)
+    assert torch.equal(got[0], want[0])
+    assert error(got[1], want[1]) < 1e-6
+    with torch.no_grad():
+        assert torch.equal(program.run_decompositions().module()(other), want[0])
+    if not strict:
+        torch.export.save(program, tmp_path / "model.pt2")
+        torch.save((other, want[0].detach()), tmp_path / "values.pt")
+        python("-c", _LOADED, tmp_path / "model.pt2", tmp_path / "values.pt")

@@ -45,8 +45,9 @@ def test_the_bodys_kernels_build_without_spills(target):
     report = python(
         "-m", "benchmarks.kernel_report", "--target", target, "--json", "--only", wanted
     )
-    rows = {row["name"].split("/")[2]: row for row in json.loads(report.stdout)}
-    assert [name for name, row in rows.items() if row["spill_bytes"] or row["uses_tf32"]] == []
+    every = json.loads(report.stdout)
+    assert [r["name"] for r in every if r["spill_bytes"] or r["uses_tf32"] or r["float_sums"]] == []
+    rows = {row["name"].split("/")[2]: row for row in every}
     on_tensor_cores = {name for name, row in rows.items() if row["mma"]}
     assert on_tensor_cores == {"linear", "grouped", "attention-causal", "attention-masked"}
     assert {"ordered", "softmax", "mean", "layer-norm"} <= set(rows)

@@ -44,6 +44,7 @@ def finished(total, scale, divisor, flags):
     """Return the sum over `divisor`. `flags` are the `unbounded` of its terms, along axis 1."""
     exact = (total.to(tl.float64) / (scale * divisor)).to(tl.float32)
     above, below = tl.max(flags & 1, 1) != 0, tl.max(flags & 2, 1) != 0
+    exact = tl.where(above | below, 0.0, exact)
     return exact + tl.where(above, float("inf"), 0.0) + tl.where(below, float("-inf"), 0.0)
 
 

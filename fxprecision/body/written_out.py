@@ -1,0 +1,115 @@
+"""Following the scores of attention that a model writes out as matmuls and a softmax.
+
+Such attention weighs its values with a matmul over keys, whose number and place vary with padding
+and the cache. That matmul needs the ordered kernel, which is too slow for all of them. Dynamo
+traces this module.
+"""
+
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor, nn
+
+from fxprecision.semantics import calls
+
+MATMULS = frozenset(("matmul", "rmatmul", "mm", "bmm", "baddbmm", "mv", "einsum", "tensordot"))
+_SOURCES = frozenset(("softmax", "_safe_softmax", "exp"))
+_MASKS = frozenset(("masked_fill", "where", "tril", "triu"))
+_KEEPERS = calls.CASTS | calls.VIEWS | {"dropout", "pad", "gather"}  # of their first operand
+_POINTWISE = calls.STEPS | calls.SCORINGS | _MASKS
+_FOLLOWED = _KEEPERS | _POINTWISE
+_MOST = 6  # tensors of shares. Dynamo never frees one, and pays for each in every call
+
+
+class Shares:
+    """What is known of the latest attention scores, without keeping them alive.
+
+    *Scores* are the product of two activations. *Shares* come from a softmax, or are scores that
+    have been masked, as in linear attention.
+
+    Attributes:
+        follows: Whether there is any such tensor, which spares most calls a closer look.
+    """
+
+    def __init__(self) -> None:
+        self.follows = False
+        self._scores: list[weakref.ref[Tensor]] = []
+        self._shares: list[weakref.ref[Tensor]] = []
+
+    def orders(self, name: str, operands: Sequence[Any]) -> bool:
+        """Whether this call is a matmul that may sum over keys, or adds a mask to scores."""
+        if name == "add":
+            return len(operands) == 2 and _among(self._scores, operands[:1]) and _masks(*operands)
+        if name not in MATMULS or (factors := _activations(operands)) is None:
+            return False
+        return _among(self._shares, factors) or all([t.dim() >= 4 for t in factors])  # noqa: C419
+
+    def note(self, name: str, operands: Sequence[Any], result: Any) -> None:
+        if name in _SOURCES:
+            self._add_shares(result)
+        elif name in MATMULS:
+            factors = _activations(operands)
+            alike = factors is not None and factors[0].dim() == factors[-1].dim()
+            is_scores = alike and not _among(self._shares, operands)
+            self._scores = [weakref.ref(result)] if is_scores else []
+            self._prune()
+        elif self.follows and name in _FOLLOWED and isinstance(result, Tensor):
+            sources = (
+                operands[:1] if name in _KEEPERS else [v for v in operands if _is_like(v, result)]
+            )
+            if _among(self._shares, sources):
+                self._add_shares(result)
+            elif _among(self._scores, sources):
+                if name in _MASKS or (name == "mul" and self._is_masked_by(operands)):
+                    self._add_shares(result)
+                self._scores = [weakref.ref(result)]
+            elif name == "add":  # at least once in each layer
+                self._prune()
+
+    def _is_masked_by(self, operands: Sequence[Any]) -> bool:
+        """Whether the scores' factor is a mask, or a matrix that they share, such as a decay."""
+        if len(operands) != 2:
+            return False
+        scores, other = operands if _among(self._scores, operands[:1]) else operands[::-1]
+        is_shared = _masks(scores, other) and _is_like(other, scores)
+        return is_shared and (other.dim() < scores.dim() or not other.is_floating_point())
+
+    def _add_shares(self, tensor: Tensor) -> None:
+        self._shares = [weakref.ref(tensor), *self._shares[: _MOST - 1]]
+        self.follows = True
+
+    def _prune(self) -> None:
+        self._shares = [held for held in self._shares if _alive(held) is not None]
+        self._scores = [held for held in self._scores if _alive(held) is not None]
+        self.follows = bool(self._shares or self._scores)
+
+
+def _alive(held: weakref.ref[Tensor] | Tensor) -> Tensor | None:
+    """After a graph break, Dynamo may have put the tensor itself in its reference's place."""
+    return held if isinstance(held, Tensor) else held()
+
+
+def _among(known: list[weakref.ref[Tensor]], values: Sequence[Any]) -> bool:
+    for held in known:
+        tensor = _alive(held)
+        for value in values:  # a generator costs several times more
+            if value is tensor and value is not None:
+                return True
+    return False
+
+
+def _activations(operands: Sequence[Any]) -> list[Tensor] | None:
+    """Return the two factors of a matmul, or None if one is a weight."""
+    factors = [value for value in operands if isinstance(value, Tensor)][-2:]
+    return None if any([isinstance(t, nn.Parameter) for t in factors]) else factors  # noqa: C419
+
+
+def _masks(scores: Tensor, other: Any) -> bool:
+    """Whether `other` could be a mask on these scores. Experts' products have two axes by then."""
+    return isinstance(other, Tensor) and scores.dim() >= 3 and other.dim() >= 2
+
+
+def _is_like(value: Any, result: Tensor) -> bool:
+    """Whether an operand spans the result's last axis, as top-k weights do not."""
+    return isinstance(value, Tensor) and value.shape[-1:] == result.shape[-1:]
