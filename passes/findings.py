@@ -8,8 +8,8 @@ from torch.fx import Node
 from fxprecision.errors import suggest
 from fxprecision.passes.context import Context
 from fxprecision.passes.graph.nodes import call_of
-from fxprecision.passes.graph.view import owners_in, tensor_at
-from fxprecision.policy.model import ROLES, Contract, Policy, any_match, rule_for
+from fxprecision.passes.graph.view import names_any, owners_in, tensor_at
+from fxprecision.policy.model import ROLES, Contract, Policy, any_match, body_rules, rule_for
 from fxprecision.report.sites import Site, Suspect
 from fxprecision.semantics import calls, contracts, names, selection_bias
 
@@ -24,6 +24,17 @@ def unmatched_rules(policy: Policy, sites: list[Site]) -> list[str]:
             findings.append(
                 f"{rule.where}: targets {list(rule.targets)} match no {rule.role}; {hint}"
             )
+    return findings
+
+
+def unmatched_body_rules(policy: Policy, roots: list[nn.Module]) -> list[str]:
+    """Name each rule for the body whose `targets` match no module."""
+    findings = []
+    for rule in body_rules(policy):
+        if rule.targets and not any(names_any(root, rule.targets) for root in roots):
+            paths = [path for root in roots[:1] for path, _ in root.named_modules()]
+            hint = suggest(rule.targets[0], paths) if paths else "none is in sight"
+            findings.append(f"{rule.where}: targets {list(rule.targets)} match no module; {hint}")
     return findings
 
 

@@ -20,15 +20,14 @@ from torch.fx import Graph, Node, map_arg
 
 from fxprecision import torch_private
 from fxprecision.body import running, safe_ops, table
-from fxprecision.body.attention import Shares
 from fxprecision.body.override import Census
 from fxprecision.body.rules import kernel_at
-from fxprecision.errors import PolicyError, suggest
+from fxprecision.body.written_out import Shares
+from fxprecision.errors import PolicyError
 from fxprecision.kernels.body import choice
 from fxprecision.passes.context import Context
+from fxprecision.passes.findings import unmatched_body_rules
 from fxprecision.passes.graph import nodes
-from fxprecision.passes.graph.view import names_any
-from fxprecision.policy.model import body_rules
 from fxprecision.report.body import Body, Finding, merged
 from fxprecision.report.bound import policy_of
 from fxprecision.semantics import calls
@@ -129,12 +128,7 @@ def _check_patterns(context: Context, paths: set[str]) -> None:
     view, policy = context.view, context.policy
     named = (path for root in view.roots[:1] for path, _ in root.named_modules())
     everything = [without_wrappers(f"{path}.")[:-1] for path in named]
-    for rule in body_rules(policy):
-        if rule.targets and not any(names_any(root, rule.targets) for root in view.roots):
-            hint = suggest(rule.targets[0], everything) if everything else "none is in sight"
-            context.warnings.append(
-                f"{rule.where}: targets {list(rule.targets)} match no module; {hint}"
-            )
+    context.warnings += unmatched_body_rules(policy, view.roots)
     here = {family(path): path for path in paths}
     for other in everything if context.strict and not view.whole else ():
         own = here.get(family(other))

@@ -76,7 +76,10 @@ def base_and_adapter(name: str) -> tuple[str, Any]:
 
 
 def _configure(name: str, dtype: str | None, trust: bool) -> tuple[Any, Any, torch.dtype]:
-    """Return the config, the class that builds it, and the dtype to build it in."""
+    """Return the config, the class that builds it, and the dtype to build it in.
+
+    A folder that holds a classifier or bare layers is built as that, and gets no head.
+    """
     if dtype is not None and dtype.lower() not in dtypes.SPELLINGS:
         raise InputError(f"unknown dtype {dtype!r}; {suggest(dtype, dtypes.SPELLINGS)}")
     looks_local = name.startswith((".", os.sep, "~")) or name.count("/") > 1 or os.path.exists(name)
@@ -88,10 +91,13 @@ def _configure(name: str, dtype: str | None, trust: bool) -> tuple[Any, Any, tor
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=trust)
     except Exception as error:
         raise _unloadable(name, error) from None
+    stated = dtypes.BY_NAME[dtypes.SPELLINGS[dtype.lower()]] if dtype else config.dtype
+    held: Any = getattr(transformers, (config.architectures or [""])[0], None)
+    if getattr(held, "main_input_name", None) == "input_ids" and not held.can_generate():
+        return config, held, stated or torch.bfloat16
     for auto_name in _AUTO_CLASSES[config.is_encoder_decoder :]:
         auto = getattr(transformers, auto_name)
         if type(config) in auto._model_mapping or auto_name in getattr(config, "auto_map", {}):
-            stated = dtypes.BY_NAME[dtypes.SPELLINGS[dtype.lower()]] if dtype else config.dtype
             return config, auto, stated or torch.bfloat16
     raise InputError(f"{name} is no language model ({config.model_type}); use module:factory")
 
@@ -108,7 +114,10 @@ def without_weights(name: str, dtype: str | None, trust: bool) -> nn.Module:
     config, auto, chosen = _configure(base, dtype, trust)
     try:
         with torch.device("meta"):
-            model = auto.from_config(config, dtype=chosen, trust_remote_code=trust)
+            if hasattr(auto, "from_config"):
+                model = auto.from_config(config, dtype=chosen, trust_remote_code=trust)
+            else:
+                model = auto._from_config(config, dtype=chosen)
             if adapter is not None:
                 model.add_adapter(adapter)
         model.eval()
@@ -137,7 +146,10 @@ def with_weights(name: str, dtype: str | None, device: str | None, trust: bool) 
         tokenizer = need("transformers", "hf").AutoTokenizer.from_pretrained(
             name if Path(name, "tokenizer_config.json").is_file() else base, trust_remote_code=trust
         )
-        model = auto.from_pretrained(base, config=config, dtype=chosen, trust_remote_code=trust)
+        options = {"dtype": chosen, "trust_remote_code": trust, "output_loading_info": True}
+        model, found = auto.from_pretrained(base, config=config, **options)
+        if missing := sorted(found["missing_keys"]):  # which would have random values
+            raise ValueError(f"its checkpoint lacks {missing[0]}")
         if adapter is not None:
             model.load_adapter(name)
         model.to(device or ("cuda" if torch.cuda.is_available() else "cpu"))

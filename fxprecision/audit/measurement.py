@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from fxprecision import torch_private
 from fxprecision.audit import whole_model
 from fxprecision.audit.rerun import Outcome, Rerun, modules_of
-from fxprecision.audit.tallies import LogitErrors, Rate, Share, Spread
+from fxprecision.audit.tallies import LogitErrors, Rate, Share, Spread, refuse_nan
 from fxprecision.audit.text import Batch
 from fxprecision.binding import placement
 from fxprecision.errors import InputError, first_line
@@ -130,6 +130,7 @@ class Measurement:
         """Tally the gap between the last chosen expert and the next; return where it is a tie."""
         if want.ids is None or want.ranked is None:
             return None
+        refuse_nan(want.ranked, f"scores at {found.site.module}")
         chosen = want.ids.shape[1]
         if chosen >= want.ranked.shape[1]:
             return torch.zeros_like(want.ids[:, 0], dtype=torch.bool)

@@ -7,8 +7,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fxprecision.errors import InputError
+
 _BINS_PER_OCTAVE, _LOWEST, _HIGHEST = 32, -64, 32  # powers of two
 _BLOCK = 1 << 18  # logits widened to float64 at one time
+
+
+def refuse_nan(reference: Tensor, what: str) -> Tensor:
+    if reference.isnan().any():
+        raise InputError(f"the model's {what} are not finite, so there is nothing to compare with")
+    return reference
 
 
 @dataclass
@@ -105,8 +113,10 @@ class LogitErrors:
             *(t.split(rows) for t in (logits, reference, labels, flags, self.last_kl)), strict=True
         ):
             got, want = got.double().log_softmax(-1), want.double().log_softmax(-1)
-            top, greedy = want.max(-1)
-            changed.copy_(want.gather(1, got.argmax(-1, keepdim=True))[:, 0] < top)
+            top, greedy = refuse_nan(want, "logits").max(-1)
+            lost = got.isnan().any(-1)  # as wrong as can be counted
+            changed.copy_((want.gather(1, got.argmax(-1, keepdim=True))[:, 0] < top) | lost)
+            got = got.nan_to_num(-(2.0**_HIGHEST), neginf=-math.inf)
             gap = (want - got).where(want > -math.inf, 0.0)
             self.kl.add(kl.copy_((want.exp() * gap).sum(-1).clamp(min=0)))
             known = (label >= 0) & (label < got.shape[1])

@@ -1,5 +1,6 @@
 """`explain` and `check` for a model of any size, from its config alone."""
 
+from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,12 @@ from fxprecision.audit import loading
 from fxprecision.errors import InputError, PolicyError, first_line
 from fxprecision.ir import dtypes
 from fxprecision.passes.context import Context
-from fxprecision.passes.findings import rounded_biases, unmatched_rules, unmet_contracts
+from fxprecision.passes.findings import (
+    rounded_biases,
+    unmatched_body_rules,
+    unmatched_rules,
+    unmet_contracts,
+)
 from fxprecision.policy.model import Policy
 from fxprecision.report.sites import NO_RULE
 from fxprecision.report.tables import Report
@@ -122,6 +128,7 @@ def findings(name: str, model: nn.Module, whole: Context, report: Report) -> lis
         if site.status == "skipped" and site.reason != NO_RULE:
             unreached.setdefault((family(site.weight), site.reason or ""), []).append(site.weight)
     lines = unmatched_rules(whole.policy, report.sites)
+    lines += unmatched_body_rules(whole.policy, [model])
     lines += unmet_contracts([whole]).values()
     lines += [
         f"{shared_name(names)} is skipped: {reason}" for (_, reason), names in unreached.items()
@@ -129,9 +136,20 @@ def findings(name: str, model: nn.Module, whole: Context, report: Report) -> lis
     lines += map(str, report.body.findings if report.body else ())
     if loading.is_factory(name):
         return lines + rounded_biases(whole)
-    return lines + _rounded_by_loading(
-        model, _checkpoint(loading.base_and_adapter(name)[0], report)
-    )
+    stored = _checkpoint(loading.base_and_adapter(name)[0], report)
+    return lines + _heads_not_stored(model, report, stored) + _rounded_by_loading(model, stored)
+
+
+def _heads_not_stored(model: nn.Module, report: Report, stored: dict[str, Any]) -> list[str]:
+    """Loading renames tensors, so a head counts as stored if enough of its shape are."""
+    own = Counter(likeness(key, tensor.shape) for key, tensor in model.named_parameters())
+    kept = Counter(likeness(key, shape) for key, (_, shape) in stored.items())
+    return [
+        f"the checkpoint lacks {site.weight}, so loading gives it random values"
+        for site in report.sites
+        if site.role == "lm_head" and stored and not any(site.module in key for key in stored)
+        if kept[alike := likeness(site.weight, site.shape)] < own[alike]
+    ]
 
 
 def _checkpoint(name: str, report: Report) -> dict[str, tuple[str, tuple[int, ...]]]:

@@ -42,4 +42,5 @@ def body_as_run(
             why = f"it ran on torch's own kernel ({use.on_torchs_kernel}), outside the policy"
             remedy = "call the module instead" if bound else "fxprecision.apply covers it"
             findings.append(Finding(path, "its matmul", f"{why}; {remedy}"))
-    return Body(", ".join(sorted(seen.body_kernels)), seen.body_calls, merged(findings))
+    tried = bool(records) and all(record.tried for record in records.values())
+    return Body(", ".join(sorted(seen.body_kernels)), seen.body_calls, merged(findings), tried)

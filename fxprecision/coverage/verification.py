@@ -26,7 +26,7 @@ from fxprecision.report.bound import bindings_in, policy_of, sites_in, weights_i
 from fxprecision.report.sites import NO_RULE, Site, Suspect
 from fxprecision.report.tables import Report
 from fxprecision.semantics import annotation, contracts, functions, names
-from fxprecision.tracing import checkpoints, recording
+from fxprecision.tracing import recording, rounded
 
 _UNBOUND = "fxprecision.apply(model) covers eager code, other backends and graph breaks"
 _BOUND = (
@@ -141,8 +141,9 @@ class Watch:
         if survey is not None:
             lines += self._not_run(survey, ran, lines)
             others += findings.unmatched_rules(policy, list(sites.values()))
+            others += findings.unmatched_body_rules(policy, [self._model])
             others += findings.rounded_biases(survey)
-            others += [each.complaint() for each in checkpoints.unrounded(self._model, [survey])]
+            others += [each.complaint() for each in rounded.in_model(self._model, [survey])]
             others += map(str, findings.out_of_sight(self._model, survey))
         met = seen.called.union(*(entry.met for _, entry in ledger.entries_in(self._model)))
         for _, binding in bindings_in(self._model):

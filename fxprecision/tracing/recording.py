@@ -5,7 +5,6 @@ its control flow, and leaves Dynamo's caches alone.
 """
 
 import contextlib
-import copy
 import dataclasses
 import functools
 import inspect
@@ -32,8 +31,7 @@ from fxprecision.policy.model import Policy
 from fxprecision.report.bound import unbound
 from fxprecision.semantics import calls, contracts, matmuls, orders
 from fxprecision.semantics.calls import Call
-
-Inputs = tuple[tuple[Any, ...], dict[str, Any]]
+from fxprecision.tracing.rehearsal import Inputs, rehearsal
 
 
 def example_inputs(model: nn.Module, args: Any, kwargs: Mapping[str, Any] | None) -> Inputs:
@@ -65,43 +63,6 @@ def example_inputs(model: nn.Module, args: Any, kwargs: Mapping[str, Any] | None
     if "return_dict" in inspect.signature(hugging_face.forward).parameters:
         inputs["return_dict"] = True  # verl's fused head insists
     return (), {**inputs, "decoder_input_ids": ids} if config.is_encoder_decoder else inputs
-
-
-def _is_a_counter(value: Any) -> bool:
-    """Whether a plain attribute of a module could be a statistic. A sharded weight is none."""
-    if type(value) is Tensor:
-        return not value.requires_grad and value.layout == torch.strided and bool(value.data_ptr())
-    return type(value) in (int, float)
-
-
-@contextlib.contextmanager
-def rehearsal(model: nn.Module, inputs: Inputs) -> Iterator[Inputs]:
-    """Yield inputs for a run that changes no buffer, counter, cache or random state."""
-
-    def own(value: Any) -> Any:
-        if isinstance(value, Tensor):
-            return value.clone().detach().requires_grad_(value.requires_grad and value.is_leaf)
-        return copy.deepcopy(value) if hasattr(value, "get_seq_length") else value  # a KV cache
-
-    owners = [(m, name, b) for m in model.modules() for name, b in m.named_buffers(recurse=False)]
-    owners += [(m, k, v) for m in model.modules() for k, v in vars(m).items() if _is_a_counter(v)]
-    # Counters and running statistics are small. A larger buffer is a weight or a table.
-    tensors = [b for *_, b in owners if isinstance(b, Tensor)]
-    saved = [(b, b.clone()) for b in tensors if b.numel() <= 1 << 20 and not b.is_meta]
-    gpus = {p.device.index for p in model.parameters() if p.is_cuda}
-    try:
-        with torch.random.fork_rng(devices=sorted(gpus)):
-            yield torch_private.tree_map(own, inputs)
-    finally:
-        for module in model.modules():
-            if any(base.__name__ == "FSDPModule" for base in type(module).__mro__):
-                module.reshard()  # type: ignore[operator]  # only a backward pass would do it
-        for module, name, buffer in owners:
-            if getattr(module, name, buffer) is not buffer:
-                setattr(module, name, buffer)
-        for buffer, before in saved:
-            if buffer.shape == before.shape and not torch.equal(buffer, before):
-                buffer.data.copy_(before)
 
 
 @contextlib.contextmanager

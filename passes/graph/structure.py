@@ -32,13 +32,15 @@ class Structure:
         self._noise: set[Node] = set()
         for node in graph.nodes:
             self._visit(node)
-        self.before_gemm = self._feeding(graph, ())  # floats that flow on into a weight GEMM
-        self.before_layer = self._feeding(graph, _DISTRIBUTIONS)  # and not as probabilities
+        self.before_gemm = self._feeding(graph, (), set())  # floats that flow into a weight GEMM
+        # And not as their own probabilities. Attention's are those of a product of two results.
+        products = {n for n in self.before_gemm if call_of(n).name in calls.GEMMS | {"sum"}}
+        self.before_layer = self._feeding(graph, _DISTRIBUTIONS, products)
 
-    def _feeding(self, graph: Graph, but: tuple[str, ...]) -> set[Node]:
+    def _feeding(self, graph: Graph, but: tuple[str, ...], layers: set[Node]) -> set[Node]:
         feeding, filled = set[Node](), set[Node]()
         for node in reversed(graph.nodes):
-            onward = (u in feeding or self._multiplies(u) for u in node.users)
+            onward = (u in feeding or u in layers or self._multiplies(u) for u in node.users)
             if nodes.carries_floats(node) and any(onward) and call_of(node).name not in but:
                 feeding.add(node)
                 filled.add(nodes.storage_of(node))
