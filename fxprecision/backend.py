@@ -7,6 +7,7 @@ from typing import Any
 from torch.fx import GraphModule
 
 from fxprecision import torch_private
+from fxprecision.binding import wrapper_methods
 from fxprecision.compiler import dynamo
 from fxprecision.errors import suggest
 from fxprecision.ir.spec import KERNELS
@@ -90,3 +91,4 @@ class _Backend:
 
 backend = _Backend()
 torch_private.keep_chunked_losses_in_graphs(backend.__name__)
+torch_private.around_wrapped_methods(backend, wrapper_methods.under_the_policy)

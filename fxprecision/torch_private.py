@@ -21,6 +21,7 @@ from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.utils import _disable_side_effect_safety_checks_for_current_subtracer
 from torch._dynamo.variables import TorchInGraphFunctionVariable
 from torch._inductor.custom_graph_pass import CustomGraphPass
+from torch._prims_common import suggest_memory_format as memory_format_of
 from torch._subclasses.fake_tensor import FakeTensor, unset_fake_temporarily
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.fx import Graph, GraphModule, Node
@@ -31,6 +32,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 __all__ = [
     "CustomGraphPass",
     "TorchDispatchMode",
+    "memory_format_of",
     "statically_known_true",
     "tree_leaves",
     "tree_map",
@@ -360,6 +362,13 @@ def is_wrapper(tensor: Tensor) -> bool:
     return own and not is_fake(tensor)
 
 
+def has_own_functions(value: object) -> bool:
+    """Whether a tensor's subclass is yet to have its say in the torch call that it is given to."""
+    own = getattr(type(value), "__torch_function__", no_torch_function)
+    plain = type(value) is Tensor or own is no_torch_function
+    return not plain and torch._C._is_torch_function_enabled()
+
+
 def is_fake(tensor: Tensor) -> bool:
     return isinstance(tensor, FakeTensor)
 
@@ -496,6 +505,46 @@ def keep_chunked_losses_in_graphs(backend: str) -> None:
         return found
 
     options._adjust = adjusted
+
+
+def around_wrapped_methods(backend: object, around: Callable[[Any, Any, Any], Any]) -> None:
+    """Let `around` replace each public method that a module compiled with `backend` hands on.
+
+    It gets `torch.compile`'s wrapper, the `options`, and the bound method.
+    """
+    kind: Any = torch._dynamo.eval_frame.OptimizedModule
+    plain = kind.__getattr__
+
+    def get(wrapper: Any, name: str) -> Any:
+        found = plain(wrapper, name)
+        if torch.compiler.is_compiling() or name.startswith("_") or not inspect.ismethod(found):
+            return found
+        inner = vars(wrapper)["dynamo_ctx"].callback
+        while hasattr(inner, "_torchdynamo_orig_backend"):
+            inner = inner._torchdynamo_orig_backend
+        if getattr(inner, "compiler_fn", inner) is backend and found.__self__ is wrapper._orig_mod:
+            return around(wrapper, getattr(inner, "kwargs", {}).get("options") or {}, found)
+        return found
+
+    kind.__getattr__ = get
+
+
+@contextlib.contextmanager
+def before_next_call(model: Any, prepare: Callable[[Any, Any], None]) -> Iterator[None]:
+    """Give `prepare` the next call's arguments. Unlike a hook, it may swap `forward`."""
+    own = model._compiled_call_impl
+
+    def first(*args: Any, **kwargs: Any) -> Any:
+        model._compiled_call_impl = own
+        prepare(args, kwargs)
+        return (own or model._call_impl)(*args, **kwargs)
+
+    model._compiled_call_impl = first
+    try:
+        yield
+    finally:
+        if model._compiled_call_impl is first:
+            model._compiled_call_impl = own
 
 
 def runs_eager_code() -> bool:

@@ -550,3 +550,36 @@ def test_outside_transforms():
     torch.func.grad(lambda y: seen.append((y, private.outside_transforms(y))) or y.sum())(x)
     assert seen[0][0] is not x
     assert seen[0][1] is x
+
+
+def test_memory_format_of():
+    x = torch.ones(2, 3, 4, 5)
+    assert private.memory_format_of(x) == torch.contiguous_format
+    assert private.memory_format_of(x.to(memory_format=torch.channels_last)) == torch.channels_last
+
+
+def test_has_own_functions():
+    from torch.nn.attention.bias import causal_lower_right
+
+    tensors = (torch.ones(1), nn.Parameter(torch.ones(1)), causal_lower_right(1, 2))
+    assert [private.has_own_functions(each) for each in tensors] == [False, False, True]
+
+
+def test_around_wrapped_methods(monkeypatch):
+    def chosen(graph, _, options):
+        return graph
+
+    kind = torch._dynamo.eval_frame.OptimizedModule
+    monkeypatch.setattr(kind, "__getattr__", kind.__getattr__)
+    private.around_wrapped_methods(chosen, lambda *given: given)
+    model = nn.Linear(2, 2)
+    wrapper = torch.compile(model, backend=chosen, options={"a": 1})
+    assert wrapper.reset_parameters == (wrapper, {"a": 1}, model.reset_parameters)
+    assert torch.compile(model, backend="eager").reset_parameters == model.reset_parameters
+
+
+def test_before_next_call():
+    model, seen = nn.Identity(), []
+    with private.before_next_call(model, lambda *call: seen.append(call)):
+        assert [model(1), model(2)] == [1, 2]
+    assert seen == [((1,), {})]

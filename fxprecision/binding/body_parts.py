@@ -3,24 +3,22 @@
 Every module is wrapped, since any may be called on its own, or recomputed by a checkpoint.
 """
 
-import inspect
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from fxprecision import torch_private
-from fxprecision.binding import body_mode
-from fxprecision.body import findings, rotary
+from fxprecision.binding import body_mode, positions
+from fxprecision.binding.positions import Positions
+from fxprecision.body import rotary
 from fxprecision.body.rules import kernel_at
-from fxprecision.errors import PrecisionWarning
+from fxprecision.ir import dtypes
 from fxprecision.policy.model import Policy, body_rules
 from fxprecision.report.body import Finding
 from fxprecision.semantics.names import without_wrappers
-from fxprecision.semantics.orders import CACHES
 
 
 @dataclass
@@ -31,36 +29,20 @@ class Record:
         told: The findings that have been warned of, by their keys.
         lasting: Those that no eager op gives away: from the trial in `apply`, or from compiling.
         autocast: The device type and dtype that a trainer's passes run in, if it uses autocast.
+        half: The device type and dtype of a 16-bit model that runs without autocast. Autocast
+            would only round what such a model keeps in fp32, so it is turned off within it.
+        tried: Whether the trial in `apply` has run.
+        takes_masks: Whether the trial found that the decoder reads our masks as we mean them.
         mixes_packed: Where the trial saw one packed sequence reach into the next, if it did.
     """
 
     told: dict[tuple[str, str], Finding] = field(default_factory=dict)
     lasting: dict[tuple[str, str], Finding] = field(default_factory=dict)
     autocast: tuple[str, torch.dtype] | None = None
+    half: tuple[str, torch.dtype] | None = None
+    tried: bool = False
+    takes_masks: bool = False
     mixes_packed: str | None = None
-
-
-class Positions(NamedTuple):
-    """Gives a Hugging Face decoder the `position_ids` that `generate` would.
-
-    Left to itself it counts padding as positions, and a rotary embedding then rounds otherwise.
-    """
-
-    parameters: tuple[str, ...]  # of its forward
-
-    def added_to(self, args: Any, kwargs: Any) -> Any:
-        given = {**dict(zip(self.parameters, args, strict=False)), **kwargs}
-        mask, tokens = given.get("attention_mask"), given.get("input_ids")
-        tokens = given.get("inputs_embeds") if tokens is None else tokens
-        if given.get("position_ids") is not None or "position_ids" in self.parameters[: len(args)]:
-            return kwargs
-        if not isinstance(mask, Tensor) or mask.dim() != 2 or tokens is None:
-            return kwargs
-        caches = [given[name] for name in CACHES if given.get(name) is not None]
-        columns = torch.arange(tokens.shape[1], device=mask.device)
-        columns = columns + caches[0].get_seq_length() if caches else columns
-        counts = (mask != 0).cumsum(-1)[:, columns.clamp(max=mask.shape[1] - 1)]
-        return {**kwargs, "position_ids": (counts - 1).clamp(min=0).to(tokens.device)}
 
 
 @dataclass
@@ -82,60 +64,58 @@ class Part:
         mode = body_mode.current()
         return self.kernel != (None if mode is None else mode.kernel)
 
-    def check_call(self, args: Any, kwargs: Any) -> None:
-        """Warn of an eager call that this module, for all its safe ops, cannot keep invariant."""
-        if self.longest is not None:
+    def completed(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
+        """Return the arguments that the module gets, and warn of what they break."""
+        if self.longest is not None and not torch.compiler.is_compiling():
             rotary.check_call(self.longest, args, kwargs)
-        if self.positions is not None and self.record.mixes_packed and _is_packed(kwargs):
-            why = f"the model lets one sequence reach the next, at {self.record.mixes_packed}"
-            findings.tell("packed rows", f"{why}; pad them instead")
+        if self.positions is None:
+            return args, kwargs
+        record = self.record
+        return self.positions.completed(
+            module, args, kwargs, record.takes_masks, record.mixes_packed
+        )
 
-    def run(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        _warn_of_export()
-        autocast = self.record.autocast
-        if autocast is None or body_mode.current() or torch.is_autocast_enabled(autocast[0]):
-            return body_mode.under(self.kernel, function, arguments, {})
-        with torch.autocast(autocast[0], autocast[1]):
-            return body_mode.under(self.kernel, function, arguments, {})
-
-
-def _is_packed(kwargs: Any) -> bool:
-    """Whether positions start again within a row, with nothing else to tell its sequences apart."""
-    positions, others = kwargs.get("position_ids"), ("attention_mask", "cu_seq_lens_q")
-    if not isinstance(positions, Tensor) or any(kwargs.get(name) is not None for name in others):
-        return False
-    return positions.shape[-1] > 1 and bool((positions[..., 1:] == 0).any())
-
-
-@torch_private.constant
-def _warn_of_export() -> None:
-    if torch.compiler.is_exporting():  # asked in here, since to torch 2.11's Dynamo it always is
-        message = "an exported program keeps the policy of its sites, but not of its body"
-        warnings.warn(f"fxprecision: {message}", PrecisionWarning, stacklevel=2)
-
-
-def _parameters(module: nn.Module) -> tuple[str, ...]:
-    return tuple(inspect.signature(type(module).forward).parameters)[1:]
+    def run(
+        self, function: Callable[..., Any], module: Any, forward: Any, args: Any, kwargs: Any
+    ) -> Any:
+        """Call `function` on the other arguments, with the mode on and the same autocast always."""
+        arguments, half, autocast = (
+            (module, forward, args, kwargs),
+            self.record.half,
+            self.record.autocast,
+        )
+        if body_mode.current() is None:
+            if half is not None and not _needs_a_cast((*args, *kwargs.values()), half[1]):
+                if torch.is_autocast_enabled(half[0]):
+                    with torch.autocast(half[0], enabled=False):
+                        return body_mode.under(self.kernel, function, arguments, {})
+            elif autocast is not None and not torch.is_autocast_enabled(autocast[0]):
+                with torch.autocast(autocast[0], autocast[1]):
+                    return body_mode.under(self.kernel, function, arguments, {})
+        return body_mode.under(self.kernel, function, arguments, {})
 
 
-def _decoders(model: nn.Module) -> list[nn.Module]:
-    """Return the innermost models that `generate` hands its `position_ids` down to."""
+def _needs_a_cast(inputs: tuple[Any, ...], dtype: torch.dtype) -> bool:
+    """Whether a call relies on autocast: it has only floats, none in the model's dtype."""
+    held = [value.dtype for value in inputs if isinstance(value, Tensor)]
+    return bool(held) and all([each != dtype and each.is_floating_point for each in held])  # noqa: C419
 
-    def takes_positions(module: Any) -> bool:
-        is_a_model = getattr(type(module), "main_input_name", None) == "input_ids"
-        return is_a_model and {"position_ids", "attention_mask"} <= set(_parameters(module))
 
-    models: list[Any] = [module for module in model.modules() if takes_positions(module)]
-    if not any(each.can_generate() and not each.config.is_encoder_decoder for each in models):
-        return []
-    return [each for each in models if sum(map(takes_positions, each.modules())) == 1]
+def half_of(model: nn.Module) -> tuple[str, torch.dtype] | None:
+    """The largest weight decides, since adapters, norms and routers may be in fp32."""
+    weights = [p for p in model.parameters() if p.is_floating_point()]
+    largest = max(weights, key=Tensor.numel, default=None)
+    if largest is None or largest.dtype not in dtypes.HALVES or largest.is_meta:
+        return None
+    device = largest.device.type
+    return None if torch.is_autocast_enabled(device) else (device, largest.dtype)
 
 
 def plan(model: nn.Module, policy: Policy) -> dict[str, Part]:
     """Return a part for each module that has a `forward`, by its path; none without a body rule."""
     if not body_rules(policy):
         return {}
-    record, decoders, parts = Record(), _decoders(model), {}
+    record, decoders, parts = Record(half=half_of(model)), positions.plan(model), {}
     for path, module in model.named_modules():
         own = "forward" in vars(module) or type(module).forward is not nn.Module.forward
         foreign = isinstance(module, getattr(torch.jit, "ScriptModule", ()))
@@ -144,10 +124,9 @@ def plan(model: nn.Module, policy: Policy) -> dict[str, Part]:
             parts[path] = Part(name, kernel_at(policy, name), record)
             if parts[path].kernel is not None:
                 parts[path].longest = rotary.rescales_beyond(module)
-                if module in decoders:
-                    parts[path].positions = Positions(_parameters(module))
+                parts[path].positions = decoders.get(module)
     return parts
 
 
-torch_private.inline_only(Part.changes_the_mode, Positions.added_to, _warn_of_export)
+torch_private.inline_only(Part.changes_the_mode, Part.completed, _needs_a_cast)
 torch_private.pass_through(Part.run)

@@ -13,16 +13,21 @@ import torch
 from torch import Tensor, nn
 
 from fxprecision import torch_private
-from fxprecision.binding import wrapper
+from fxprecision.binding import positions, wrapper
 from fxprecision.binding.body_parts import Record
-from fxprecision.body import differences
-from fxprecision.report.body import Body, Finding
+from fxprecision.body import differences, rotary
+from fxprecision.kernels import dispatch
+from fxprecision.report.body import RANDOM, Body, Finding
 from fxprecision.semantics.orders import CACHES
 from fxprecision.tracing import recording
 
 _PROMPT, _STEPS, _PADDING = 9, 2, 3
 _DECODING = "decoding and prefill give other bits here, as they do in a recurrent layer"
 _PADDED = "its result depends on padding, or on the other rows of the batch"
+_RING = (
+    "on a GPU, attention keeps its bits only if the keys lie in the order of their positions. If "
+    "this model's cache is a ring buffer, give the body's rule compute_dtype: float64"
+)
 _log = logging.getLogger("fxprecision")
 
 
@@ -45,20 +50,30 @@ def findings_of(model: nn.Module, planned: wrapper.Planned, body: Body) -> list[
     record.told |= {finding.key(): finding for finding in body.findings}
     record.lasting |= {f.key(): f for f in body.findings if f.op.startswith("fxprecision::")}
     known, found = set(record.told), []
-    if not body.findings and all(part.kernel for part in parts) and _is_a_decoder(model):
+    fixed = all(finding.why == RANDOM for finding in body.findings)  # the trial has no dropout
+    if fixed and all(part.kernel for part in parts) and _is_a_decoder(model):
         found = _tried(model, planned, record)
         record.lasting |= {finding.key(): finding for finding in found}
     # An op that only decoding runs has warned of itself.
     body.findings += [*(f for key, f in record.told.items() if key not in known), *found]
-    return list(map(str, found))
+    body.tried = record.tried
+    lines = [*map(str, found), *(rotary.limit(p.path, p.longest) for p in parts if p.longest)]
+    keeps_state = any(buffer.dim() >= 3 for buffer in model.buffers())  # as a cache of its own
+    unproved = body.kernel == dispatch.TRITON and keeps_state and not record.tried
+    return lines + [_RING] * (unproved and not _is_a_decoder(model))
 
 
 def _is_a_decoder(model: Any) -> bool:
     if getattr(model, "main_input_name", None) != "input_ids":
         return False
-    decodes = cache_argument(model) or hasattr(model, "generate")
     on_meta = all(p.is_meta for p in model.parameters())
-    return bool(decodes) and not on_meta and not model.config.is_encoder_decoder
+    return hasattr(model, "can_generate") and positions.is_causal(model) and not on_meta
+
+
+def _per_token(model: Any) -> Any:
+    """Return the model, or its layers if its head may pool the tokens, as a classifier's does."""
+    inner = model.get_base_model() if hasattr(model, "get_base_model") else model
+    return model if model.can_generate() else inner.base_model
 
 
 def _tried(model: nn.Module, planned: wrapper.Planned, record: Record) -> list[Finding]:
@@ -72,7 +87,9 @@ def _tried(model: nn.Module, planned: wrapper.Planned, record: Record) -> list[F
                 wrapper.installed(model, planned),
                 torch_private.stance_of_this_thread("force_eager"),
             ):
-                return _compared(model, ids, decode, record)
+                found = _compared(model, ids, decode, record)
+                record.tried = True
+                return found
         except Exception as error:  # the model's own code, on inputs that it was never promised
             if isinstance(error, Warning):
                 raise
@@ -103,24 +120,31 @@ def _compared(
     `decode` takes the model and `ids` [1, T], and returns the tokens that it went through. A packed
     row is tried too, but that only goes into the `record`, since most users never pack.
     """
+    tried = _per_token(model)
+
+    def events(**inputs: Any) -> list[differences.Event]:
+        with differences.traced(model) as seen:
+            tried(**inputs, use_cache=False)
+        return seen
+
     with differences.traced(model) as decoded:
-        ids = decode(model, ids)
-    with differences.traced(model) as alone:
-        model(input_ids=ids, use_cache=False)
+        ids = decode(tried, ids)
+    alone = events(input_ids=ids)
     if where := differences.first_difference(decoded, alone):
         return [Finding(where.module, where.op, _DECODING)]
     padded = torch.cat([ids[:, :_PADDING], ids], 1)
     batch = torch.cat([padded, padded.flip(1)])
     mask = torch.ones_like(batch)
     mask[0, :_PADDING] = 0
-    with differences.traced(model) as batched:
-        model(input_ids=batch, attention_mask=mask, use_cache=False)
-    if where := differences.first_difference(alone, batched):
+    if where := differences.first_difference(alone, events(input_ids=batch, attention_mask=mask)):
         return [Finding(where.module, where.op, _PADDED)]
-    lengths = (_PADDING, ids.shape[1])
-    positions = torch.cat([torch.arange(length, device=ids.device) for length in lengths])
-    with contextlib.suppress(TypeError), differences.traced(model) as packed:  # it takes none
-        model(input_ids=padded, position_ids=positions[None], use_cache=False)
-    where = differences.first_difference(alone, packed)
+    places = torch.cat([torch.arange(n, device=ids.device) for n in (_PADDING, ids.shape[1])])
+    decoders = positions.plan(model)
+    # With our masks if the model takes them, or else with its own.
+    for record.takes_masks in [True] * all(map(positions.can_be_masked, decoders)) + [False]:
+        with contextlib.suppress(TypeError, ValueError, RuntimeError, AttributeError, KeyError):
+            packed = events(input_ids=padded, position_ids=places[None])
+            if not (where := differences.first_difference(alone, packed)):
+                break
     record.mixes_packed = where and f"{where.op} in {where.module}"
     return []

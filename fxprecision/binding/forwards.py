@@ -14,10 +14,11 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.utils.parametrize import is_parametrized
 
 from fxprecision import torch_private
+from fxprecision.ir import dtypes
 from fxprecision.report.bound import ATTRIBUTE
 
 _MARK = "_fxprecision_wrapper"
@@ -83,6 +84,19 @@ def _metaclass(base: Any) -> type:
     return subclass(base, {"__setattr__": set_attribute})
 
 
+def _sparing(kept: list[Any], function: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+    """Return what `Module.to` does to each tensor, except that it only moves those in `kept`."""
+    wide = [t for t in kept if isinstance(t, Tensor) and t.dtype == torch.float32]
+    wide += [t.grad for t in wide if t.is_leaf and t.grad is not None]
+
+    def convert(tensor: Tensor) -> Tensor:
+        result = function(tensor)
+        spared = result.dtype in dtypes.HALVES and any(tensor is each for each in wide)
+        return tensor.to(result.device) if spared else result
+
+    return convert if wide else function
+
+
 class Classes:
     """The subclasses of one model. Its layers share them, and no other model does.
 
@@ -113,11 +127,17 @@ class Classes:
             if name == "forward" and ATTRIBUTE in vars(module):
                 _wrap_attribute(module)
 
+        def convert(module: Any, function: Any, *args: Any, **kwargs: Any) -> Any:
+            binding = getattr(module, ATTRIBUTE)
+            kept = [] if binding is None else binding.kept_in_fp32(module)
+            return base._apply(module, _sparing(kept, function), *args, **kwargs)
+
         if base not in self._made:
             members = {
                 "forward": _wrapped(base.forward, base),
                 "__reduce_ex__": reduce,
                 "__setattr__": set_attribute,
+                "_apply": convert,
                 ATTRIBUTE: None,
             }
             self._made[base] = subclass(base, members, _metaclass(type(base)))  # type: ignore[arg-type]

@@ -1,5 +1,6 @@
 """Putting our GEMM in the place of any matmul of a site's weight."""
 
+import traceback
 from typing import Any
 
 import torch
@@ -37,10 +38,16 @@ def taken(scope: Scope, call: Call, run: operands.Run) -> Tensor | None:
         return None if scope.in_backward else _as_written(scope, site, run(call))
     if call.name == "linear_cross_entropy":
         return _loss(scope, call, site, source)
+    out = call.kwargs.get("out")
+    if isinstance(out, Tensor) and out.dtype == torch.float32 and not torch.is_grad_enabled():
+        rest = {name: value for name, value in call.kwargs.items() if name != "out"}
+        logits = taken(scope, call._replace(kwargs=rest), run)
+        if logits is not None and logits.shape == out.shape:  # that holds any rule's logits
+            return out.copy_(scope.finished(logits))
     found = matmuls.matmul(call, tensor_of)
     if found is None:
-        if call.kwargs.get("out") is not None and not scope.in_backward:
-            site.warn(f"a {call.name} with out= multiplies it; write that as F.linear")
+        if out is not None and not scope.in_backward:
+            site.warn(f"a {call.name} with out= multiplies it; {_remedy_for_out()}")
         return None
     side = 1 if _weight(scope, found.operands[1]) is not None else 0
     x, parts = found.operands[1 - side], matmuls.gemm(call, tensor_of) if side else None
@@ -48,12 +55,12 @@ def taken(scope: Scope, call: Call, run: operands.Run) -> Tensor | None:
         return None
     given = [v for v in calls.operands(call) if isinstance(v, torch.dtype)]
     tag = scope.tag(x)
-    original = (
-        given[0] if given else autocast_dtype(x) or (x.dtype if tag is None else tag.original)
-    )
+    narrow = scope.operands.origin(x)
+    # Where the model upcasts its input, it wants fp32 results, and autocast is only in the way.
+    cast = autocast_dtype(x) if narrow is None or narrow.source.dtype == x.dtype else None
+    original = given[0] if given else cast or (x.dtype if tag is None else tag.original)
     if original == torch.float64 and source.dtype != torch.float64 and not site.facts.in_float64:
         return None  # a reader's own
-    narrow = scope.operands.origin(x)
     x = scope.restored(x) if narrow is None else narrow.source
     if parts is not None:
         weight = source.t() if parts.transposed else source
@@ -70,6 +77,14 @@ def taken(scope: Scope, call: Call, run: operands.Run) -> Tensor | None:
     result = result if found.addend is None else (result + found.addend).to(result.dtype)
     scope.mark(result, tag)
     return result
+
+
+@torch_private.constant
+def _remedy_for_out() -> str:
+    callers = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None))
+    if any(name.startswith("trl.") for name in callers):
+        return "that is TRL's fused head, so pass the trainer to fxprecision.apply"
+    return "write that as F.linear"
 
 
 def _fits(site: BoundSite, x: Tensor, weight: Tensor, bias: Any) -> bool:

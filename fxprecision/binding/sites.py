@@ -28,12 +28,13 @@ class BoundSite:
         choice: How a router chooses, or why that cannot be replayed. None for a head.
         runs: The place of each of its turns, in the order in which the model's sites run.
         serves_a_trainer: Whether the trainer's own GEMM on its weight is ours to replace.
+        stays_wide: Whether it is an fp32 router in a 16-bit model, which a cast must not round.
         owners: Only in a pickle of 0.1.0: where its weight and selection bias are kept.
     """
 
     site: Site | None = None
     runs: tuple[int, ...] = ()
-    serves_a_trainer = False
+    serves_a_trainer = stays_wide = False
     owners: tuple[Owner | None, Owner | None]
     # These are not pickled.
     key: Tensor | None = None  # of its `replay.calls.Router`, while it is recorded or replayed

@@ -1,4 +1,4 @@
-"""Storing site weights in the dtype that their rule names, and changing them back."""
+"""Changing how a model stores its tensors, and changing that back."""
 
 import warnings
 from typing import NamedTuple
@@ -11,20 +11,33 @@ from fxprecision.ir import dtypes
 from fxprecision.ops import sharded
 from fxprecision.passes.context import Context
 from fxprecision.passes.graph import nodes
-from fxprecision.tracing.checkpoints import Unrounded
+from fxprecision.tracing.rounded import Rounded
 
 
 class Conversion(NamedTuple):
     weight: Tensor
     dtype: torch.dtype  # what it was
-    lost: Tensor | None  # the old values, on the CPU, if converting rounded them
+    lost: Tensor | None = None  # the old values, on the CPU, if converting rounded them
+    restored: Rounded | None = None
+    was: torch.dtype | None = None  # for one that is restored: the 16-bit dtype that rounded it
 
 
-def convert(contexts: list[Context], stored: list[Unrounded]) -> list[Conversion]:
-    """Convert every weight whose rule has a `weight_dtype`: all of them, or on any error none.
+def unround(found: list[Rounded]) -> list[Conversion]:
+    """Give each tensor its fp32 values back, unless it has changed meanwhile."""
+    conversions = []
+    for each in found:
+        own, old = each.tensor, each.tensor.detach().cpu()
+        for half in dtypes.HALVES:
+            if torch.equal(each.values.to(half).to(old.dtype), old):
+                conversions.append(Conversion(own, own.dtype, None, each, half))
+                wide = torch.promote_types(own.dtype, torch.float32)
+                _store(own, each.values.to(own.device, wide, copy=True))
+                break
+    return conversions
 
-    One that loading has rounded gets its `stored` values back.
-    """
+
+def convert(contexts: list[Context]) -> list[Conversion]:
+    """Convert every weight whose rule has a `weight_dtype`: all of them, or on any error none."""
     wanted: dict[int, tuple[Tensor, torch.dtype]] = {}
     for context, found in ((c, found) for c in contexts for found in c.found):
         weight = context.stored(found.leaf)
@@ -44,10 +57,10 @@ def convert(contexts: list[Context], stored: list[Unrounded]) -> list[Conversion
         if sharded.is_sharded(weight):
             raise PolicyError(f"{refusal}: it is sharded; convert it before sharding")
         wanted[id(weight)] = weight, dtype
-    prepared, sources = [], {id(each.weight): each.values for each in stored if each.fits_rule}
+    prepared = []
     for weight, dtype in wanted.values():
         lost = None if dtypes.fits(weight, dtype) else weight.detach().to("cpu", copy=True)
-        values = sources.get(id(weight), weight).detach().to(weight.device, dtype)
+        values = weight.detach().to(dtype)
         prepared.append((Conversion(weight, weight.dtype, lost), values))
     for conversion, values in prepared:
         _store(conversion.weight, values)
@@ -56,8 +69,10 @@ def convert(contexts: list[Context], stored: list[Unrounded]) -> list[Conversion
 
 def restore(conversions: list[Conversion]) -> None:
     """Go back to the old dtypes, and to the old values unless they have been trained since."""
-    for weight, dtype, lost in conversions:
+    for weight, dtype, lost, restored, was in reversed(conversions):
         values = weight.detach()
+        if restored is not None and torch.equal(restored.values.to(values.dtype), values.cpu()):
+            values = values.to(was)
         if lost is not None and torch.equal(lost.to(values.dtype), values.cpu()):
             values = lost.to(values.device)
         if not dtypes.fits(values, dtype):

@@ -14,17 +14,17 @@ from torch import nn
 from torch.utils.hooks import RemovableHandle
 
 from fxprecision import released, torch_private
-from fxprecision.binding import choosing, forwards, gemm_only, migrations, scope
+from fxprecision.binding import batch_sampler, choosing, forwards, gemm_only, migrations, scope
 from fxprecision.binding.body_mode import BodyMode
 from fxprecision.binding.body_parts import Part
 from fxprecision.binding.facts import Entry
 from fxprecision.binding.memory import Memory
 from fxprecision.binding.scope import Scope
 from fxprecision.binding.sites import BoundSite, Owner, Path, Place, lost_weight, owner_at
-from fxprecision.body import running
+from fxprecision.body import rotary, running
 from fxprecision.policy.model import Policy
 from fxprecision.report import bound
-from fxprecision.semantics import calls
+from fxprecision.semantics import calls, selection_bias
 from fxprecision.semantics.contracts import OpContract, intercept_functions
 
 Planned = list[tuple[nn.Module, "Binding"]]
@@ -76,6 +76,8 @@ class Binding:
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(migrations.of_binding(state))
         _prepare_dynamo()
+        if self.body is not None and self.body.positions is not None:
+            batch_sampler.cover()
         if self.op_contracts:
             intercept_functions(self.policy)
 
@@ -95,10 +97,8 @@ class Binding:
             return self.body.run(self.run, module, forward, args, kwargs)
         if self.steering is not None and self.steering.call is None:
             return self.steering.around(self.entry, self.run, module, forward, args, kwargs)
-        if self.body is not None and self.body.positions is not None:
-            kwargs = self.body.positions.added_to(args, kwargs)
-        if self.body is not None and eager and (self.body.longest or self.body.positions):
-            self.body.check_call(args, kwargs)
+        if self.body is not None and (self.body.longest or self.body.positions):
+            args, kwargs = self.body.completed(module, args, kwargs)
         if not self.scoped:
             return forward(*args, **kwargs)
         outer = scope.current()
@@ -137,6 +137,16 @@ class Binding:
             places = places + outer.places
         needed = places or self.op_contracts
         return Scope(places, self.op_contracts, memory) if needed else None, args, kwargs
+
+    def kept_in_fp32(self, module: nn.Module) -> list[Any]:
+        """Return the tensors, in or below the module, that `.to(bfloat16)` must not round."""
+        kept = [*rotary.frequencies(module).values()] if self.body and self.body.kernel else []
+        for i, site in enumerate(self.sites):
+            weight, bias = self.owners(module, i)
+            wide_bias = site.rule is not None and selection_bias.is_wanted_wide(site.rule)
+            owners = [weight] * site.stays_wide + [bias] * wide_bias
+            kept += [torch_private.own_tensor(*owner) for owner in owners if owner is not None]
+        return kept
 
     def places(self, module: nn.Module) -> list[Place]:
         """Find the tensors of each site that has a rule, or whose choice is being followed."""

@@ -6,16 +6,20 @@ import sys
 import warnings
 from typing import Any
 
+import torch
 from torch import nn
 from torch.fx import Graph
 
 from fxprecision import torch_private
+from fxprecision.body import rotary
 from fxprecision.compiler import triton_dump
 from fxprecision.compiler.views import DynamoView
 from fxprecision.errors import PolicyError, PrecisionWarning
+from fxprecision.ir import dtypes
 from fxprecision.ops import witness
 from fxprecision.passes import findings, runner
 from fxprecision.passes.context import Context
+from fxprecision.passes.graph import nodes
 from fxprecision.policy.model import Policy, PolicySource, body_rules, resolve
 from fxprecision.report import ledger
 from fxprecision.report.bound import policy_of, weights_in
@@ -92,6 +96,7 @@ def warn_of_eager_code(context: Context) -> None:
         )
     if not any(policy_of(root) for root in context.view.roots):
         _warn_of_impossible(context.policy)
+        _warn_of_what_apply_mends(context)
     running = torch_private.outermost_compiled_call()
     if running is None or not context.view.roots:
         return
@@ -120,6 +125,37 @@ def warn_of_eager_code(context: Context) -> None:
                 _warn_of_contracts(policy, set().union(*(entry.met for entry in entries)))
 
     at_the_end.append(check)
+
+
+def _warn_of_what_apply_mends(context: Context) -> None:
+    """Name what breaks a body rule's promise outside the ops, where a backend changes nothing."""
+    view = context.view
+    if not body_rules(context.policy) or not view.roots:
+        return
+    model, lines = view.roots[0], []
+    inputs = [
+        n for n in context.graphs[0].find_nodes(op="placeholder") if nodes.tensor_of(n) is not None
+    ]
+    given = [str(n.target) for n in inputs if not view.is_state(n) and not nodes.is_float(n)]
+    placed = any("position_ids" in name for name in given)
+    if getattr(model, "main_input_name", None) == "input_ids":
+        finds_packing = any("diff" in f"{n.target} {n.args[:1]}" for n in context.graphs[0].nodes)
+        if not placed and (
+            len(given) > 1 or any("attention_mask" in str(n.target) for n in inputs)
+        ):
+            lines.append("without position_ids, the model counts padding as positions")
+        elif placed and len(given) == 2 and not finds_packing:
+            lines.append("without use_cache=False, packed sequences see each other")
+    for path, module in model.named_modules():
+        if longest := rotary.rescales_beyond(module):
+            _warn(rotary.limit(path, longest))
+        if any(each.dtype in dtypes.HALVES for each in rotary.frequencies(module).values()):
+            lines += [f"{path} has had its frequencies rounded"] * hasattr(module, "config")
+    halves = [t for t in view.tensors.values() if t.dtype in dtypes.HALVES]
+    if halves and torch.is_autocast_enabled(halves[0].device.type):
+        lines.append("autocast rounds what the model keeps in fp32, and a sampler would not")
+    for line in lines:
+        _warn(f"{line}; {_REMEDY}")
 
 
 def _warn_of_impossible(policy: Policy) -> None:

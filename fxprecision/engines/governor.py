@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fxprecision.binding import storage
 from fxprecision.engines import layers
 from fxprecision.engines.governed import QUANTISED, Governed, govern_site
 from fxprecision.engines.settings import Settings
@@ -19,6 +20,7 @@ from fxprecision.report.dumps import Dump
 from fxprecision.report.sites import Site
 from fxprecision.report.tables import Report
 from fxprecision.semantics import calls, contracts, functions, names, selection_bias
+from fxprecision.tracing import checkpoints, rounded
 
 
 class Governor:
@@ -126,6 +128,18 @@ class Governor:
                 tensor.data = values
         site.selection_bias = owners[0][0] if owners else "e_score_correction_bias"
         self._biases.append((governed, bias))
+
+    def unround_routers(self, checkpoint: str, revision: str | None) -> list[nn.Module]:
+        """Give each gate that loading has rounded its fp32 weight back, and return those gates."""
+        gates = {m: own for m, (site, own) in self.sites.items() if own and site.role == "router"}
+        stored, found = checkpoints.index_of(checkpoint, revision) if gates else {}, {}
+        for gate, governed in gates.items():
+            weight: Any = gate.weight
+            if each := rounded.router(stored, governed.site.weight, weight, governed.rule):
+                found[gate], governed.site.after["weight"] = each, "float32"
+        storage.unround(list(found.values()))
+        self.notes += rounded.notes_on(list(found.values()))
+        return list(found)
 
     def check_loaded(self, stages: Any) -> None:
         """Stop for what is already known to be wrong. `stages` is the pipeline's process group."""

@@ -25,10 +25,14 @@ def was_rounded(bias: Tensor) -> bool:
         return fits and int((~typed).sum()) >= max(2, bias.numel() // 4)
 
 
+def is_wanted_wide(rule: Rule) -> bool:
+    wanted = rule.output_dtype[-1:] if rule.bias_dtype == "logits" else (rule.bias_dtype,)
+    return wanted in (("float32",), ("float64",))
+
+
 def complaint(name: str, bias: Tensor, rule: Rule) -> str | None:
     """Say what is wrong, if `rule` wants more bits of the bias than it has left."""
-    wanted = rule.output_dtype[-1:] if rule.bias_dtype == "logits" else (rule.bias_dtype,)
-    if wanted not in (("float32",), ("float64",)) or not was_rounded(bias):
+    if not is_wanted_wide(rule) or not was_rounded(bias):
         return None
     return (
         f"the selection bias {name} has already been rounded to 16 bits, as model.to(bfloat16) "

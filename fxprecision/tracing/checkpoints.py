@@ -1,4 +1,4 @@
-"""Reading a Hugging Face checkpoint, to find the routers that loading has rounded."""
+"""Reading single tensors from the Hugging Face checkpoint that a model was loaded from."""
 
 import contextlib
 import re
@@ -6,13 +6,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from fxprecision import torch_private
-from fxprecision.ir import dtypes
-from fxprecision.passes.context import Context
-
-_WIDE = ("float32", "float64")
+_NAMES = {torch.float32: "F32", torch.bfloat16: "BF16", torch.float16: "F16"}
 
 
 class Stored(NamedTuple):
@@ -21,23 +17,8 @@ class Stored(NamedTuple):
     shape: tuple[int, ...]
 
 
-class Unrounded(NamedTuple):
-    """A router's weight, and the fp32 values in its checkpoint that it was rounded from."""
-
-    name: str
-    weight: Tensor
-    values: Tensor
-    fits_rule: bool  # whether converting it to its rule's `weight_dtype` can bring them back
-
-    def complaint(self) -> str:
-        return (
-            f"{self.name} is float32 in the checkpoint, but loading has rounded it. A rule with "
-            "weight_dtype: float32, applied with convert_weights=True, reads it again"
-        )
-
-
 def index(folder: str | Path) -> dict[str, Stored]:
-    """Describe each tensor in a folder's safetensors files, from their headers alone."""
+    """Describe each tensor of the checkpoint in a folder, without reading its values."""
     import safetensors
 
     found: dict[str, Stored] = {}
@@ -47,7 +28,19 @@ def index(folder: str | Path) -> dict[str, Stored]:
             found |= {
                 k: Stored(path, s.get_dtype(), tuple(s.get_shape())) for k, s in slices.items()
             }
+    for path in [] if found else sorted(Path(folder).glob("pytorch_model*.bin")):
+        for key, tensor in torch.load(path, "meta", weights_only=True).items():
+            found[key] = Stored(path, _NAMES.get(tensor.dtype, ""), tuple(tensor.shape))
     return found
+
+
+def read(stored: Stored, key: str) -> Tensor:
+    import safetensors
+
+    if stored.file.suffix == ".bin":
+        return torch.load(stored.file, "cpu", weights_only=True, mmap=True)[key].clone()
+    with safetensors.safe_open(stored.file, "pt") as file:
+        return file.get_tensor(key)
 
 
 def likeness(name: str, shape: Any) -> tuple[Any, ...]:
@@ -55,57 +48,15 @@ def likeness(name: str, shape: Any) -> tuple[Any, ...]:
     return tuple(re.findall(r"\b\d+\b", name)), name.rpartition(".")[2], tuple(shape)
 
 
-def _folder_of(model: nn.Module) -> Path | None:
-    """Return where on this machine the model was loaded from. Nothing is downloaded."""
-    name = getattr(model, "name_or_path", None)
-    if not isinstance(name, str) or not name or Path(name).is_dir():
-        return Path(name) if name and isinstance(name, str) else None
+def index_of(name: object, revision: str | None = None) -> dict[str, Stored]:
+    """Return the `index` of a folder or a repository, if it is on this machine."""
+    if not isinstance(name, str) or not name:
+        return {}
+    if Path(name).is_dir():
+        return index(name)
     with contextlib.suppress(ImportError, ValueError):  # the name need not be a repository's
         from huggingface_hub import try_to_load_from_cache
 
-        if isinstance(config := try_to_load_from_cache(name, "config.json"), str):
-            return Path(config).parent
-    return None
-
-
-def unrounded(model: nn.Module, runs: list[Context]) -> list[Unrounded]:
-    """Return the routers whose rule keeps fp32's bits, where loading has dropped those.
-
-    A checkpoint that is all in fp32 was rounded on purpose, unless the rule asks for fp32 weights.
-    """
-    routers = {
-        found.site.weight: (weight, found.rule)
-        for run in runs
-        for found in run.found
-        if found.site.role == "router" and found.rule and found.rule.compute_dtype in _WIDE
-        if (weight := run.stored(found.leaf)) is not None and not torch_private.is_wrapper(weight)
-    }
-    if not routers or (folder := _folder_of(model)) is None:
-        return []
-    stored, found = index(folder), []
-    mixed = any(each.dtype in ("BF16", "F16") for each in stored.values())
-    wide = {key: each for key, each in stored.items() if each.dtype == "F32"}
-    for name, (weight, rule) in routers.items():
-        wants = rule.weight_dtype in _WIDE
-        if weight.is_meta or not (wants or (mixed and rule.weight_dtype == "keep")):
-            continue
-        for key, each in wide.items():
-            if each.shape == weight.shape and likeness(key, each.shape) == likeness(
-                name, each.shape
-            ):
-                if _is_rounded(weight.detach().cpu(), values := _read(each.file, key)):
-                    can = wants and weight.dtype in dtypes.HALVES
-                    found.append(Unrounded(name, weight, values, can))
-    return found
-
-
-def _read(path: Path, key: str) -> Tensor:
-    import safetensors
-
-    with safetensors.safe_open(path, "pt") as file:
-        return file.get_tensor(key)
-
-
-def _is_rounded(weight: Tensor, values: Tensor) -> bool:
-    rounded = (values.to(half).to(weight.dtype) for half in dtypes.HALVES)
-    return not torch.equal(weight.float(), values) and any(torch.equal(weight, r) for r in rounded)
+        if isinstance(config := try_to_load_from_cache(name, "config.json", None, revision), str):
+            return index(Path(config).parent)
+    return {}

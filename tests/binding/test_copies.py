@@ -73,7 +73,7 @@ def test_an_engine_around_the_model():
     assert engine(tokens()).logits.dtype == FP32
 
 
-def test_routers_trained_in_fp32_come_back_or_are_missed_aloud(tmp_path):
+def test_routers_trained_in_fp32_come_back(tmp_path):
     model = language_model(bound=False)
     handle = fxprecision.apply(model, policy="glm-4.5", convert_weights=True)
     trained = model.model.layers[0].mlp.gate.weight
@@ -81,13 +81,11 @@ def test_routers_trained_in_fp32_come_back_or_are_missed_aloud(tmp_path):
     model.save_pretrained(tmp_path)
     load = pytest.importorskip("transformers").AutoModelForCausalLM.from_pretrained
     again = load(tmp_path)
-    with pytest.warns(fxprecision.PrecisionWarning, match="loading has rounded it"):
-        fxprecision.apply(again)
     with pytest.raises(fxprecision.CoverageError, match="loading has rounded it"):
         fxprecision.verify(again)
     with warnings.catch_warnings():
         warnings.simplefilter("error", fxprecision.PrecisionWarning)
-        fxprecision.apply(again, policy="glm-4.5", convert_weights=True)
+        fxprecision.apply(again)
     assert torch.equal(again.model.layers[0].mlp.gate.weight, trained)
     with pytest.warns(fxprecision.PrecisionWarning, match="rounds trained weights"):
         handle.remove()

@@ -76,7 +76,7 @@ def test_it_holds_in_the_model_and_its_parts_and_nowhere_else():
         del model[2]
     assert torch.equal(model(x), before)
     assert type(model[0].proj) is nn.Linear
-    assert "Body: invariant; 2 matmul on C++" in str(handle.report)
+    assert "Body: invariant ops, but not tried as a whole; 2 matmul on C++" in str(handle.report)
     assert json.loads(handle.report.to_json())["body"]["calls"] == {"matmul": 2}
 
 

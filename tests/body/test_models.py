@@ -195,7 +195,8 @@ def test_a_rotary_embedding_warns_once_it_follows_the_batch(kind):
         rope |= {"short_factor": [1.0] * 8, "long_factor": [2.0] * 8}
         rope["original_max_position_embeddings"] = 64
     model = zoo.build("llama", max_position_embeddings=64, rope_parameters=rope)[0]
-    fxprecision.apply(model, policy="bitwise")
+    with pytest.warns(PrecisionWarning, match="only in sequences of up to 64 tokens"):
+        fxprecision.apply(model, policy="bitwise")
     ids = torch.randint(256, (1, 65))
     short = model(ids[:, :64]).logits
     with pytest.warns(PrecisionWarning, match="rotary_emb is not invariant.*beyond 64 tokens"):

@@ -36,7 +36,9 @@ def bind(hosted: Hosted, policy: Policy, longest: int) -> Report:
     findings = [*map(str, report.body.findings), *_unseen_by_a_trial(hosted.model, longest)]
     if findings := findings or _disagreements(hosted):
         raise CoverageError(findings)
-    said = (str(each.message).removeprefix("fxprecision: ") for each in caught)
+    said = [str(each.message).removeprefix("fxprecision: ") for each in caught]
+    # `longest` is within a rotary embedding's limit, and the engine's log-probs are ours.
+    said = [line for line in said if rotary.RESCALES not in line and handle.ODD not in line]
     report.notes += [note for note in dict.fromkeys(said) if note not in report.notes]
     report.notes.append(f"these are the bits of a trainer with {setup_of(hosted.model)}")
     hosted.weights.strict = True

@@ -1,6 +1,7 @@
 """The policy in one scheduler: find the sites as each model is built, and prove that they held."""
 
 import contextlib
+import copy
 import functools
 import json
 import logging
@@ -35,7 +36,7 @@ class Governor(governor.Governor):
         super().__init__(settings, "SGLang", logging.getLogger("sglang.fxprecision"))
         self._blocks: dict[nn.Module, nn.Module] = {}  # by their gates
         self._heads: dict[Any, Any] = {}  # by their logits processors
-        self._trying = False
+        self._trying, self.restored = False, list[nn.Module]()
 
     def adopt(self, model: nn.Module, dtype: torch.dtype) -> None:
         """Govern a model that has been built, before its weights are loaded."""
@@ -81,7 +82,10 @@ class Governor(governor.Governor):
 
     def _try_router(self, gate: Any, x: Tensor) -> None:
         """Run a gate, and then its block as far as the top-k. The first real pass is proved too."""
-        self._compare(gate, gate.forward(x), lambda: gate.stock.forward(gate, x))
+        plain = copy.copy(gate)
+        if gate in self.restored:  # SGLang's own forward needs the dtype that it had loaded
+            plain._parameters = {**gate._parameters, "weight": gate.weight.to(x.dtype)}
+        self._compare(gate, gate.forward(x), lambda: gate.stock.forward(plain, x))
         gate.fxprecision.last, self._trying = None, True
         try:
             self._blocks[gate](x)
@@ -146,6 +150,17 @@ def around_building(
 ) -> Any:
     model = build(model_config, *rest, **named)
     _governor().adopt(model, model_config.dtype)
+    load: Any = model.load_weights
+
+    def load_and_unround(*arguments: Any, **named: Any) -> Any:  # before any graph is captured
+        del vars(model)["load_weights"]
+        result = load(*arguments, **named)
+        _governor().restored += _governor().unround_routers(
+            model_config.model_path, model_config.revision
+        )
+        return result
+
+    vars(model)["load_weights"] = functools.wraps(load)(load_and_unround)
     return model
 
 

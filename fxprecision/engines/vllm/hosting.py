@@ -18,6 +18,7 @@ from fxprecision.engines.settings import Settings
 from fxprecision.engines.vllm import hooks
 from fxprecision.engines.vllm.settings import remedy
 from fxprecision.errors import CoverageError, PolicyError, first_line
+from fxprecision.kernels import whole_rows
 
 _log, _context = hooks.logger(), hooks.find(*hooks.CONTEXT)
 
@@ -60,11 +61,13 @@ def _built(config: Any) -> Any:
         own = AutoConfig.from_pretrained(source, revision=config.revision, **trust, **overrides)
         own = config.hf_overrides(own) if callable(config.hf_overrides) else own
         device = torch.get_default_device()
-        return blank(AutoModelForCausalLM, own, device, dtype=config.dtype, **trust)
+        model = blank(AutoModelForCausalLM, own, device, dtype=config.dtype, **trust)
     except (ValueError, OSError, ImportError) as error:
         raise CoverageError(
             f"transformers cannot build this model ({first_line(error)})"
         ) from error
+    model.name_or_path = config.model  # where `apply` looks for routers that were saved in fp32
+    return model
 
 
 def _cache_for(index: int, kept: KeysAndValues | None) -> Any:
@@ -117,7 +120,7 @@ class HostedForCausalLM(nn.Module):
 
 def _log_probs(logits: Tensor, token_ids: Tensor) -> Tensor:
     """By torch's own kernel, as in a trainer. vLLM's rounds otherwise."""
-    return logits.log_softmax(-1, dtype=torch.float32).gather(-1, token_ids.long())
+    return whole_rows.log_softmax(logits, torch.float32).gather(-1, token_ids.long())
 
 
 @contextlib.contextmanager

@@ -77,6 +77,13 @@ def resolve_into(config: Any) -> Settings:
     if not isinstance(given, dict):
         raise PolicyError(f'additional_config["{KEY}"] must be a mapping such as {{"policy": ...}}')
     settings = Settings.read(given)
+    if getattr(config.kernel_config, "monokernel", False) and any(
+        r.role == "router" for r in settings.policy.rules
+    ):
+        raise PolicyError(
+            "with --monokernel, decoding reads the routers' weights in its own kernel, outside "
+            "the policy; leave that option out, or give the policy no rule for routers"
+        )
     if is_hosted(settings):
         _prepare_to_host(config, settings)
     else:

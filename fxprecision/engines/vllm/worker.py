@@ -24,7 +24,7 @@ class Governor(governor.Governor):
     def __init__(self, config: Any) -> None:
         super().__init__(settings.resolve_into(config), "vLLM", hooks.logger())
         hooks.check()
-        self._dtype = config.model_config.dtype
+        self._dtype, self._source = config.model_config.dtype, config.model_config
         self._contract = experts.contracted_dtype(self.policy)
 
     def fit_for_experts(self, governed: Governed) -> None:
@@ -109,6 +109,8 @@ class Governor(governor.Governor):
     def loaded(self, model: nn.Module) -> None:
         """Stop for what is already known to be wrong, before the long warm-up."""
         self.check_loaded(_stages())
+        for gate in self.unround_routers(self._source.model, self._source.revision):
+            hooks.find(*hooks.BUILT)(gate)  # so that a reload keeps the weight in fp32
         wrappers = {getattr(module, "base_layer", None): module for module in model.modules()}
         for module, (site, governed) in self.sites.items():
             if governed is not None and site.role == "lm_head":

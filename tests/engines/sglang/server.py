@@ -38,11 +38,13 @@ _FLAGS = """--device cpu --attention-backend torch_native --skip-tokenizer-init
 
 
 @torch.no_grad()
-def checkpoint(name, folder):
+def checkpoint(name, folder, wide_gates=False):
     torch.manual_seed(0)
     config = AutoConfig.for_model(name, **_COMMON, **CONFIGS[name], norm_topk_prob=True)
     model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
-    for module in model.modules():
+    for path, module in model.named_modules():
+        if wide_gates and path.endswith(".gate"):
+            module.weight.data = torch.randn(module.weight.shape) * 0.05
         if hasattr(module, "e_score_correction_bias"):
             module.e_score_correction_bias = BIAS.clone()
     model.save_pretrained(folder)

@@ -41,6 +41,15 @@ def test_the_sites_are_exact_and_the_ids_replay(name, tmp_path):
     ).abs().max() < 0.05
 
 
+def test_a_router_that_was_saved_in_fp32_is_restored(tmp_path):
+    checkpoint("qwen3_moe", tmp_path, wide_gates=True)
+    with served(tmp_path, tmp_path, "accurate") as server:
+        server.generate(PROMPT, 2)
+        report = server.get("server_info").json()["internal_states"][0]["fxprecision"]
+    assert "float32 from the checkpoint: model.layers.0.mlp.gate.weight and 2" in report["notes"][0]
+    assert max(server.probed()["errors"].values()) < BOUND
+
+
 @pytest.mark.slow
 def test_with_no_policy_nothing_changes(tmp_path):
     checkpoint("qwen3_moe", tmp_path)

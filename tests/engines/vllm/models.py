@@ -29,11 +29,13 @@ BIAS = 7 + torch.arange(16) * 0.001  # bf16 would make all of these 7
 
 
 @torch.no_grad()
-def checkpoint(name, folder, seed=0, **options):
+def checkpoint(name, folder, seed=0, gates=torch.bfloat16, **options):
     torch.manual_seed(seed)
     config = AutoConfig.for_model(name, **_COMMON | CONFIGS.get(name, {}) | options)
     model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     for path, module in model.named_modules():
+        if path.endswith(".gate") and gates != torch.bfloat16:
+            module.to(gates)
         if path.endswith((".gate", "lm_head")):
             module.weight.normal_(std=0.15)
         if hasattr(module, "e_score_correction_bias"):

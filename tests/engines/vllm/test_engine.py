@@ -3,6 +3,7 @@
 import functools
 
 import pytest
+import torch
 
 from tests.engines.vllm.engine import probed
 from tests.engines.vllm.models import BIAS, checkpoint, engine
@@ -113,3 +114,28 @@ def test_the_engine_stops_and_names_the_cause(qwen, cause):
     given, prelude = STOPS[cause]
     printed = engine(qwen, given, prelude=prelude, check=False)
     assert cause in printed.split("Traceback")[-1], printed[-3000:]
+
+
+def _gates(llm):
+    """Whether each gate has more bits than bf16 holds, after a reload too."""
+
+    def wide(model):
+        weights = [model.get_parameter(name) for name in GATES]
+        return [bool((weight != weight.bfloat16()).any()) for weight in weights]
+
+    before = llm.apply_model(wide)[0]
+    llm.generate([{"prompt_token_ids": [3, 4, 5]}])
+    llm.collective_rpc("reload_weights")
+    return {"wide": before + llm.apply_model(wide)[0]}
+
+
+@pytest.mark.parametrize("preset", ["accurate", "bitwise"])
+def test_a_router_that_was_saved_in_fp32_keeps_its_bits(preset, tmp_path):
+    seen = engine(checkpoint("qwen3_moe", tmp_path, gates=torch.float32), preset, scenario=_gates)
+    assert seen["wide"] == [True] * 4
+    assert "restored in float32 from the checkpoint" in seen["log"]
+
+
+def test_a_monokernel_is_refused(qwen):
+    printed = engine(qwen, "accurate", monokernel=True, check=False)
+    assert "with --monokernel, decoding reads the routers" in printed

@@ -42,8 +42,24 @@ def test_the_importance_ratio_is_exactly_one_after_each_update(tmp_path):
     for step in seen["steps"]:
         assert float(step["sampling/sampling_logp_difference/max"]) == 0
         assert float(step["sampling/importance_sampling_ratio/min"]) == 1
+        assert step["fxprecision/logprob_gap"] == 0
         assert float(step["grad_norm"]) > 0
     assert seen["bitwise"] == ""
     assert "FXPRECISION_POLICY naming" in seen["other policy"]
     assert "fp32 weights under autocast" in seen["fp32"]
     assert "eager attention, eager experts, but vLLM has bfloat16 weights, sdpa" in seen["fp32"]
+
+
+def rloo(folder):
+    """TRL asks vLLM for no log-probs here, and the log has the gap all the same."""
+    torch.distributed.init_process_group("gloo", f"file://{folder}/store", rank=0, world_size=1)
+    options = {"use_vllm": True, "vllm_mode": "colocate", "vllm_max_model_length": 64}
+    trainer = setups.trainer("RLOO", folder, temperature=0.7, **options)
+    fxprecision.apply(trainer, policy="bitwise")
+    trainer.train()
+    return {"gaps": [step["fxprecision/logprob_gap"] for step in trainer.state.log_history[:-1]]}
+
+
+def test_rloo_logs_its_gap(tmp_path):
+    setups.tokenizer().save_pretrained(tmp_path)
+    assert engine(setups.checkpoint(tmp_path), env=ENV, owner=rloo)["gaps"] == [0, 0]

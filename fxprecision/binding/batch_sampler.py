@@ -1,0 +1,49 @@
+"""The log-probs of transformers' continuous batching, for a model with a rule for the body.
+
+Its sampler takes `softmax(...).log()`, outside every `forward`, which rounds otherwise than a
+trainer's `log_softmax`.
+"""
+
+import functools
+import sys
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor, nn
+
+from fxprecision.kernels import whole_rows
+from fxprecision.policy.model import body_rules
+from fxprecision.report.bound import policy_of
+
+_RUNNERS = "transformers.generation.continuous_batching.model_runner"
+
+
+def cover() -> None:
+    """Other models keep transformers' own log-probs."""
+    runner = getattr(sys.modules.get(_RUNNERS), "ModelRunner", None)
+    if runner is not None and hasattr(runner, "_sample"):
+        _patch(runner)
+
+
+@functools.cache
+def _patch(kind: Any) -> None:
+    step = kind._forward_process_and_sample
+
+    @functools.wraps(step)
+    def step_under_the_policy(runner: Any, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        policy = policy_of(model) if runner.return_logprobs else None
+        if policy is None or not body_rules(policy):
+            return step(runner, model, *args, **kwargs)
+        with mock.patch.object(runner, "_sample", functools.partial(_sample, runner)):
+            return step(runner, model, *args, **kwargs)
+
+    kind._forward_process_and_sample = step_under_the_policy
+
+
+def _sample(runner: Any, scores: Tensor, output_ids: Tensor) -> None:
+    """`scores` is [1, rows, vocabulary]. `output_ids` gets tokens, and log-probs as bits."""
+    type(runner)._sample(runner, scores, output_ids)
+    tokens, rows = output_ids[0, : scores.shape[1], None].long(), scores.shape[1]
+    chosen = whole_rows.log_softmax(scores[0], torch.float32).gather(1, tokens)[:, 0]
+    output_ids[1, :rows].copy_(chosen.view(torch.int32))

@@ -1,0 +1,63 @@
+"""`torch.compile(model, backend="fxprecision").generate()`, and the model's other methods.
+
+torch hands such a call to the model itself, where no backend sees it. So the model is bound for the
+length of the call, from the moment that the method calls it.
+"""
+
+import contextlib
+import functools
+import warnings
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+
+from fxprecision import torch_private
+from fxprecision.binding.handle import Handle, Prepared
+from fxprecision.errors import PrecisionWarning
+from fxprecision.policy.model import resolve
+from fxprecision.report.bound import policy_of
+from fxprecision.tracing import recording
+
+# For each wrapper: its model's weights as they were, and the binding that was prepared for them.
+_prepared: weakref.WeakKeyDictionary[nn.Module, tuple[object, Prepared]] = (
+    weakref.WeakKeyDictionary()
+)
+
+
+def under_the_policy(
+    wrapper: nn.Module, options: dict[str, Any], method: Any
+) -> Callable[..., Any]:
+    model = method.__self__
+    if policy_of(model) is not None:
+        return method
+
+    @functools.wraps(method)
+    def call(*arguments: Any, **named: Any) -> Any:
+        handles: list[Handle] = []
+        with contextlib.ExitStack() as stack:
+
+            def bind(args: Any, kwargs: Any) -> None:
+                handles.append(stack.enter_context(_ready(wrapper, options, args, kwargs).bind()))
+
+            stack.enter_context(torch_private.before_next_call(model, bind))
+            result = method(*arguments, **named)
+        if not handles and method.__name__.startswith("generate"):
+            message = f"{method.__name__}() has run outside the policy; fxprecision.apply covers it"
+            warnings.warn(f"fxprecision: {message}", PrecisionWarning, stacklevel=2)
+        return result
+
+    return call
+
+
+def _ready(wrapper: nn.Module, options: dict[str, Any], args: Any, kwargs: Any) -> Prepared:
+    model, policy = torch_private.uncompiled(wrapper), resolve(options.get("policy"))
+    form = policy, [(id(p), p.dtype, p.device) for p in model.parameters()]
+    if wrapper not in _prepared or _prepared[wrapper][0] != form:
+        given = (
+            ((), None) if getattr(model, "main_input_name", "") == "input_ids" else (args, kwargs)
+        )
+        inputs = recording.example_inputs(model, *given)
+        _prepared[wrapper] = form, Prepared(model, inputs, policy, convert=False)
+    return _prepared[wrapper][1]

@@ -1,0 +1,150 @@
+"""Finding the fp32 values that loading or `.to(bfloat16)` has rounded, and what they were.
+
+A tensor counts only if it equals the rounded original, so one that was trained since never does.
+"""
+
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from fxprecision import torch_private
+from fxprecision.body import rotary
+from fxprecision.body.rules import kernel_at
+from fxprecision.errors import PolicyError
+from fxprecision.ir import dtypes
+from fxprecision.ops import sharded
+from fxprecision.passes.context import Context
+from fxprecision.policy.model import Policy, Rule
+from fxprecision.semantics import selection_bias
+from fxprecision.semantics.names import without_wrappers
+from fxprecision.tracing import checkpoints
+from fxprecision.tracing.checkpoints import Stored, likeness
+
+_WIDE = ("float32", "float64")
+
+
+class Rounded(NamedTuple):
+    """A tensor of the model, the fp32 values that it was rounded from, and where those are kept."""
+
+    name: str
+    tensor: Tensor
+    values: Tensor
+    source: str = "checkpoint"
+
+    def complaint(self) -> str:
+        return (
+            f"{self.name} is float32 by the {self.source}, but loading has rounded it; "
+            "fxprecision.apply(model) restores it"
+        )
+
+
+def notes_on(restored: list[Rounded]) -> list[str]:
+    names = {
+        each.source: [r.name for r in restored if r.source == each.source] for each in restored
+    }
+    return [
+        f"restored in float32 from the {source}: {own[0]}"
+        + f" and {len(own) - 1} more" * (len(own) > 1)
+        for source, own in names.items()
+    ]
+
+
+def in_model(model: Any, runs: list[Context]) -> list[Rounded]:
+    """Return the routers, selection biases and rotary frequencies that can be restored."""
+    routers, biases = _of_routers(runs)
+    stored = _checkpoint_of(model) if routers or biases else {}
+    found = [router(stored, name, *pair) for name, pair in routers.items()]
+    found += [_in_checkpoint(stored, name, bias) for name, bias in biases.items()]
+    return [*filter(None, found), *_frequencies(model, runs[0].policy)]
+
+
+def refuse_the_lost(model: Any, runs: list[Context], found: list[Rounded]) -> None:
+    """Raise for a tensor that is known to be rounded, and cannot be restored.
+
+    A 16-bit selection bias is known to be if transformers would have loaded it in fp32.
+    """
+    for each in (each for each in found if sharded.is_sharded(each.tensor)):
+        raise PolicyError(
+            f"loading has rounded {each.name}, and it is sharded; call apply before sharding"
+        )
+    kept = [
+        k for m in model.modules() for k in getattr(m, "_keep_in_fp32_modules_strict", ()) or ()
+    ]
+    for name in _of_routers(runs)[1]:
+        if any(part in name for part in kept) and not _checkpoint_of(model):
+            raise PolicyError(
+                f"the selection bias {name} has been rounded to 16 bits, as model.to(bfloat16) "
+                "does, and there is no checkpoint to restore it from. Load the model with "
+                "from_pretrained(dtype=...), or accept it with bias_dtype: bfloat16 in the rule"
+            )
+
+
+def router(stored: dict[str, Stored], name: str, weight: Tensor, rule: Rule) -> Rounded | None:
+    """A checkpoint that is all in fp32 was rounded on purpose, unless the rule asks for fp32."""
+    mixed = any(each.dtype in ("BF16", "F16") for each in stored.values())
+    wanted = rule.weight_dtype in _WIDE or (mixed and rule.weight_dtype == "keep")
+    return _in_checkpoint(stored, name, weight) if wanted and rule.compute_dtype in _WIDE else None
+
+
+def _of_routers(runs: list[Context]) -> tuple[dict[str, tuple[Tensor, Rule]], dict[str, Tensor]]:
+    """Return the weights that have a rule, and the selection biases that look rounded."""
+    routers, biases = {}, {}
+    for run, found in [(each, found) for each in runs for found in each.found]:
+        if found.site.role != "router" or found.rule is None:
+            continue
+        if (weight := run.stored(found.leaf)) is not None:
+            routers[found.site.weight] = weight, found.rule
+        name, bias = found.site.selection_bias, run.stored(found.bias_leaf)
+        if name and bias is not None and selection_bias.complaint(name, bias, found.rule):
+            biases.update({} if bias.is_meta else {name: bias})
+    return routers, biases
+
+
+def _checkpoint_of(model: nn.Module) -> dict[str, Stored]:
+    """That of the outermost module that names one, since the model may be a user's wrapper."""
+    for module in model.modules():
+        if name := vars(module).get("name_or_path"):
+            revision = getattr(getattr(module, "config", None), "_commit_hash", None)
+            return checkpoints.index_of(name, revision)
+    return {}
+
+
+def _in_checkpoint(stored: dict[str, Stored], name: str, tensor: Tensor) -> Rounded | None:
+    """Loading renames and reshapes, so only the layer's number, the size and the values count."""
+    layer = likeness(name, ())[0]
+    for key, each in stored.items():
+        if each.dtype == "F32" and math.prod(each.shape) == tensor.numel():
+            if (own := likeness(key, ())[0]) == layer[len(layer) - len(own) :]:
+                values = checkpoints.read(each, key)
+                flipped = [values.T] * (each.shape[::-1] == tensor.shape and values.dim() == 2)
+                for form in (values.view(tensor.shape), *flipped):
+                    if _is_rounded(tensor, form):
+                        return Rounded(name, tensor, form.contiguous())
+    return None
+
+
+def _frequencies(model: nn.Module, policy: Policy) -> Iterator[Rounded]:
+    """Only under a rule for the body: other policies change nothing but their sites."""
+    for path, module in model.named_modules():
+        held = rotary.frequencies(module)
+        if held and kernel_at(policy, without_wrappers(f"{path}.")[:-1]):
+            for name, values in rotary.from_config(module).items():
+                if name in held and _is_rounded(held[name], values):
+                    yield Rounded(f"{path}.{name}", held[name], values, "config")
+
+
+def _is_rounded(tensor: Tensor, values: Tensor) -> bool:
+    own: Any = tensor.detach()
+    if sharded.is_sharded(own):
+        from torch.distributed.tensor import distribute_tensor
+
+        parts = distribute_tensor(values, own.device_mesh, own.placements, src_data_rank=None)
+        own, values = own.to_local(), parts.to_local()
+    if own.is_meta or torch_private.is_wrapper(own) or own.shape != values.shape:
+        return False
+    own, values = own.cpu(), values.cpu()
+    rounded = (values.to(half).to(own.dtype) for half in dtypes.HALVES)
+    return not torch.equal(own.float(), values) and any(torch.equal(own, r) for r in rounded)

@@ -1,0 +1,189 @@
+"""However rows are padded, packed or masked, each has the bits that it has alone."""
+
+import warnings
+
+import pytest
+import torch
+
+import fxprecision
+from fxprecision.errors import PrecisionWarning
+from tests.support.helpers import BF16, FP16, skip_inductor
+
+transformers = pytest.importorskip("transformers", minversion="5.27")
+pytestmark = pytest.mark.filterwarnings("error::fxprecision.PrecisionWarning")
+
+SIZES = dict(  # noqa: C408
+    vocab_size=300, hidden_size=64, intermediate_size=96, num_hidden_layers=2, head_dim=16,
+    num_attention_heads=4, num_key_value_heads=2, initializer_range=0.1, pad_token_id=0,
+)  # fmt: skip
+KINDS = {
+    "full": ("llama", {}),
+    "eager": ("llama", {"attn_implementation": "eager"}),
+    "all sliding": ("mistral", {"sliding_window": 8}),
+    "some sliding": ("gemma2", {"sliding_window": 8, "attn_implementation": "eager"}),
+    "chunked": (
+        "llama4_text",
+        {"attention_chunk_size": 8, "intermediate_size_mlp": 96, "attn_temperature_tuning": False},
+    ),
+}
+
+
+def built(kind, auto="AutoModelForCausalLM", **options):
+    name, own = KINDS.get(kind, (kind, {}))
+    config = transformers.AutoConfig.for_model(name, **SIZES | own | options)
+    return getattr(transformers, auto).from_config(config, dtype=BF16).eval()
+
+
+def bound(*args, **options):
+    model = built(*args, **options)
+    assert fxprecision.apply(model, policy="bitwise").report.body.tried
+    return model
+
+
+def with_images():
+    vision = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "patch_size": 14}
+    config = transformers.Gemma3Config(
+        text_config=SIZES | {"sliding_window": 8}, mm_tokens_per_image=4, image_token_index=299,
+        vision_config=vision | {"num_attention_heads": 2, "image_size": 28},
+    )  # fmt: skip
+    return transformers.Gemma3ForConditionalGeneration._from_config(config, dtype=BF16).eval()
+
+
+@pytest.fixture(autouse=True)
+def no_gradients():
+    with torch.no_grad():
+        yield
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_packed_rows_with_a_cache_or_a_mask(kind):
+    model, rows = bound(kind), [torch.randint(3, 290, (1, n)) for n in (13, 1, 21)]
+    want = torch.cat([model(row).logits for row in rows], 1)
+    ids, places = torch.cat(rows, 1), torch.cat([torch.arange(r.shape[1]) for r in rows])[None]
+    assert torch.equal(model(ids, position_ids=places).logits, want)
+    assert torch.equal(model(ids, torch.ones_like(ids), places).logits, want)
+    padded = [torch.nn.functional.pad(t, (2, 3)) for t in (ids, torch.ones_like(ids), places)]
+    assert torch.equal(model(*padded).logits[:, 2:-3], want)
+
+
+@pytest.mark.parametrize("kind", [*KINDS, "with images"])
+def test_padding_between_turns_in_one_pass_and_in_generate(kind):
+    model = with_images() if kind == "with images" else built(kind)
+    fxprecision.apply(model, policy="bitwise")
+    ids, mask = torch.randint(3, 290, (2, 30)), torch.ones(2, 30, dtype=torch.long)
+    mask[0, :2] = mask[0, 10:13] = mask[0, 24:28] = 0
+    real = mask[0].bool()
+    got = model(input_ids=ids, attention_mask=mask).logits[0, real]
+    assert torch.equal(got, model(input_ids=ids[:1, real]).logits[0])
+    out = model.generate(
+        ids, attention_mask=mask, min_new_tokens=9, max_new_tokens=9, output_logits=True,
+        return_dict_in_generate=True,
+    )  # fmt: skip
+    alone = torch.cat([ids[0, real], out.sequences[0, 30:-1]])[None]
+    assert torch.equal(torch.stack(out.logits, 1)[0], model(input_ids=alone).logits[0, -9:])
+
+
+def test_a_turn_that_was_padded_on_the_right_goes_on_from_its_cache():
+    model, ids, mask = bound("all sliding"), torch.randint(3, 290, (2, 24)), torch.ones(2, 24)
+    mask[0, 14:20] = 0
+    cache = model(ids[:, :20], mask[:, :20]).cache
+    got = model(ids[:, 20:], mask, cache=cache).logits[0]
+    assert torch.equal(got, model(ids[:1, mask[0].bool()]).logits[0, -4:])
+
+
+@pytest.mark.parametrize("kind", ["all sliding", "some sliding"])
+def test_compiled_code_gets_the_same_masks(kind):
+    model, ids, mask = bound(kind), torch.randint(3, 290, (1, 24)), torch.ones(1, 24)
+    mask[0, 5:9] = 0
+    places = torch.arange(24)[None] % 15
+    want = model(ids, mask).logits[mask.bool()], model(ids, position_ids=places).logits
+    model.compile(backend="eager", fullgraph=True)
+    assert torch.equal(model(ids, mask).logits[mask.bool()], want[0])
+    assert torch.equal(model(ids, position_ids=places).logits, want[1])
+
+
+@pytest.mark.parametrize("kind", ["full", "eager", "all sliding"])
+def test_a_mask_of_four_axes_gives_the_positions_too(kind):
+    model, ids, owner = bound(kind), torch.randint(3, 290, (1, 30)), torch.arange(3, 33) // 6
+    owner = owner.clamp(max=3)  # padding, and sequences of 6, 6 and 15 tokens
+    distance = torch.arange(30)[:, None] - torch.arange(30)
+    seen = (owner[:, None] == owner) & (owner > 0) & (distance >= 0)
+    seen &= distance < getattr(model.config, "sliding_window", 30)
+    added = torch.zeros(30, 30, dtype=BF16).masked_fill(~seen, torch.finfo(BF16).min)
+    got = model(ids, (added if kind == "eager" else seen)[None, None]).logits
+    assert torch.equal(got[:, 15:], model(ids[:, 15:]).logits)
+
+
+def test_a_static_cache_cannot_skip_padding_and_says_so():
+    model, mask = bound("all sliding"), torch.ones(1, 20)
+    mask[0, 14:17] = 0
+    with pytest.warns(PrecisionWarning, match="sliding window: .* pad on the left"):
+        model(mask.long() * 5, mask, cache=transformers.StaticCache(model.config, 32))
+
+
+@pytest.mark.parametrize(
+    "auto", ["AutoModel", "AutoModelForTokenClassification", "AutoModelForSequenceClassification"]
+)
+def test_a_decoder_without_a_head_for_tokens(auto):
+    model, ids = bound("qwen3", auto), torch.randint(3, 290, (2, 20))
+    ids[0, :7] = 0
+    padded, alone = model(ids, (ids != 0).long())[0][0], model(ids[:1, 7:])[0][0]
+    assert torch.equal(padded[-len(alone) :], alone)
+
+
+def test_a_scale_that_follows_the_length_is_named_at_once_with_its_remedy():
+    rope = {"rope_type": "longrope", "rope_theta": 1e4, "original_max_position_embeddings": 64}
+    rope |= {"short_factor": [1.0] * 8, "long_factor": [2.0] * 8, "factor": 2.0}
+    with pytest.warns(PrecisionWarning, match="up to 64 tokens.* short_factor to long_factor"):
+        bound("llama", rope_parameters=rope, max_position_embeddings=128)
+    rope["short_factor"] = rope["long_factor"]
+    model = bound("llama", rope_parameters=rope, max_position_embeddings=128)
+    ids = torch.randint(3, 290, (1, 80))
+    assert torch.equal(model(ids).logits[:, :50], model(ids[:, :50]).logits)
+
+
+@pytest.mark.parametrize("policy", ["bitwise", "accurate"])
+def test_autocast_does_not_round_the_weights_of_the_experts(policy):
+    experts = {"n_routed_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+    model, seen = built("glm4_moe", **experts), []
+    fxprecision.apply(model, policy=policy)
+    model.model.layers[1].mlp.experts.register_forward_pre_hook(lambda _, a: seen.append(a[2]))
+    ids = torch.randint(3, 290, (1, 20))
+    want = model(ids).logits
+    for dtype in (BF16, FP16)[: 1 + (policy == "bitwise")]:
+        with torch.autocast("cpu", dtype):
+            assert torch.equal(model(ids).logits, want) or policy == "accurate"
+        assert torch.equal(seen[-1], seen[0])
+
+
+@pytest.mark.parametrize(
+    ("given", "complaint"),
+    [("attention_mask", "counts padding as positions"), ("position_ids", "packed sequences see")],
+)
+def test_the_backend_alone_says_what_it_cannot_mend(given, complaint, monkeypatch):
+    skip_inductor(monkeypatch)
+    options = {"policy": "bitwise"}
+    model, ids = built("full", num_hidden_layers=1), torch.randint(3, 290, (1, 9))
+    model = torch.compile(model, backend="fxprecision", options=options)
+    with pytest.warns(PrecisionWarning, match=f"{complaint}.*fxprecision.apply"):
+        model(ids, **{given: torch.ones_like(ids)})
+    model(ids, position_ids=torch.arange(9)[None], use_cache=False)
+
+
+def test_continuous_batching_gives_a_trainers_log_probs(monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    model, prompts = bound("full"), [torch.randint(3, 290, (n,)).tolist() for n in (5, 19)]
+    config = transformers.GenerationConfig(
+        max_new_tokens=8, do_sample=True, top_k=0, eos_token_id=-1
+    )
+    batching = transformers.ContinuousBatchingConfig(
+        return_logprobs=True, num_blocks=8, max_batch_tokens=32
+    )
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", FutureWarning)
+        outputs = model.generate_batch(prompts, config, batching, progress_bar=False)
+    assert len(outputs) == 2
+    for out in outputs.values():
+        ids = torch.tensor(out.prompt_ids + out.generated_tokens)
+        want = model(ids[None, :-1]).logits[0, -8:].log_softmax(-1).gather(1, ids[-8:, None])
+        assert out.logprobs == want[:, 0].tolist()
