@@ -1,21 +1,25 @@
 """Binding a transformers or TRL trainer: all of its models, and the log-probs of its loss."""
 
+import contextlib
+import functools
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import nn
 
 from fxprecision import torch_private
+from fxprecision.binding.applying import enforce
 from fxprecision.binding.handle import Handle, Prepared
-from fxprecision.engines.trainers import rollouts, sampler
+from fxprecision.engines.trainers import logprob_gap, reference, rollouts, sampler
+from fxprecision.engines.trainers.patches import replaced, wrapped
 from fxprecision.errors import PrecisionWarning
-from fxprecision.policy.model import Policy, PolicySource, resolve
+from fxprecision.policy.model import Policy, PolicySource, body_rules, resolve
 from fxprecision.report.bound import bindings_in, sites_in
 from fxprecision.tracing import recording
 
-_MODELS = ("model", "ref_model", "teacher_model")
+_PATCHES = "_fxprecision_patches"  # on a trainer: what the latest `apply` has changed in it
 
 
 def bind_trainer(
@@ -32,24 +36,24 @@ def bind_trainer(
     """
     loaded = resolve(policy)
     uses_trl = any(kind.__module__.split(".")[0] == "trl" for kind in type(trainer).__mro__)
+    lines, patches, bound = list[str](), contextlib.ExitStack(), contextlib.ExitStack()
     if uses_trl:
         from fxprecision.engines.trainers import trl_head
 
         trl_head.check_hook()
-        _warn_of_other_paths(trainer, loaded, trl_head.is_used_by(trainer.model))
+        lines += _of_the_sampler(trainer, loaded)
     if replay:
         rollouts.check(trainer)
-    found = [getattr(trainer, name, None) for name in _MODELS]
-    models = {id(m): torch_private.uncompiled(m) for m in found if isinstance(m, nn.Module)}
-    undo: list[Any] = []
+    lost = reference.objection(trainer) if reference.is_precomputed(trainer) else None
 
-    def prepared(model: nn.Module) -> tuple[nn.Module, Prepared]:
-        inputs = recording.example_inputs(model, args, kwargs)
-        return model, Prepared(model, inputs, loaded, convert_weights)
+    def prepared(model: nn.Module, is_main: bool = True) -> Prepared:
+        scores = not is_main and not hasattr(model, "generate")  # as a reward model does
+        own = scores and getattr(model, "main_input_name", None) == "input_ids"
+        inputs = recording.example_inputs(model, *(((), None) if own else (args, kwargs)))
+        return Prepared(model, inputs, loaded, convert_weights, needs_sites=not scores)
 
     def bind(model: nn.Module, ready: Prepared) -> Handle:
-        handle = ready.bind()
-        undo.append(handle.remove)
+        handle = bound.enter_context(ready.bind())
         for site in sites_in(model):
             site.serves_a_trainer = True
         for _, binding in bindings_in(model):
@@ -57,32 +61,65 @@ def bind_trainer(
                 binding.body.record.autocast = _autocast_of(trainer)
         return handle
 
-    def remove() -> None:
-        vars(trainer).pop("call_model_init", None)
-        while undo:
-            undo.pop()()
+    def build_and_bind(build: Callable[..., nn.Module], *given: Any, **named: Any) -> nn.Module:
+        model = build(*given, **named)
+        bind(model, prepared(model))
+        return model
 
-    ready = [prepared(model) for model in models.values()]
+    ready = {}
+    for name, model in _models_of(trainer).items():
+        try:
+            ready[model] = prepared(model, not ready)
+        except (ValueError, TypeError, RuntimeError) as error:
+            if not ready or hasattr(model, "main_input_name"):
+                raise
+            lines.append(f"the trainer's {name} is left as it is ({error}); call apply on it")
+    for line in lines + [lost] * bool(lost):
+        warnings.warn(f"fxprecision: {line}", PrecisionWarning, stacklevel=3)
     try:
-        reports = [bind(*pair).report for pair in ready]
-        rollouts.stop(trainer)  # of an earlier `apply`
+        reports = [bind(*pair).report for pair in ready.items()]
+        vars(trainer).get(_PATCHES, patches).close()
+        patches.enter_context(replaced(trainer, _PATCHES, patches))
+        if uses_trl:
+            trl_head.install()
+        if uses_trl and not trl_head.is_used_by(trainer.model):  # it multiplies heads by itself
+            within = functools.partial(_enforced, trainer)
+            patches.enter_context(wrapped(trainer, rollouts.LOSS, within))
+        if reference.is_precomputed(trainer) and not lost:
+            reference.compute_again(trainer, loaded, patches)
         if replay:
-            undo.append(rollouts.Rollouts(trainer).stop)
+            rollouts.Rollouts(trainer, patches)
+        if logprob_gap.can_be_logged(trainer):
+            causes = functools.partial(_causes_of_a_gap, trainer, loaded)
+            logprob_gap.Gap(trainer, causes if body_rules(loaded) else None, patches)
+        if getattr(trainer, "model_init", None) is not None:  # `train` builds its model anew
+            patches.enter_context(wrapped(trainer, "call_model_init", build_and_bind))
     except BaseException:
-        remove()
+        patches.close()
+        bound.close()
         raise
-    if uses_trl:
-        trl_head.install()
-    if getattr(trainer, "model_init", None) is not None:  # `train` builds its model anew
-        build = trainer.call_model_init
+    return Handle(reports[0], bound.close, patches.close)
 
-        def build_and_bind(*arguments: Any, **named: Any) -> nn.Module:
-            model = build(*arguments, **named)
-            bind(*prepared(model))
-            return model
 
-        trainer.call_model_init = build_and_bind
-    return Handle(reports[0], remove)
+def _models_of(trainer: Any) -> dict[str, nn.Module]:
+    """Return each model that a trainer holds, also in a list or a dict, with its own first."""
+    found, seen = {}, set[nn.Module]()
+    for name, value in {"model": trainer.model, **vars(trainer)}.items():
+        value = dict(enumerate(value)) if isinstance(value, list | tuple) else value
+        for key, each in value.items() if isinstance(value, dict) else [(None, value)]:
+            if isinstance(each, nn.Module) and any(True for _ in each.parameters()):
+                if seen.isdisjoint(inside := set(torch_private.uncompiled(each).modules())):
+                    found[name if key is None else f"{name}[{key!r}]"] = torch_private.uncompiled(
+                        each
+                    )
+                    seen |= inside
+    return found
+
+
+def _enforced(trainer: Any, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    models = nn.ModuleList(_models_of(trainer).values())
+    with enforce(models) if any(sites_in(models)) else contextlib.nullcontext():
+        return method(*args, **kwargs)
 
 
 def _autocast_of(trainer: Any) -> tuple[str, torch.dtype] | None:
@@ -92,15 +129,19 @@ def _autocast_of(trainer: Any) -> tuple[str, torch.dtype] | None:
     return (accelerator.device.type, dtype) if dtype and accelerator.native_amp else None
 
 
-def _warn_of_other_paths(trainer: Any, policy: Policy, fused: bool) -> None:
-    lines = []
-    if not fused:
-        lines.append(
-            f"{type(trainer).__name__} does not take log-probs from TRL's fused head. If it "
-            "multiplies the head's weight itself, that is outside the policy; fxprecision.watch "
-            "around trainer.train() tells"
-        )
+def _of_the_sampler(trainer: Any, policy: Policy) -> list[str]:
+    promised = body_rules(policy) and logprob_gap.can_be_logged(trainer)
+    lines = sampler.reshaping(trainer) if promised else []
     if getattr(trainer.args, "use_vllm", False):
         lines += sampler.differences(trainer, policy, _autocast_of(trainer) is not None)
-    for line in lines:
-        warnings.warn(f"fxprecision: {line}", PrecisionWarning, stacklevel=4)
+    return lines
+
+
+def _causes_of_a_gap(trainer: Any, policy: Policy) -> str:
+    parts = [binding.body for _, binding in bindings_in(trainer.model) if binding.body]
+    causes = _of_the_sampler(trainer, policy)
+    causes += [str(finding) for part in parts[:1] for finding in part.record.told.values()]
+    causes += [f"no rule covers {p.path or 'the model'}" for p in parts if p.kernel is None][:1]
+    if getattr(trainer, "rollout_func", None) is not None:
+        causes.append("the sampler's come from rollout_func")
+    return "; ".join(causes) or "fxprecision.gap(model, input_ids) finds the op where they part"

@@ -15,11 +15,12 @@ import torch
 from torch import Tensor, nn
 
 from fxprecision import torch_private
+from fxprecision.engines.trainers.patches import replaced
 from fxprecision.errors import PrecisionWarning
 from fxprecision.replay.routing import record_routing, replay_routing
 from fxprecision.replay.steering import routers_of
 
-_ROLLOUT, _LOSS, _OWN = "_generate_and_score_completions", "compute_loss", "_fxprecision_rollouts"
+ROLLOUT, LOSS = "_generate_and_score_completions", "compute_loss"
 _ELSEWHERE = ("use_vllm", "use_transformers_paged", "use_transformers_continuous_batching")
 
 
@@ -33,7 +34,7 @@ class Sampled(NamedTuple):
 def check(trainer: Any) -> None:
     """Raise unless this trainer samples with its own model's `generate`."""
     name = type(trainer).__name__
-    if not hasattr(trainer, _ROLLOUT):
+    if not hasattr(trainer, ROLLOUT):
         raise ValueError(f"replay=True is for TRL's GRPO and RLOO trainers; {name} has no rollouts")
     options = [option for option in _ELSEWHERE if getattr(trainer.args, option, False)]
     options += ["rollout_func"] * (getattr(trainer, "rollout_func", None) is not None)
@@ -44,12 +45,7 @@ def check(trainer: Any) -> None:
         )
 
 
-def stop(trainer: Any) -> None:
-    if _OWN in vars(trainer):
-        vars(trainer)[_OWN].stop()
-
-
-def _adapters(model: nn.Module) -> Any:
+def adapters_of(model: nn.Module) -> Any:
     """Return the state of peft's adapters, which TRL changes for the reference model's pass."""
     layers: Any = (m for m in model.modules() if hasattr(type(m), "disable_adapters"))
     states = (
@@ -60,34 +56,16 @@ def _adapters(model: nn.Module) -> Any:
     return next(states, None)
 
 
-@contextlib.contextmanager
-def _replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
-    before = vars(owner).get(name)
-    vars(owner)[name] = value
-    try:
-        yield
-    finally:
-        if vars(owner).get(name) is value:
-            del vars(owner)[name]
-            vars(owner).update({} if before is None else {name: before})
-
-
 class Rollouts:
-    """Records one trainer's rollouts and replays them, from now until `stop`."""
+    """Records one trainer's rollouts and replays them, until `patches` is closed."""
 
-    def __init__(self, trainer: Any) -> None:
+    def __init__(self, trainer: Any, patches: contextlib.ExitStack) -> None:
         self._trainer, self._generating, self._adapters = trainer, False, None
         routers_of(self._model())  # it raises if there is nothing to replay
         # An evaluation may come between a rollout and its last update, so each mode keeps its own.
         self._sampled: dict[bool, list[Sampled]] = {True: [], False: []}
-        self._patches = contextlib.ExitStack()
-        self._patches.enter_context(_replaced(trainer, _OWN, self))
-        for name, around in ((_ROLLOUT, self._rollout), (_LOSS, self._replaying)):
-            wrapped = functools.wraps(method := getattr(trainer, name))(around()(method))
-            self._patches.enter_context(_replaced(trainer, name, wrapped))
-
-    def stop(self) -> None:
-        self._patches.close()
+        for name, around in ((ROLLOUT, self._rollout), (LOSS, self._replaying)):
+            patches.enter_context(replaced(trainer, name, around()(getattr(trainer, name))))
 
     def _model(self) -> Any:
         return torch_private.uncompiled(self._trainer.model)
@@ -97,7 +75,7 @@ class Rollouts:
         model = self._model()
         self._sampled[model.training] = sampled = list[Sampled]()
         generate = functools.partial(self._generate, model.generate, sampled)
-        with _replaced(model, "generate", generate), self._replaying():
+        with replaced(model, "generate", generate), self._replaying():
             yield
 
     def _generate(self, generate: Callable[..., Any], sampled: list[Sampled], **inputs: Any) -> Any:
@@ -120,11 +98,11 @@ class Rollouts:
         """Replay each pass of the layers, which TRL also calls without the model around them."""
         model, blocks = self._model(), contextlib.ExitStack()
         layers = (model.get_base_model() if hasattr(model, "get_base_model") else model).base_model
-        sampled, adapters = self._sampled[model.training], _adapters(model)
+        sampled, adapters = self._sampled[model.training], adapters_of(model)
 
         @torch.compiler.disable
         def before(module: nn.Module, args: Any, kwargs: Any) -> None:
-            if not self._generating and _adapters(model) == adapters:
+            if not self._generating and adapters_of(model) == adapters:
                 tokens = args[0] if args else kwargs.get("input_ids")
                 if tokens is None:
                     raise ValueError("replay=True needs the trainer to pass input_ids to its model")

@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from fxprecision.binding import operands, scope
+from fxprecision.binding.memory import Origin
 from fxprecision.binding.sites import BoundSite, recipe_key
 from fxprecision.errors import PolicyError
 from fxprecision.ir.spec import decode
@@ -102,7 +103,7 @@ class _Replacement:
     @torch.compiler.disable  # it reads specs, and how many tokens tie
     def apply(self, *arguments: Any) -> Any:
         head, running = _Head(*arguments), scope.current()
-        origin = None if running is None else running.operands.origin(head.weight)
+        origin = None if running is None else _origin(head, running)
         if running is None or origin is None or not (origin.site and origin.site.serves_a_trainer):
             return self.original.apply(*arguments)
         if reason := operands.objection(head.hidden, origin.source, head.bias):
@@ -112,6 +113,20 @@ class _Replacement:
         recipe = origin.site.recipes[recipe_key(origin.source.dtype, result)]
         given = (head._replace(weight=origin.source), recipe, _steps(head, recipe, origin.site))
         return scope.within(None, running, _scored, given, {})
+
+
+def _origin(head: _Head, running: scope.Scope) -> Origin | None:
+    """Find the site of the weight, also where TRL has gathered it from an FSDP unit of its own."""
+    if (origin := running.operands.origin(head.weight)) is not None:
+        return origin
+    for place in running.places:
+        own = place.weight()
+        if place.site.rule and place.site.rule.role == "lm_head" and sharded.is_sharded(own):
+            if own.shape == head.weight.shape:
+                # The shards are the master copy. FSDP hands the sampler the model's dtype.
+                dtype = min(own.dtype, head.hidden.dtype, key=lambda each: each.itemsize)
+                return Origin("weight", head.weight.to(dtype), place.site)
+    return None
 
 
 def _steps(head: _Head, recipe: Recipe, site: BoundSite) -> Steps:
