@@ -1,7 +1,6 @@
 """Time heads, routers and log-probs on this machine's CPU, and judge the targets."""
 
 import argparse
-import math
 import sys
 from pathlib import Path
 
@@ -91,7 +90,10 @@ def main() -> int:
     if arguments.plain:
         build.TARGET += " -mno-amx-bf16 -mno-avx512bf16"
     jobs = [job for name in arguments.only or JOBS for job in JOBS[name]]
-    return runner.run(jobs, TARGETS, "cpu", arguments.output, math.inf, [])
+    results = runner.Results(TARGETS, "cpu", arguments.output)
+    for job in jobs:
+        results.time(job)
+    return results.conclude()
 
 
 if __name__ == "__main__":

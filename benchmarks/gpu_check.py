@@ -6,12 +6,12 @@ Without a GPU the same code runs on small CPU sizes, which tests the code and me
 import argparse
 import contextlib
 import dataclasses
+import functools
 import multiprocessing
 import os
 import shutil
 import sys
 import time
-import traceback
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -19,13 +19,12 @@ from unittest import mock
 
 import torch
 
-from benchmarks import body, contests, gpu_tests, runner
+from benchmarks import body, contests, gpu_tests, runner, whole_model
 from benchmarks.contests import INVARIANT, LOSS, NARROW, OURS, PER_TOKEN
 from benchmarks.rivals import FUSED_TOP_K
 from benchmarks.runner import Job, Row, Target, gain_over, rows_of, speed
 from benchmarks.shapes import MODELS, MOE_MODELS, TOKENS, Model
 from fxprecision.audit import bench
-from fxprecision.errors import first_line
 from fxprecision.ir.spec import Spec
 from fxprecision.kernels.gpu import tuning
 
@@ -44,6 +43,15 @@ def _error(row: Row) -> float:
 
 _BF16, _BIG_FP32 = "bf16, Inductor", rows_of("router GEMM", 4096, weight="fp32")
 TARGETS = [
+    *(
+        Target(
+            f"{work}: bitwise within 1.25x of bf16",
+            rows_of(work),
+            lambda r: 1 / gain_over(whole_model.PLAIN)(r),
+            most=1.25,
+        )
+        for work in (whole_model.EAGER, whole_model.GRAPHED)
+    ),
     Target(
         "every result within its error bound", lambda r: INVARIANT in r["rivals"], _error, most=1
     ),
@@ -188,10 +196,12 @@ def _warm(index: int) -> None:
                 run()
 
 
-def _warm_all(jobs: list[Job], until: float) -> None:
+def _warm_all(jobs: list[Job], results: runner.Results, until: float) -> None:
     """Compiling takes far longer than timing, so it is shared among the cores first."""
     heavy = (contests.losses, contests.trained_heads, contests.heads)
-    light = [i for i, job in enumerate(jobs) if job.contests not in heavy]
+    light = [
+        i for i, job in enumerate(jobs) if job.contests not in heavy and results.is_due(job.title())
+    ]
     light.sort(key=lambda i: jobs[i].contests is contests.router_gemms)
     with (
         mock.patch.dict(os.environ, TORCHINDUCTOR_COMPILE_THREADS="1"),  # read as torch loads
@@ -222,15 +232,6 @@ def tune(
         print(f"wrote {table}; to ship it, put it in fxprecision/kernels/gpu/tables/")
 
 
-def _passes(test: Callable[[str], None], device: str, failures: list[str]) -> None:
-    try:
-        gpu_tests.run(test, device)
-        print(f"passed: {test.__name__}", flush=True)
-    except Exception as error:
-        traceback.print_exc()
-        failures.append(f"{test.__name__}: {first_line(error)}")
-
-
 def main() -> int:
     start = time.monotonic()
     parser = argparse.ArgumentParser(description=__doc__)
@@ -238,23 +239,34 @@ def main() -> int:
     parser.add_argument("--output", type=Path, default=default, help="writes OUTPUT.json and .md")
     parser.add_argument("--minutes", type=float, default=7.0, help="start no timing after this")
     parser.add_argument("--tune-minutes", type=float, default=1.5, help="for the table of tiles")
+    parser.add_argument("--only", default="", help="a regular expression for the steps' titles")
+    parser.add_argument("--resume", type=Path, help="a run's JSON file: skip what it finished")
     arguments = parser.parse_args()
     on_gpu = torch.cuda.is_available()
-    device, failures = "cuda" if on_gpu else "cpu", list[str]()
+    device, deadline = "cuda" if on_gpu else "cpu", start + arguments.minutes * 60
     print(torch.cuda.get_device_name() if on_gpu else "No GPU: small sizes on the CPU.", flush=True)
-    for test in gpu_tests.ANY_DEVICE + gpu_tests.CUDA_ONLY * on_gpu:
-        _passes(test, device, failures)
+    targets = TARGETS if on_gpu else [t._replace(applies=lambda _: False) for t in TARGETS]
+    results = runner.Results(targets, device, arguments.output, arguments.only, arguments.resume)
+
+    def check(*tests: Callable[[str], None]) -> None:
+        for test in tests:
+            results.step(test.__name__, functools.partial(gpu_tests.run, test, device))
+
+    check(whole_model.a_whole_model_decodes_with_a_trainers_bits)
+    sizes, tokens = (whole_model.LARGE, (1, 32, 2048)) if on_gpu else (whole_model.SMALL, (1,))
+    results.time(Job(whole_model.contests, sizes, tokens), deadline)
+    check(*gpu_tests.ANY_DEVICE, *gpu_tests.CUDA_ONLY * on_gpu)
     jobs = gpu_jobs() if on_gpu else cpu_jobs()
     if on_gpu:
         torch.cuda.empty_cache()
-        _warm_all(jobs, start + arguments.minutes * 25)
-    deadline = start + arguments.minutes * 60
-    targets = TARGETS if on_gpu else [t._replace(applies=lambda _: False) for t in TARGETS]
-    status = runner.run(jobs, targets, device, arguments.output, deadline, failures)
+        _warm_all(jobs, results, (time.monotonic() + deadline) / 2)
+    for job in jobs:
+        results.time(job, deadline)
     if on_gpu:
-        tune(MODELS, (64,), device, arguments.output, deadline + arguments.tune_minutes * 60)
-        _passes(gpu_tests.a_first_use_during_capture_is_right_and_warns, device, failures)
-    return status or int(bool(failures))
+        until = deadline + arguments.tune_minutes * 60
+        results.step("tuning", lambda: tune(MODELS, (64,), device, arguments.output, until), until)
+        check(gpu_tests.a_first_use_during_capture_is_right_and_warns)
+    return results.conclude()
 
 
 if __name__ == "__main__":

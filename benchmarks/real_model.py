@@ -40,16 +40,23 @@ def op_calls() -> Iterator[list[tuple[Any, Tensor, Tensor, Any]]]:
         dispatch.run = run
 
 
-def site_errors(model: Any, ids: Tensor) -> dict[str, float]:
-    """Run a model whose routers take a plain top-k; compare each op with float64 on its input."""
+def site_errors(model: Any, ids: Tensor, top_k: int = 0) -> dict[str, float]:
+    """Run a model whose routers take a plain top-k; compare each op with float64 on its input.
+
+    `top_k` is for routers that choose outside their op, as under `bitwise`.
+    """
     with op_calls() as seen:
         model(input_ids=ids, use_cache=False)
     wrong, error = [torch.zeros(ids.numel(), dtype=torch.bool)], 0.0
+    seen = [call for call in seen if call[0].role in ("router", "lm_head")]
     for spec, x, weight, result in seen:
         logits = steps.run(spec.steps, x.double() @ weight.double().T)
         if spec.routing:
             want = logits.topk(spec.routing.top_k).indices
             wrong.append((result[1].sort().values != want.sort().values).any(-1).cpu())
+        elif spec.role == "router":
+            got, want = (t.topk(top_k).indices.sort().values for t in (result, logits))
+            wrong.append((got != want).any(-1).cpu())
         else:
             error = float((result.double().log_softmax(-1) - logits.log_softmax(-1)).abs().mean())
     share = float(torch.stack(wrong).any(0).double().mean())
@@ -87,6 +94,25 @@ def generated(loaded: loading.Loaded, _: Tensor) -> None:
     print(f"{len(seen)} calls at {len(sites)} sites on {', '.join(kernels)}; {fallbacks} fell back")
 
 
+def promised(loaded: loading.Loaded, ids: Tensor) -> None:
+    """Bound and compiled, under each preset: the sites, and an eager sampler against that pass."""
+    model: Any = loaded.model
+    for preset in ("accurate", "bitwise"):
+        with fxprecision.apply(model, policy=preset), dispatch.observed() as served:
+            trainer = torch.compile(model, backend="fxprecision", dynamic=False)
+            out = model.generate(
+                ids[:, :-64], min_new_tokens=64, max_new_tokens=64, do_sample=True,
+                output_logits=True, return_dict_in_generate=True,
+            )  # fmt: skip
+            errors = site_errors(trainer, out.sequences, model.config.num_experts_per_tok)
+            logits = trainer(input_ids=out.sequences, use_cache=False).logits[0, -65:-1]
+        ours, theirs = (t.double().log_softmax(-1) for t in (logits, torch.cat(out.logits)))
+        kl = float((theirs.exp() * (theirs - ours)).sum(-1).mean())
+        kernels = ", ".join(sorted({call.kernel for call in served}))
+        fallbacks = sum(call.fallback is not None for call in served)
+        print(f"{preset}: {errors}; KL {kl:.2g}; on {kernels}; {fallbacks} calls fell back")
+
+
 def overhead(loaded: loading.Loaded, ids: Tensor) -> None:
     """One cached decode step, eager, of a plain and of a bound copy of the model, in turns.
 
@@ -109,7 +135,7 @@ def overhead(loaded: loading.Loaded, ids: Tensor) -> None:
 
 
 MEASURES: dict[str, Callable[[loading.Loaded, Tensor], None]] = {
-    function.__name__: function for function in (compiled, generated, overhead)
+    function.__name__: function for function in (compiled, generated, promised, overhead)
 }
 
 
@@ -119,7 +145,8 @@ def main() -> None:
     parser.add_argument("measure", choices=list(MEASURES))
     parser.add_argument("--model", default=GRANITE)
     arguments = parser.parse_args()
-    loaded = loading.with_weights(arguments.model, "bfloat16", "cpu", trust=False)
+    device = None if arguments.measure == "promised" else "cpu"
+    loaded = loading.with_weights(arguments.model, "bfloat16", device, trust=False)
     ids = next(text.batches(loaded, None, 512, 512)).ids
     assert ids is not None
     MEASURES[arguments.measure](loaded, ids)

@@ -2,7 +2,10 @@
 
 import contextlib
 import json
+import math
+import re
 import time
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -22,6 +25,10 @@ class Job(NamedTuple):
     tokens: Sequence[int]
     only: Sequence[str] = ()  # the rivals to run, if not all
     seconds: float = 0.005  # of timing, for each rival in each contest
+
+    def title(self) -> str:
+        work = f"{self.contests.__module__.rpartition('.')[2]}.{self.contests.__name__}"
+        return f"{work} of {self.model.name}, M={list(self.tokens)}"
 
 
 class Target(NamedTuple):
@@ -197,36 +204,76 @@ def _verdicts(results: Row) -> list[str]:
     )
 
 
-def run(
-    jobs: list[Job],
-    targets: list[Target],
-    device: str,
-    output: Path,
-    deadline: float,
-    failures: list[str],
-) -> int:
-    """Time each job, printing as it goes. The files are rewritten after every one."""
-    ceilings = timing.ceilings(device)
-    results: Row = {"machine": timing.machine(device), "ceilings": ceilings}
-    results |= {"rows": [], "targets": [], "failures": failures, "not_run": []}
-    output.parent.mkdir(parents=True, exist_ok=True)
-    for job in jobs:
-        title = f"{job.contests.__name__} of {job.model.name}, M={list(job.tokens)}"
+class Results:
+    """What a run has found so far. Its files are rewritten after every step.
+
+    Args:
+        only: A regular expression for the titles of the steps to run.
+        earlier: The JSON file of a run that was cut. The steps that it finished are left out.
+    """
+
+    def __init__(
+        self,
+        targets: list[Target],
+        device: str,
+        output: Path,
+        only: str = "",
+        earlier: Path | None = None,
+    ) -> None:
+        self._targets, self._device, self._output, self._only = targets, device, output, only
+        self.data: Row = {"machine": timing.machine(device), "rows": [], "done": []}
+        if earlier is not None:
+            found = json.loads(earlier.read_text())
+            if found["machine"] != self.data["machine"]:
+                raise SystemExit(f"{earlier} is from another machine: {found['machine']}")
+            rows = [row for row in found["rows"] if row["step"] in found["done"]]
+            self.data |= {"rows": rows, "done": found["done"]}
+        self.data |= {"ceilings": timing.ceilings(device), "failures": [], "not_run": []}
+
+    def is_due(self, title: str) -> bool:
+        return title not in self.data["done"] and bool(re.search(self._only, title))
+
+    def step(self, title: str, work: Callable[[], object], deadline: float = math.inf) -> None:
+        """A step is done if it ends in time and nothing in it fails."""
+        if not self.is_due(title):
+            return
+        failures, before = self.data["failures"], len(self.data["failures"])
         try:
-            for contest in contests_of(job, device) if time.monotonic() < deadline else ():
-                row = measure(contest, device, ceilings, job.seconds)
-                results["rows"].append(row)
-                failures += [f"{_label(row)}, {name}: {why}" for name, why in row["failed"].items()]
+            if time.monotonic() < deadline:
+                work()
+        except Exception as error:  # the time on a borrowed GPU is too short to stop for one
+            traceback.print_exc()
+            failures.append(f"{title}: {first_line(error)}")
+        if time.monotonic() > deadline:
+            self.data["not_run"].append(title)
+        elif len(failures) == before:
+            self.data["done"].append(title)
+            print(f"passed: {title}", flush=True)
+        self._save()
+
+    def time(self, job: Job, deadline: float = math.inf) -> None:
+        def work() -> None:
+            for contest in contests_of(job, self._device):
+                row = measure(contest, self._device, self.data["ceilings"], job.seconds)
+                self.data["rows"].append(row | {"step": job.title()})
+                self.data["failures"] += [
+                    f"{_label(row)}, {n}: {why}" for n, why in row["failed"].items()
+                ]
                 print(_progress(row), flush=True)
                 if time.monotonic() > deadline:
                     break
-        except Exception as error:  # the time on a borrowed GPU is too short to stop for one
-            failures.append(f"{title}: {first_line(error)}")
-        if time.monotonic() > deadline:
-            results["not_run"].append(title)
-        _raise_floors(results["rows"], ceilings)
-        results["targets"] = [judge(target, results["rows"]) for target in targets]
-        output.with_suffix(".json").write_text(json.dumps(results, indent=1))
-        output.with_suffix(".md").write_text(_table(results))
-    print("", results["machine"], *_verdicts(results), sep="\n")
-    return int(bool(failures))
+
+        self.step(job.title(), work, deadline)
+
+    def _save(self) -> None:
+        _raise_floors(self.data["rows"], self.data["ceilings"])
+        self.data["targets"] = [judge(target, self.data["rows"]) for target in self._targets]
+        self._output.parent.mkdir(parents=True, exist_ok=True)
+        self._output.with_suffix(".json").write_text(json.dumps(self.data, indent=1))
+        self._output.with_suffix(".md").write_text(_table(self.data))
+
+    def conclude(self) -> int:
+        """Print the verdicts, and return the exit status."""
+        self._save()
+        print("", self.data["machine"], *_verdicts(self.data), sep="\n")
+        return int(bool(self.data["failures"]))

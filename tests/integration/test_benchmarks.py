@@ -17,16 +17,25 @@ def test_the_gpu_check_on_small_cpu_sizes(tmp_path, monkeypatch, capsys, aten_gr
     compile_ = functools.partial(torch.compile, backend="eager")  # for the rivals under Inductor
     monkeypatch.setattr(torch, "compile", compile_)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    monkeypatch.setattr(sys, "argv", ["gpu_check", "--output", str(tmp_path / "out")])
+    pytest.importorskip("transformers")
+    command = ["gpu_check", "--output", str(tmp_path / "out")]
+    monkeypatch.setattr(sys, "argv", [*command, "--only", "whole_model"])
+    assert gpu_check.main() == 0
+    assert capsys.readouterr().out.count("passed: ") == 2
+    monkeypatch.setattr(sys, "argv", [*command, "--resume", str(tmp_path / "out.json")])
     assert gpu_check.main() == 0
     results = json.loads((tmp_path / "out.json").read_text())
-    assert capsys.readouterr().out.count("passed: ") == len(gpu_tests.ANY_DEVICE)
-    assert len({row["work"] for row in results["rows"]}) == 13
+    rest = len(gpu_tests.ANY_DEVICE) + len(gpu_check.cpu_jobs())
+    assert capsys.readouterr().out.count("passed: ") == rest == len(results["done"]) - 2
+    assert results["rows"][0]["work"] == "whole model, eager"
+    assert len({row["work"] for row in results["rows"]}) == 14
     assert {target["status"] for target in results["targets"]} == {"not run"}
-    assert all(row["rivals"]["fxprecision"]["error"] < BOUND for row in results["rows"][:5])
+    assert all(row["rivals"]["fxprecision"]["error"] < BOUND for row in results["rows"][1:6])
     assert "| router, small" in (tmp_path / "out.md").read_text()
 
     assert {row["rivals"]["fxprecision"]["kernel"] for row in results["rows"]} == {"C++"}
+
+    results["rows"].append({**results["rows"][0], "work": "whole model, graphed"})
 
     def statuses(ours):
         """With every rival at 1, and our figures at `ours`, on rows of every size."""
