@@ -1,6 +1,7 @@
 """The `torch.compile` backend: run the passes, then hand the graph to Inductor."""
 
 import traceback
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,11 +10,13 @@ from torch.fx import GraphModule
 from fxprecision import torch_private
 from fxprecision.binding import wrapper_methods
 from fxprecision.compiler import dynamo
-from fxprecision.errors import suggest
+from fxprecision.errors import PrecisionWarning, suggest
 from fxprecision.ir.spec import KERNELS
 from fxprecision.ops import witness
 from fxprecision.passes.context import Context
 from fxprecision.passes.graph import nodes
+from fxprecision.report.bound import policy_of
+from fxprecision.tracing import rounded
 
 _OWN_OPTIONS = ("policy", "dump", "kernel", "mode")
 
@@ -49,6 +52,15 @@ def _with_witness(compiled: Callable[..., Any], context: Context) -> Callable[..
     return run
 
 
+def _warn_of_rounded_values(context: Context) -> None:
+    """A backend cannot restore them, since the graph has been traced for their dtypes."""
+    for model in context.view.roots[:1]:
+        with torch_private.real_tensors():
+            found = rounded.in_model(model, [context]) if policy_of(model) is None else []
+        for each in found[:1]:
+            warnings.warn(f"fxprecision: {each.complaint()}", PrecisionWarning, stacklevel=2)
+
+
 class _Backend:
     """What `torch.compile(backend="fxprecision")` finds through the package's entry point.
 
@@ -75,6 +87,7 @@ class _Backend:
         context.kernel, context.autotune = kernel, bool(patches.get("max_autotune"))
         dump = dynamo.run_passes(context, options.get("dump"))
         dynamo.warn_of_eager_code(context)
+        _warn_of_rounded_values(context)
         try:
             compiled = torch_private.compile_with_inductor(module, inputs, patches)
         except Exception as error:

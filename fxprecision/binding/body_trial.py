@@ -139,7 +139,7 @@ def _compared(
     if where := differences.first_difference(alone, events(input_ids=batch, attention_mask=mask)):
         return [Finding(where.module, where.op, _PADDED)]
     places = torch.cat([torch.arange(n, device=ids.device) for n in (_PADDING, ids.shape[1])])
-    decoders = positions.plan(model)
+    decoders, packed = positions.plan(model), list[differences.Event]()
     # With our masks if the model takes them, or else with its own.
     for record.takes_masks in [True] * all(map(positions.can_be_masked, decoders)) + [False]:
         with contextlib.suppress(TypeError, ValueError, RuntimeError, AttributeError, KeyError):
@@ -147,4 +147,13 @@ def _compared(
             if not (where := differences.first_difference(alone, packed)):
                 break
     record.mixes_packed = where and f"{where.op} in {where.module}"
+    # A sparse attention keeps all of so few keys. With more, it chooses among the whole row's.
+    sparse = _keeping_all(alone, ids.shape[1]) & _keeping_all(packed, padded.shape[1])
+    if sparse and where is None:
+        record.mixes_packed = f"its choice of keys in {min(sparse)}"
     return []
+
+
+def _keeping_all(events: list[differences.Event], tokens: int) -> set[str]:
+    """Return the modules whose top-k has as many results as there are tokens."""
+    return {each.stack[-1] for each in events if each.op == "aten::topk" and each.width == tokens}

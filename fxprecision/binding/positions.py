@@ -58,7 +58,10 @@ class Positions(NamedTuple):
             # A wrapper makes masks of its own for images.
             others = [v for k, v in given.items() if k not in _PLAIN and isinstance(v, Tensor)]
             able = masks and not (self.wraps and others) and _is_dynamic(cache)
-            if able and (starts is not None or holes):
+            able = able and (mask is None or mask.shape[1] == past + new)
+            # Some models leave the window to their cache, so that only decoding slides.
+            slides = able and new > 1 and any([0 < n < past + new for n in spans.values()])  # noqa: C419
+            if able and (starts is not None or holes or slides):
                 changes |= self._masked(module, given, tokens, cache, starts, holes)
             if _can_read(tokens):
                 _tell_of_the_rest(able, mask, starts, holes, mixes, cache, given)
@@ -73,7 +76,8 @@ class Positions(NamedTuple):
         """Return the masks of all kinds of layer, and a cache that keeps enough keys for them."""
         config, mask, changes = module.config.get_text_config(), given.get("attention_mask"), {}
         spans, (rows, new) = _spans(config), tokens.shape[:2]
-        real = torch.ones((rows, new), device=tokens.device) if mask is None else mask
+        keys = new if cache is None else new + cache.get_seq_length()
+        real = torch.ones((rows, keys), device=tokens.device) if mask is None else mask
         real = real.to(tokens.device) != 0
         wanted = config.use_cache if given.get("use_cache") is None else given["use_cache"]
         if holes and cache is None and wanted and not module.training and _can_read(tokens):
@@ -81,11 +85,12 @@ class Positions(NamedTuple):
 
             name = next(name for name in CACHES if name in self.parameters)
             changes[name] = cache = DynamicCache(config=config)
-        kept = real.shape[1]
-        for layer in cache.layers if cache is not None and holes and _can_read(tokens) else ():
-            if layer.is_sliding:
+        kept = keys
+        for layer in () if cache is None else cache.layers:
+            if layer.is_sliding and layer.get_seq_length():
+                kept = new + layer.keys.shape[-2]
+            if layer.is_sliding and holes and _can_read(tokens):
                 layer.sliding_window = max(layer.sliding_window, max(spans.values()) + holes)
-                kept = new + (layer.keys.shape[-2] if layer.get_seq_length() else 0)
         masks = {}
         for kind, span in spans.items():
             seen = _visible(real, starts, new, kind, span)[:, None, :, -kept if span else 0 :]

@@ -149,8 +149,6 @@ def _warn_of_what_apply_mends(context: Context) -> None:
     for path, module in model.named_modules():
         if longest := rotary.rescales_beyond(module):
             _warn(rotary.limit(path, longest))
-        if any(each.dtype in dtypes.HALVES for each in rotary.frequencies(module).values()):
-            lines += [f"{path} has had its frequencies rounded"] * hasattr(module, "config")
     halves = [t for t in view.tensors.values() if t.dtype in dtypes.HALVES]
     if halves and torch.is_autocast_enabled(halves[0].device.type):
         lines.append("autocast rounds what the model keeps in fp32, and a sampler would not")

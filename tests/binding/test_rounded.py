@@ -97,3 +97,11 @@ def test_a_checkpoint_that_is_all_in_fp32_was_rounded_on_purpose(saved):
     model = load(saved[1], dtype=BF16).to(BF16)
     fxprecision.apply(model)
     assert gate(model).weight.dtype == BF16
+
+
+def test_the_backend_alone_points_to_apply(saved, aten_graphs):
+    model = load(saved[1], dtype=BF16)
+    gate(model).weight.data = gate(model).weight.bfloat16()
+    model.compile(backend="fxprecision")
+    with pytest.warns(fxprecision.PrecisionWarning, match=r"gate\.weight is float32 .*apply"):
+        model(torch.tensor([[3, 4]]), use_cache=False)

@@ -187,3 +187,20 @@ def test_continuous_batching_gives_a_trainers_log_probs(monkeypatch):
         ids = torch.tensor(out.prompt_ids + out.generated_tokens)
         want = model(ids[None, :-1]).logits[0, -8:].log_softmax(-1).gather(1, ids[-8:, None])
         assert out.logprobs == want[:, 0].tolist()
+
+
+def test_a_model_that_slides_only_in_its_cache():
+    model, ids = bound("moshi", sliding_window=20, ffn_dim=96), torch.randint(3, 290, (1, 30))
+    cache, decoded = transformers.DynamicCache(config=model.config), []
+    for part in ids.split([22, 4, 1, 1, 1, 1], 1):
+        decoded.append(model(part, cache=cache).logits)
+    assert torch.equal(torch.cat(decoded, 1), model(ids, use_cache=False).logits)
+
+
+def test_a_sparse_attention_warns_of_packed_rows_at_its_real_size():
+    from tests.support import zoo
+
+    model, inputs = zoo.build("deepseek_v32", index_topk=2048)
+    fxprecision.apply(model, policy="bitwise")
+    with pytest.warns(PrecisionWarning, match="at packed rows: .* reach the next"):
+        model(**inputs, position_ids=torch.arange(12)[None] % 6, use_cache=False)

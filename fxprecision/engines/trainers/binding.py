@@ -66,7 +66,7 @@ def bind_trainer(
         bind(model, prepared(model))
         return model
 
-    ready = {}
+    ready: dict[nn.Module, Prepared] = {}
     for name, model in _models_of(trainer).items():
         try:
             ready[model] = prepared(model, not ready)

@@ -8,7 +8,7 @@ from fxprecision.ir import dtypes
 from fxprecision.policy.model import Policy, body_rules, resolve
 
 # Each option that reshapes the sampler's distribution, with the values at which it does not.
-_RESHAPES = {
+_RESHAPES: dict[str, tuple[object, ...]] = {
     "top_p": (1.0,), "top_k": (0, -1), "min_p": (0.0,), "repetition_penalty": (1.0,),
     "typical_p": (1.0,), "epsilon_cutoff": (0.0,), "eta_cutoff": (0.0,), "top_h": (1.0,),
     "no_repeat_ngram_size": (0,), "min_new_tokens": (0,), "min_tokens": (0,), "min_length": (0,),
