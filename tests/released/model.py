@@ -1,10 +1,12 @@
 """The models inside the stored files. The pickles name these classes, so they may not move.
 
 `python -m tests.released.model` wrote each release's folder, with that release on the path:
-commit 4822496 for 0.1.0, and 890fa73 for 0.2.0.
+commit 4822496 for 0.1.0, 890fa73 for 0.2.0, and 6ba6ee8 for 0.3.0.
 """
 
+import functools
 import json
+import warnings
 from pathlib import Path
 
 import torch
@@ -110,6 +112,8 @@ def write():
     (folder / "names.json").write_text(json.dumps(fxprecision.__all__) + "\n")
     if hasattr(fxprecision, "record_routing"):
         write_routing(folder)
+    if fxprecision.__version__ >= "0.3":
+        write_bitwise(folder)
 
 
 @torch.no_grad()
@@ -124,6 +128,20 @@ def write_routing(folder):
     with fxprecision.replay_routing(model, routing.ids):
         replayed = model(other)
     torch.save((model, x, free, routing.ids, other, replayed), folder / "routing.pt")
+
+
+@torch.no_grad()
+def write_bitwise(folder):
+    """A model with a rule for its body, a finding and a `forward` of its own, and its values."""
+    model, tokens = Model(), torch.arange(12)
+    model.embed = nn.Sequential(model.embed, nn.Linear(32, 32).bfloat16(), nn.SiLU(), nn.Dropout())
+    model.embed[2].forward = functools.partial(F.gelu, approximate="tanh")
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # of the dropout
+        handle = fxprecision.apply(model, (tokens,), policy="bitwise")
+    for site in handle.report.sites:
+        site.source = None  # it names the writer's folders
+    torch.save((model.eval(), model(tokens)), folder / "bitwise.pt")
 
 
 if __name__ == "__main__":
