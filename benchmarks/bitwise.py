@@ -17,7 +17,7 @@ from torch import Tensor
 import fxprecision
 from benchmarks.real_model import GRANITE
 from fxprecision.audit import loading, text
-from fxprecision.binding.body_trial import cache_argument
+from fxprecision.binding.invariance_check import cache_argument
 from fxprecision.kernels import timing
 
 TIME, MEMORY = 1.25, 1.1  # the targets

@@ -14,7 +14,7 @@ from torch import Tensor
 
 import fxprecision
 from fxprecision.audit import loading, text
-from fxprecision.binding.body_trial import cache_argument
+from fxprecision.binding.invariance_check import cache_argument
 from fxprecision.ir import steps
 from fxprecision.ir.spec import decode
 from fxprecision.kernels import dispatch, timing

@@ -1,6 +1,7 @@
-"""fp32's answers at bf16's speed, for MoE routers and the lm_head.
+"""The same bits in a sampler and its trainer, and fp32's answers at MoE routers and the lm_head.
 
-    torch.compile(model, backend="fxprecision")
+    fxprecision.apply(trainer, policy="bitwise")
+    model.compile(backend="fxprecision")
 
 Names load on first use, and no subpackage's `__init__` imports anything: `--help` has to be
 quick, and `TORCH_LOGS=+fxprecision` imports these packages while torch is half loaded. Only the
@@ -12,7 +13,7 @@ import importlib.util
 import sys
 from typing import TYPE_CHECKING, Any
 
-from fxprecision import released
+from fxprecision.serialization import old_names
 
 if TYPE_CHECKING:
     from fxprecision.audit.comparison import compare
@@ -28,7 +29,7 @@ if TYPE_CHECKING:
     from fxprecision.semantics.annotation import annotate
     from fxprecision.tracing.explanation import explain
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 __all__ = [
     "CoverageError",
@@ -112,7 +113,7 @@ class _AfterTorch:
         return spec
 
 
-released.install()
+old_names.install()
 if "torch" not in sys.modules:
     sys.meta_path.insert(0, _AfterTorch())  # type: ignore[arg-type]
 elif not getattr(sys.modules["torch"].__spec__, "_initializing", False):

@@ -7,12 +7,11 @@ from typing import Any
 
 from torch.fx import GraphModule
 
-from fxprecision import torch_private
+from fxprecision import events, torch_private
 from fxprecision.binding import wrapper_methods
 from fxprecision.compiler import dynamo
 from fxprecision.errors import PrecisionWarning, suggest
 from fxprecision.ir.spec import KERNELS
-from fxprecision.ops import witness
 from fxprecision.passes.context import Context
 from fxprecision.passes.graph import nodes
 from fxprecision.report.bound import policy_of
@@ -30,7 +29,7 @@ def _inductor_patches(mode: str | None, options: dict[str, Any]) -> dict[str, An
     return torch_private.inductor_patches(options.get("mode", mode), rest)
 
 
-def _with_witness(compiled: Callable[..., Any], context: Context) -> Callable[..., Any]:
+def _announcing_sites(compiled: Callable[..., Any], context: Context) -> Callable[..., Any]:
     """Wrap a compiled graph so that it tells `watch` of its sites on each call.
 
     The ops do that themselves, but a replayed CUDA graph runs none of their Python.
@@ -44,9 +43,8 @@ def _with_witness(compiled: Callable[..., Any], context: Context) -> Callable[..
     ]
 
     def run(*arguments: Any) -> Any:
-        for listener in witness.graph_listeners:
-            for position, spec in sites:
-                listener(torch_private.local_shard(arguments[position]), spec)
+        for position, spec in sites if events.graphed_sites else ():
+            events.graphed_sites.emit((torch_private.local_shard(arguments[position]), spec))
         return compiled(*arguments)
 
     return run
@@ -95,7 +93,7 @@ class _Backend:
                 dump.write("error.txt", traceback.format_exc())
             raise
         replayed = patches.get("triton.cudagraphs") and context.lowered()
-        return _with_witness(compiled, context) if replayed else compiled
+        return _announcing_sites(compiled, context) if replayed else compiled
 
     def reset(self) -> None:
         """Called by `torch.compiler.reset`."""

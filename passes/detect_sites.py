@@ -237,7 +237,7 @@ def _describe(context: Context, facts: Structure, found: Found) -> None:
         found.obstacle = f"this {call_of(found.gemm).name} is no plain matmul; write it as F.linear"
     elif any(tensor_of(n).dtype not in dtypes.FLOATS for n in found.parts[:2]):
         found.obstacle = "its operands are not 16, 32 or 64-bit floats"
-    elif reason := sharded.objection(*map(tensor_of, found.parts[:3])):
+    elif reason := sharded.unsupported_reason(*map(tensor_of, found.parts[:3])):
         found.obstacle = reason
     if site.role == "router":
         _find_selection_bias(context, facts, found)

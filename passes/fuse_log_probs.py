@@ -178,7 +178,7 @@ def _drop_logsumexp(difference: logsumexp_matching.Difference, gathered: Node) -
 def _fuse(found: Found) -> None:
     op, spec = found.gemm, nodes.spec_of(found.gemm)
     chain = [dtypes.BY_NAME[spec.out_dtype]]
-    if reason := label_ops.objection(chain):
+    if reason := label_ops.unsupported_reason(chain):
         raise _Kept(reason)
     way, end, loss, difference = _end_of(op, spec.steps)
     call = call_of(end)
@@ -190,7 +190,7 @@ def _fuse(found: Found) -> None:
     else:
         raise _Kept(f"{call.name} reads them")
     added, spec = way.steps[len(spec.steps) :], spec.replace(steps=way.steps)
-    if reason := losses.objection(spec):
+    if reason := losses.unsupported_reason(spec):
         raise _Kept(reason)
     x, weight, bias = op.args[:3]
     if nodes.is_mutated([x, weight, bias, way.per_token], op, end):
@@ -232,7 +232,9 @@ def _loss_arguments(node: Node, chain: list[torch.dtype]) -> tuple[Any, ...]:
     call = call_of(node)
     labels = calls.argument(call, 1, "target")
     soft = nodes.is_float(labels) or calls.argument(call, 7, "label_smoothing", 0.0) != 0
-    if reason := label_ops.objection(chain, calls.argument(call, 2, "weight") is not None, soft):
+    if reason := label_ops.unsupported_reason(
+        chain, calls.argument(call, 2, "weight") is not None, soft
+    ):
         raise _Kept(reason)
     if any(
         calls.argument(call, *each) is not None for each in ((3, "size_average"), (5, "reduce"))

@@ -44,7 +44,7 @@ def _match(found: Found) -> Match:
     # With a single group, the group's own top-2 is over all experts too; nothing reads its ids.
     choosing = [n for n in over_all if any(u.users and not nodes.is_float(u) for u in n.users)]
     match = route_matching.match(op, (choosing or over_all)[0])
-    if reason := match.routing.objection(experts):
+    if reason := match.routing.unsupported_reason(experts):
         raise Inexpressible(reason)
     watched = [op, match.selection_bias, *match.covered]
     if nodes.is_mutated(watched, op, max(match.covered), but=match.covered):

@@ -19,7 +19,7 @@ from torch import Tensor
 from torch.fx import Graph, Node, map_arg
 
 from fxprecision import torch_private
-from fxprecision.body import running, safe_ops, table
+from fxprecision.body import safe_ops, table, torch_calls
 from fxprecision.body.override import Census
 from fxprecision.body.rules import kernel_at
 from fxprecision.body.written_out import Shares
@@ -42,23 +42,28 @@ def lower_body(context: Context) -> None:
         paths.add(path := view.path_of(node))
         kernel = kernel_at(context.policy, path, context.kernel)
         function, args = node.target, node.args
-        if lowered := function is running.call:
-            function, args = running.function_of(args[0]), args[3:]  # type: ignore[arg-type]
+        if lowered := function is torch_calls.call:
+            function, args = torch_calls.function_of(args[0]), args[3:]  # type: ignore[arg-type]
             kernel = context.kernel if node.args[1] == "auto" else str(node.args[1])
         name = "" if torch_private.is_higher_order(function) else calls.name_of(function)
         values = calls.operands(calls.Call(name, map_arg(args, nodes.value_of), {}))  # type: ignore[arg-type]
         ordered = node.args[2] if lowered else shares.orders(name, values)
         shares.note(name, values, nodes.value_of(node))
         tensors = [value for value in values if isinstance(value, Tensor)]
-        if kernel is None or running.moves(name) or _is_ours(function) or (name and not tensors):
+        if (
+            kernel is None
+            or torch_calls.moves(name)
+            or _is_ours(function)
+            or (name and not tensors)
+        ):
             continue
         census = _census(function, args, node.kwargs, counted)
         rows.update(row for row in census.rows if row != table.ELEMENTWISE.name)
         findings += [Finding(path, *refusal) for refusal in census.refused]
         kernels.add(kernel)
         if name and view.faithful and (lowered or not bound):
-            node.args = (running.key_of(function), kernel, ordered, *args)
-            node.op, node.target = "call_function", running.call
+            node.args = (torch_calls.key_of(function), kernel, ordered, *args)
+            node.op, node.target = "call_function", torch_calls.call
     findings += _of_sites(context)
     if view.partial and not bound:
         why = "Dynamo may leave code to torch's own kernels there; fxprecision.apply covers it"
@@ -110,7 +115,7 @@ def _census(function: Any, args: Any, kwargs: Any, counted: dict[str, Census]) -
             counted[key] = census
             with contextlib.suppress(Exception):  # an op is noted before it finds no values
                 method = getattr(Tensor, function) if isinstance(function, str) else function
-                running.run(census, method, args, kwargs)
+                torch_calls.run(census, method, args, kwargs)
     return counted[key]
 
 

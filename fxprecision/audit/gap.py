@@ -14,11 +14,11 @@ from torch import Tensor, nn
 from fxprecision import torch_private
 from fxprecision.audit import comparison, whole_model
 from fxprecision.audit.measurement import UNCHANGED
-from fxprecision.audit.tallies import LogitErrors, Rate, Share
+from fxprecision.audit.metrics import LogitErrors, Rate, Share
 from fxprecision.audit.text import Batch
 from fxprecision.audit.verdict import ENOUGH, percent
 from fxprecision.binding import placement
-from fxprecision.binding.body_trial import cache_argument
+from fxprecision.binding.invariance_check import cache_argument
 from fxprecision.body import differences
 from fxprecision.errors import InputError
 from fxprecision.passes import runner

@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import pkgutil
 import re
 import sys
 from dataclasses import dataclass
@@ -39,13 +40,9 @@ def is_factory(name: str) -> bool:
 
 def from_factory(name: str) -> Loaded:
     """Call `module:factory`. It returns a model, alone or with example inputs or a tokenizer."""
-    module, _, attribute = name.partition(":")
     sys.path.insert(0, os.getcwd())
     try:
-        factory: Any = importlib.import_module(module)
-        for part in attribute.split("."):
-            factory = getattr(factory, part)
-        made = factory()
+        made = pkgutil.resolve_name(name)()
     except Exception as error:  # the user's own code
         raise InputError(f"cannot build {name}: {first_line(error)}") from None
     model, *rest = made if isinstance(made, tuple | list) and made else (made,)

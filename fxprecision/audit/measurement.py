@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from fxprecision import torch_private
 from fxprecision.audit import whole_model
+from fxprecision.audit.metrics import LogitErrors, Rate, Share, Spread, refuse_nan
 from fxprecision.audit.rerun import Outcome, Rerun, modules_of
-from fxprecision.audit.tallies import LogitErrors, Rate, Share, Spread, refuse_nan
 from fxprecision.audit.text import Batch
 from fxprecision.binding import placement
 from fxprecision.errors import InputError, first_line

@@ -7,11 +7,12 @@ from typing import Any
 
 from torch import nn
 
-from fxprecision.binding import handle, scope
+from fxprecision.binding import handle
 from fxprecision.binding.handle import Handle
-from fxprecision.binding.memory import Memory
 from fxprecision.policy.model import PolicySource
 from fxprecision.report.bound import bindings_in
+from fxprecision.runtime import scope
+from fxprecision.runtime.memory import Memory
 
 
 def apply(

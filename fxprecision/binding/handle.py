@@ -10,23 +10,16 @@ import torch
 from torch import nn
 
 from fxprecision import torch_private
-from fxprecision.binding import (
-    batch_sampler,
-    body_parts,
-    body_trial,
-    copies,
-    placement,
-    storage,
-    wrapper,
-)
+from fxprecision.binding import body_plan, copies, invariance_check, placement, storage
 from fxprecision.errors import PolicyError, PrecisionWarning
 from fxprecision.kernels import whole_rows
 from fxprecision.passes import findings, runner
 from fxprecision.passes.context import Context
 from fxprecision.policy.model import Policy, PolicySource, resolve
-from fxprecision.report import ledger
+from fxprecision.report import compile_state
 from fxprecision.report.bound import bindings_in
 from fxprecision.report.tables import Report
+from fxprecision.runtime import batch_sampler, wrapper
 from fxprecision.semantics import contracts
 from fxprecision.tracing import recording, rounded
 from fxprecision.tracing.recording import Inputs, Recorder
@@ -111,8 +104,8 @@ class Prepared:
         sites = [found.site for context in contexts for found in context.found]
         lines += findings.unmatched_rules(policy, sites) if needs_sites else []
         if contexts[0].body is not None:
-            lines += body_trial.findings_of(model, self._planned, contexts[0].body)
-        for site in self._sites.values() if body_parts.half_of(model) else ():
+            lines += invariance_check.findings_of(model, self._planned, contexts[0].body)
+        for site in self._sites.values() if body_plan.half_of(model) else ():
             wide = site.rule is not None and site.rule.weight_dtype in ("keep", "float32")
             site.stays_wide = wide and site.rule.role == "router"  # type: ignore[union-attr]
         return lines
@@ -146,7 +139,7 @@ class Prepared:
         if first.body is not None:
             batch_sampler.cover()
         wrapper.replace(bindings_in(self._model), self._planned)
-        ledger.entry_of(self._model).dismissed.update(first.dismissed)
+        compile_state.entry_of(self._model).dismissed.update(first.dismissed)
         held = [(weakref.ref(module), binding) for module, binding in self._planned]
 
         def unbind() -> None:

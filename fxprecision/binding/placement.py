@@ -7,14 +7,15 @@ from collections import Counter, defaultdict
 from torch import nn
 from torch.fx import Node
 
-from fxprecision.binding import body_parts, code_facts, copies, site_facts, token_rows
-from fxprecision.binding.facts import Choice, Entry
-from fxprecision.binding.forwards import Classes
-from fxprecision.binding.sites import BoundSite, Path
-from fxprecision.binding.wrapper import Binding, Planned
+from fxprecision.binding import body_plan, copies, site_metadata, token_rows
 from fxprecision.ir import dtypes
 from fxprecision.passes.context import Context, Found
 from fxprecision.passes.graph import nodes
+from fxprecision.runtime import bytecode_analysis
+from fxprecision.runtime.forwards import Classes
+from fxprecision.runtime.metadata import Choice, TokenInput
+from fxprecision.runtime.sites import BoundSite, Path
+from fxprecision.runtime.wrapper import Binding, Planned
 from fxprecision.semantics import calls, contracts, names, region
 from fxprecision.tracing.recording import Recorder
 
@@ -39,7 +40,7 @@ def plan(model: nn.Module, runs: list[tuple[Recorder, Context]]) -> Planned:
     first_runs: dict[str, Recorder] = {}  # that each site was found in
     for order, (recorder, run, each) in enumerate(found):
         if each.site.weight not in sites:
-            sites[each.site.weight] = site_facts.bound_site(recorder, run, each)
+            sites[each.site.weight] = site_metadata.bound_site(recorder, run, each)
         site = sites[each.site.weight]
         if recorder is first_runs.setdefault(each.site.weight, recorder):
             site.runs += (order,)
@@ -74,8 +75,8 @@ def plan(model: nn.Module, runs: list[tuple[Recorder, Context]]) -> Planned:
     for path in paused | ({""} if bindings else set()):
         bindings[path].receives = path in receivers
     for name, site in sites.items():
-        site_facts.note_dtypes(site, *next(f for f in found if f[2].site.weight == name), paused)
-    scoped, entries = set(bindings), dict[str, Entry]()
+        site_metadata.note_dtypes(site, *next(f for f in found if f[2].site.weight == name), paused)
+    scoped, entries = set(bindings), dict[str, TokenInput]()
     for recorder, run in runs:
         layout = token_rows.layout_of(recorder, run)
         entries = layout.entries | entries
@@ -86,7 +87,7 @@ def plan(model: nn.Module, runs: list[tuple[Recorder, Context]]) -> Planned:
     bindings.update(copies.of_adapters(modules, bindings))
     ran = {path for node in everything for path in _stack(node)}
     bindings.update(copies.of_layers(modules, bindings, ran))
-    for path, part in body_parts.plan(model, policy).items():
+    for path, part in body_plan.plan(model, policy).items():
         if path not in bindings:
             bindings[path].scoped, bindings[path].entry = False, entries.get(path)
         bindings[path].body = part
@@ -150,7 +151,7 @@ def _reaching(modules: dict[str, nn.Module], weight: Path, whole: str | None) ->
         near, below = i >= len(way) - 2 - within, [modules[p] for p in way[i + 1 :]]
         but_calls = near and way[i + 1 :] == [whole] and weight[-2] == holder
         certain = near and not but_calls
-        if certain or code_facts.may_reach(modules[path], below, holder, but_calls):
+        if certain or bytecode_analysis.may_reach(modules[path], below, holder, but_calls):
             found.add(path)
     return found
 
@@ -196,7 +197,7 @@ def _paused(scopes: list[set[Stack]], everything: list[Node]) -> set[str]:
 def _span(found: Found, contracted: list[Node]) -> list[Stack]:
     """Return where the site's calls ran, from those that prepare its weight and bias on."""
     members = [found.gemm]
-    followed = found.site.status == "applied" or site_facts.is_unruled_router(found)
+    followed = found.site.status == "applied" or site_metadata.is_unruled_router(found)
     if followed and found.parts is not None:
         members += [
             *found.region,

@@ -15,10 +15,10 @@ from torch import Tensor, nn
 from torch.fx import Node, map_arg
 
 from fxprecision import torch_private
-from fxprecision.binding.facts import Entry
 from fxprecision.passes.context import Context
 from fxprecision.passes.graph import nodes
 from fxprecision.passes.graph.nodes import call_of, tensor_of
+from fxprecision.runtime.metadata import TokenInput
 from fxprecision.semantics import calls, matmuls, orders
 from fxprecision.semantics.orders import BATCH_FIRST, BY_SEQUENCE, CACHES, ORDERS
 from fxprecision.tracing import recording
@@ -150,7 +150,7 @@ class Layout(NamedTuple):
     """
 
     routers: dict[str, tuple[tuple[str, ...], list[int]]]
-    entries: dict[str, Entry]
+    entries: dict[str, TokenInput]
     unsure: bool = False
 
 
@@ -213,21 +213,21 @@ def _rows(follower: _Follower, gemms: list[tuple[Node, Node]]) -> list[Tensor] |
     return [own.spread(shape).flatten() for own, shape in found]
 
 
-def _entry(recorder: Recorder, path: str, follower: _Follower, tokens: int) -> Entry:
+def _entry(recorder: Recorder, path: str, follower: _Follower, tokens: int) -> TokenInput:
     node, module = recorder.received.get(path), recorder.model.get_submodule(path)
     if node in recorder.tokens:
         taken = inspect.signature(module.forward).parameters
         passes_on = any(each.kind is each.VAR_KEYWORD for each in taken.values())
         inner = module.modules() if passes_on else [module]
         cached = any(set(CACHES) & set(inspect.signature(m.forward).parameters) for m in inner)
-        return Entry(0, tuple(taken) if cached else None)
+        return TokenInput(0, tuple(taken) if cached else None)
     own, lead = (follower.at(node), orders.token_axes(tensor_of(node))) if node else (None, ())
     if own is None or len(lead) != 2 or own.values.dim() > 2:
-        return Entry(0 if len(lead) == 1 else orders.UNKNOWN)
+        return TokenInput(0 if len(lead) == 1 else orders.UNKNOWN)
     grid = own.spread(lead)
     steps = [int(line[1] - line[0]) if len(line) > 1 else None for line in (grid[:, 0], grid[0])]
     axes = [a for a in (0, 1) if steps[a] in (tokens, None) and steps[1 - a] in (1, None)]
-    return Entry(axes[0] if len(axes) == 1 or (axes and own.in_order) else orders.UNKNOWN)
+    return TokenInput(axes[0] if len(axes) == 1 or (axes and own.in_order) else orders.UNKNOWN)
 
 
 def layout_of(recorder: Recorder, context: Context) -> Layout:

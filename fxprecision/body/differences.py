@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from fxprecision import torch_private
-from fxprecision.body import opaque, table
+from fxprecision.body import custom_op, table
 from fxprecision.body.safe_ops import Safe
 from fxprecision.semantics.names import without_wrappers
 
@@ -59,7 +59,7 @@ class _Tracer(torch_private.TorchDispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result, name = op(*args, **(kwargs or {})), torch_private.op_name(op) or op.name()
         if name == "fxprecision::body":
-            self.note(opaque.decode(*args)[0].name().partition(".")[0], result)
+            self.note(custom_op.decode(*args)[0].name().partition(".")[0], result)
         elif name.startswith("fxprecision::") or table.entry_of(op).verdict is not Safe.MOVES:
             self.note(name, result)
         return result

@@ -60,7 +60,7 @@ IS_PLAIN: dict[str, Callable[[Any, Any], bool]] = {
 }
 
 
-def objection(name: str, *args: Any, **kwargs: Any) -> Safe | None:
+def unsupported_reason(name: str, *args: Any, **kwargs: Any) -> Safe | None:
     on_cpu = all(value.is_cpu for value in args if isinstance(value, Tensor))
     plain = name in IS_PLAIN and IS_PLAIN[name](args, kwargs)
     return None if on_cpu and not plain else Safe.ROUNDS

@@ -1,32 +1,16 @@
 """Telling the user of work in the body that cannot be made invariant."""
 
-import contextlib
 import inspect
 import warnings
-from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import nn
 
-from fxprecision import torch_private
+from fxprecision import events, torch_private
 from fxprecision.errors import PrecisionWarning
 from fxprecision.report.body import Finding
 from fxprecision.report.bound import ATTRIBUTE
-
-Heard = list[tuple[Any, Finding]]  # each with the `Record` of its model
-_listeners: list[Heard] = []
-
-
-@contextlib.contextmanager
-def listening() -> Iterator[Heard]:
-    """Collect a finding each time that such an op runs eagerly, in any thread."""
-    heard: Heard = []
-    _listeners.append(heard)
-    try:
-        yield heard
-    finally:
-        _listeners[:] = [other for other in _listeners if other is not heard]
 
 
 def _running_part() -> Any:
@@ -46,7 +30,7 @@ def _running_part() -> Any:
 
 
 @torch_private.constant
-def tell(op: str, why: str) -> None:
+def report(op: str, why: str) -> None:
     """Warn, once for each kind of layer, that `op` has run in a bound model.
 
     In a graph that no binding made, the pass `lower_body` has already named it.
@@ -59,8 +43,7 @@ def tell(op: str, why: str) -> None:
         finding = next((known for known in record.told.values() if known.op == op), finding)
     if traced or torch.compiler.is_exporting():
         record.lasting[finding.key()] = finding
-    for heard in _listeners:
-        heard.append((record, finding))
+    events.body_findings.emit((record, finding))
     if finding.key() not in record.told:
         warnings.warn(f"fxprecision: {finding}", PrecisionWarning, stacklevel=2)
         record.told[finding.key()] = finding

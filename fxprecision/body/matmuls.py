@@ -87,7 +87,7 @@ def addmv(job: Job, addend: Tensor, a: Tensor, vector: Tensor, **by: Any) -> Ten
     return _added(mv(job, a, vector, job.kernels.wide), addend, a.dtype, **by)
 
 
-def grouped_objection(
+def grouped_unsupported_reason(
     name: str, a: Tensor, b: Tensor, offs: Any = None, bias: Any = None, *_: Any
 ) -> str | None:
     plain = b.dim() == 3 and bias is None and (offs is None) == (a.dim() == 3)
@@ -104,7 +104,7 @@ def grouped_mm(
     return job.kernels.grouped(a, weight, offs, out_dtype or a.dtype)
 
 
-def convolution_objection(name: str, *arguments: Any) -> str | None:
+def convolution_unsupported_reason(name: str, *arguments: Any) -> str | None:
     return "a transposed convolution has no kernel" if arguments[6] else None
 
 

@@ -1,7 +1,7 @@
 """The dispatch mode that puts the table's kernels in the place of ATen's.
 
 It lies below autograd, so each op keeps torch's own backward formula and kernels. It is on only
-for the length of one torch call, which `body.running` makes.
+for the length of one torch call, which `body.torch_calls` makes.
 """
 
 import functools
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from fxprecision import torch_private
-from fxprecision.body import findings, opaque, table
+from fxprecision.body import custom_op, findings, table
 from fxprecision.body.safe_ops import Safe
 from fxprecision.body.table import Row
 from fxprecision.kernels.body.reference import without_masked_nan
@@ -61,16 +61,16 @@ class Override(torch_private.ThreadsOwnMode):
         verdict = table.judge(op, args, kwargs)
         if isinstance(verdict, Row):
             if torch_private.has_dispatch_mode() or _is_traced(args):
-                return opaque.call(op, self.kernel, self.ordered, args, kwargs)
-            return opaque.compute(verdict, op, self.kernel, self.ordered, args, kwargs)
+                return custom_op.call(op, self.kernel, self.ordered, args, kwargs)
+            return custom_op.compute(verdict, op, self.kernel, self.ordered, args, kwargs)
         if verdict is Safe.ROUNDS and _is_traced(args):
-            return opaque.call(op, opaque.AS_IS, False, args, kwargs)
+            return custom_op.call(op, custom_op.AS_IS, False, args, kwargs)
         if isinstance(verdict, str):
             self.refuse(torch_private.op_name(op) or op.name(), verdict)
         return op(*args, **kwargs)
 
     def refuse(self, name: str, why: str) -> None:
-        findings.tell(name, why)
+        findings.report(name, why)
 
 
 class Census(Override):

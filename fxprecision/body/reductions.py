@@ -51,7 +51,7 @@ def mean(job: Job, x: Tensor, dim: Any = None, keepdim: bool = False, *, dtype: 
     return _total(job, _given(x, dtype), dim, keepdim, True, dtype or x.dtype)
 
 
-def scan_objection(name: str, x: Tensor, dim: int, dtype: Any = None) -> Safe | str | None:
+def scan_unsupported_reason(name: str, x: Tensor, dim: int, dtype: Any = None) -> Safe | str | None:
     """Along the last axis, `cumsum` counts positions, the rows of each expert, or their shares."""
     along_rows = dim in (-1, x.dim() - 1)
     if x.dim() == 1 or not (dtype or x.dtype).is_floating_point:
@@ -76,7 +76,9 @@ def logsumexp(job: Job, x: Tensor, dim: list[int], keepdim: bool = False) -> Ten
     return log_sum if keepdim else log_sum.squeeze_(_axes(x, dim))
 
 
-def vector_norm_objection(name: str, x: Tensor, order: float = 2, *_: Any, **__: Any) -> Any:
+def vector_norm_unsupported_reason(
+    name: str, x: Tensor, order: float = 2, *_: Any, **__: Any
+) -> Any:
     if order in (math.inf, -math.inf):
         return Safe.MOVES
     return None if order in (1, 2) else f"only the norms 1, 2 and inf have a kernel, not {order}"
@@ -118,7 +120,7 @@ def safe_softmax(job: Job, x: Tensor, dim: int, dtype: torch.dtype | None = None
     return _softmax(job, _given(x, dtype), dim, True, dtype or x.dtype)
 
 
-def log_softmax_objection(name: str, x: Tensor, dim: int, *_: Any) -> Safe | None:
+def log_softmax_unsupported_reason(name: str, x: Tensor, dim: int, *_: Any) -> Safe | None:
     """Over a vocabulary, torch's own kernel treats each aligned row alike.
 
     It stays, so that log-probs have the same bits inside a model and outside it.

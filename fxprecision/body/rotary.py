@@ -54,4 +54,4 @@ def check_call(longest: int, args: Any, kwargs: Any) -> None:
         return
     readable = not (positions.is_cuda and torch.cuda.is_current_stream_capturing())
     if readable and int(positions.max()) >= longest:
-        findings.tell("its frequencies", f"beyond {longest} tokens {RESCALES}")
+        findings.report("its frequencies", f"beyond {longest} tokens {RESCALES}")

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from fxprecision import torch_private
-from fxprecision.body import attention, elementwise, matmuls, picking, reductions, safe_ops
+from fxprecision.body import attention, elementwise, matmuls, reductions, safe_ops, topk_scatter
 from fxprecision.body.safe_ops import Safe
 from fxprecision.ir import dtypes
 from fxprecision.report.body import RANDOM
@@ -31,7 +31,7 @@ class Row(NamedTuple):
 
     name: str
     lowerings: Mapping[str, Callable[..., Any]]
-    objection: Callable[..., Safe | str | None] = lambda name, *args, **kwargs: None
+    unsupported_reason: Callable[..., Safe | str | None] = lambda name, *args, **kwargs: None
 
 
 def _all(names: str, lowering: Callable[..., Any]) -> dict[str, Callable[..., Any]]:
@@ -43,28 +43,44 @@ _SCATTERS = "scatter scatter_add scatter_reduce index_put _unsafe_index_put"
 MATMUL = Row("matmul", {name: getattr(matmuls, name) for name in _MATMULS})
 ATTENTION = Row("attention", {"scaled_dot_product_attention": attention.attention})
 ELEMENTWISE = Row(
-    "elementwise", dict.fromkeys(elementwise.NAMES, elementwise.lower), elementwise.objection
+    "elementwise",
+    dict.fromkeys(elementwise.NAMES, elementwise.lower),
+    elementwise.unsupported_reason,
 )
 ROWS = (
     MATMUL,
-    Row("grouped GEMM", {"_grouped_mm": matmuls.grouped_mm}, matmuls.grouped_objection),
+    Row("grouped GEMM", {"_grouped_mm": matmuls.grouped_mm}, matmuls.grouped_unsupported_reason),
     # What transformers calls in its place when it compiles experts that are not in bf16.
     Row("grouped GEMM", {"transformers::grouped_mm_fallback": matmuls.grouped_mm}),
-    Row("convolution", {"convolution": matmuls.convolution}, matmuls.convolution_objection),
+    Row(
+        "convolution", {"convolution": matmuls.convolution}, matmuls.convolution_unsupported_reason
+    ),
     ATTENTION,
     Row("sum", {"sum": reductions.sum_, "mean": reductions.mean}),
     Row("sum", {"logsumexp": reductions.logsumexp}),
-    Row("sum", {"cumsum": reductions.cumsum}, reductions.scan_objection),
+    Row("sum", {"cumsum": reductions.cumsum}, reductions.scan_unsupported_reason),
     Row("sum", _all("var std var_mean std_mean", reductions.variance)),
-    Row("sum", {"linalg_vector_norm": reductions.vector_norm}, reductions.vector_norm_objection),
+    Row(
+        "sum",
+        {"linalg_vector_norm": reductions.vector_norm},
+        reductions.vector_norm_unsupported_reason,
+    ),
     Row("norm", {"native_layer_norm": reductions.layer_norm}),
     Row("norm", {"_fused_rms_norm": reductions.rms_norm}),
     Row("softmax", {"_softmax": reductions.softmax, "_safe_softmax": reductions.safe_softmax}),
-    Row("softmax", {"_log_softmax": reductions.log_softmax}, reductions.log_softmax_objection),
-    Row("top-k", {"topk": picking.top_k}, picking.top_k_objection),
-    Row("top-k", {"sort": picking.sort}, picking.sort_objection),
-    Row("sum by index", {"index_add": picking.index_add}),
-    Row("sum by index", _all(_SCATTERS, picking.scatter), picking.scatter_objection),
+    Row(
+        "softmax",
+        {"_log_softmax": reductions.log_softmax},
+        reductions.log_softmax_unsupported_reason,
+    ),
+    Row("top-k", {"topk": topk_scatter.top_k}, topk_scatter.top_k_unsupported_reason),
+    Row("top-k", {"sort": topk_scatter.sort}, topk_scatter.sort_unsupported_reason),
+    Row("sum by index", {"index_add": topk_scatter.index_add}),
+    Row(
+        "sum by index",
+        _all(_SCATTERS, topk_scatter.scatter),
+        topk_scatter.scatter_unsupported_reason,
+    ),
     ELEMENTWISE,
 )
 _BY_NAME = {name: row for row in ROWS for name in row.lowerings}
@@ -121,8 +137,8 @@ def judge(op: Any, args: Any, kwargs: Any) -> Verdict:
         return Safe.MOVES
     if isinstance(verdict, Safe):
         return verdict
-    if (objection := verdict.objection(name, *args, **kwargs)) is not None:
-        return objection
+    if (unsupported_reason := verdict.unsupported_reason(name, *args, **kwargs)) is not None:
+        return unsupported_reason
     if any(isinstance(v, Tensor) and (v.is_nested or v.layout != torch.strided) for v in args):
         return "no kernel takes a sparse or nested tensor"
     if verdict.name == "top-k" or verdict is ELEMENTWISE:

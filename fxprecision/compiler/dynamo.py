@@ -10,18 +10,17 @@ import torch
 from torch import nn
 from torch.fx import Graph
 
-from fxprecision import torch_private
+from fxprecision import events, torch_private
 from fxprecision.body import rotary
 from fxprecision.compiler import triton_dump
 from fxprecision.compiler.views import DynamoView
 from fxprecision.errors import PolicyError, PrecisionWarning
 from fxprecision.ir import dtypes
-from fxprecision.ops import witness
 from fxprecision.passes import findings, runner
 from fxprecision.passes.context import Context
 from fxprecision.passes.graph import nodes
 from fxprecision.policy.model import Policy, PolicySource, body_rules, resolve
-from fxprecision.report import ledger
+from fxprecision.report import compile_state
 from fxprecision.report.bound import policy_of, weights_in
 from fxprecision.report.dumps import Dump
 from fxprecision.semantics import contracts, names
@@ -60,16 +59,16 @@ def run_passes(context: Context, folder: Any = None) -> Dump | None:
             dump.write(f"triton_{found.site.weight}_{tokens}.py", text)  # type: ignore[union-attr]
     view = context.view
     for root in view.roots:
-        ledger.entry_of(root).policy = context.policy
-        ledger.entry_of(root).met |= met
+        compile_state.entry_of(root).policy = context.policy
+        compile_state.entry_of(root).met |= met
     if context.body is not None and view.roots:
-        known = ledger.entry_of(view.roots[0]).body_findings
+        known = compile_state.entry_of(view.roots[0]).body_findings
         told_of = {str(finding) for finding in known}
         context.warnings = [line for line in context.warnings if line not in told_of]
         known += [finding for finding in context.body.findings if finding not in known]
     told: set[str] = set()
     for root, weights in view.names_by_root():
-        entry = ledger.entry_of(root)
+        entry = compile_state.entry_of(root)
         entry.read |= weights
         entry.sites |= {f.site.weight: f.site for f in context.found if f.site.weight in weights}
         entry.dismissed |= weights.intersection(context.dismissed)
@@ -103,7 +102,7 @@ def warn_of_eager_code(context: Context) -> None:
     target, at_the_end = running
     whole = isinstance(target, nn.Module)
     model = torch_private.uncompiled(target) if whole else context.view.roots[0]
-    told = ledger.entry_of(model).told
+    told = compile_state.entry_of(model).told
     if "eager code" in told or policy_of(model) is not None:
         return
     told.add("eager code")
@@ -113,14 +112,16 @@ def warn_of_eager_code(context: Context) -> None:
             f"run outside the policy; {_REMEDY}"
         )
     stack = contextlib.ExitStack()
-    seen = stack.enter_context(witness.watch())
+    seen = stack.enter_context(events.op_calls.collected())
     roots, policy = context.view.roots, context.policy
 
     def check() -> None:
         stack.close()
         if sys.exc_info()[0] is None:
             _warn_of_unseen(model, whole, roots, policy, seen)
-            entries = [entry for each in (model, *roots) for _, entry in ledger.entries_in(each)]
+            entries = [
+                entry for each in (model, *roots) for _, entry in compile_state.entries_in(each)
+            ]
             if whole:
                 _warn_of_contracts(policy, set().union(*(entry.met for entry in entries)))
 
@@ -180,7 +181,7 @@ def _warn_of_unseen(
     """After a first compiled call, name what looks like a site and was in none of its graphs."""
     inside, ran = {id(p) for p in model.parameters()}, {each.address for each in seen}
     root = next((r for r in roots if inside <= {id(p) for p in r.parameters()}), model)
-    entry, missed = ledger.entry_of(root), dict[str, list[str]]()
+    entry, missed = compile_state.entry_of(root), dict[str, list[str]]()
     tables = [f"{p}.weight" for p, m in root.named_modules() if isinstance(m, nn.Embedding)]
     if not whole and not entry.read.intersection(tables):
         return  # a function that runs some part of the model

@@ -2,18 +2,22 @@
 
 from torch import nn
 
-from fxprecision.body.findings import Heard
 from fxprecision.body.rules import kernel_at
 from fxprecision.coverage.observer import Observer
 from fxprecision.policy.model import Policy, body_rules
-from fxprecision.report import ledger
+from fxprecision.report import compile_state
 from fxprecision.report.body import Body, Finding, merged
 from fxprecision.report.bound import bindings_in
+from fxprecision.runtime.body_parts import BodyState
 from fxprecision.semantics.names import module_path, without_wrappers
 
 
 def body_as_run(
-    model: nn.Module, policy: Policy, seen: Observer, heard: Heard, sites: set[str]
+    model: nn.Module,
+    policy: Policy,
+    seen: Observer,
+    heard: list[tuple[BodyState, Finding]],
+    sites: set[str],
 ) -> Body | None:
     """Return the body's report, or None if the policy has no rule for it.
 
@@ -30,7 +34,7 @@ def body_as_run(
     records = {id(part.record): part.record for part in bound.values()}
     findings = [finding for record, finding in heard if id(record) in records]
     findings += [finding for record in records.values() for finding in record.lasting.values()]
-    for _, entry in ledger.entries_in(model):
+    for _, entry in compile_state.entries_in(model):
         findings += entry.body_findings if entry.policy == policy and not bound else []
     # A module keeps the rule that it got, although a wrapper may since have changed its path.
     named = ((without_wrappers(f"{path}.")[:-1], module) for path, module in model.named_modules())

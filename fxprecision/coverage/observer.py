@@ -15,7 +15,7 @@ import torch.fx.traceback
 from torch import Tensor, nn
 
 from fxprecision import torch_private
-from fxprecision.body import opaque, table
+from fxprecision.body import custom_op, table
 from fxprecision.ir import dtypes
 from fxprecision.ir.spec import Spec, decode
 from fxprecision.kernels import dispatch
@@ -115,9 +115,9 @@ class Observer(torch_private.TorchDispatchMode):
             return self._run_ours(func, name, args, kwargs)
         result = func(*args, **kwargs)
         if in_body:  # from here on it counts as the op that it stands for
-            func, kernel, _, args, _ = opaque.decode(*args)
+            func, kernel, _, args, _ = custom_op.decode(*args)
             name, row, _ = table.entry_of(func)
-            if kernel != opaque.AS_IS and row is not table.ELEMENTWISE:
+            if kernel != custom_op.AS_IS and row is not table.ELEMENTWISE:
                 self.body_calls[row.name] += 1  # type: ignore[union-attr]
                 self.body_kernels.add(choice.kernels_for(kernel, result[0].device).name)
         tensors, made = _tensors_in(args), _tensors_in([result])

@@ -7,25 +7,23 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from torch import nn
+from torch import Tensor, nn
 
-from fxprecision import torch_private
-from fxprecision.body.findings import listening
+from fxprecision import events, torch_private
 from fxprecision.coverage.body import body_as_run
 from fxprecision.coverage.observer import Observer, Use
 from fxprecision.errors import CoverageError, PrecisionWarning
 from fxprecision.ir import dtypes
 from fxprecision.ir.spec import decode
-from fxprecision.ops import witness
 from fxprecision.passes import findings
 from fxprecision.passes.context import Context
 from fxprecision.passes.graph.view import owners_in
 from fxprecision.policy.model import ROLES, Policy, PolicySource, resolve, rule_for
-from fxprecision.report import ledger
+from fxprecision.report import compile_state
 from fxprecision.report.bound import bindings_in, policy_of, sites_in, weights_in
 from fxprecision.report.sites import NO_RULE, Site, Suspect
 from fxprecision.report.tables import Report
-from fxprecision.semantics import annotation, contracts, functions, names
+from fxprecision.semantics import annotation, contracts, names
 from fxprecision.tracing import recording, rounded
 
 _UNBOUND = "fxprecision.apply(model) covers eager code, other backends and graph breaks"
@@ -69,19 +67,21 @@ class Watch:
     def start(self) -> None:
         hidden = {name: site.shape[1] for name, site in self._known().items()}
         self._observer = self._stack.enter_context(Observer(self._model, hidden))
-        self._stack.enter_context(witness.of_cuda_graphs(self._note_graph))
-        self._stack.enter_context(functions.heard_by(self._observer.called))
-        self._heard = self._stack.enter_context(listening())
+        self._stack.enter_context(events.graphed_sites.heard_by(self._note_graph))
+        self._stack.enter_context(events.contract_calls.heard_by(self._observer.called.add))
+        self._heard = self._stack.enter_context(events.body_findings.collected())
 
     def stop(self) -> None:
         self._stack.close()
 
-    def _note_graph(self, weight: Any, spec: str) -> None:
-        self._observer.note_ours(weight, decode(spec), [])
+    def _note_graph(self, site: tuple[Tensor, str]) -> None:
+        self._observer.note_ours(site[0], decode(site[1]), [])
 
     def policy(self) -> Policy:
         """Return the policy to check: the one that was named, or is bound, or was compiled with."""
-        compiled = [e.policy for _, e in ledger.entries_in(self._model) if e.policy is not None]
+        compiled = [
+            e.policy for _, e in compile_state.entries_in(self._model) if e.policy is not None
+        ]
         ran = {spec.policy for _, _, spec, _ in self._observer.ours}
         compiled.sort(key=lambda policy: policy.fingerprint not in ran)
         return self._policy or policy_of(self._model) or (compiled or [resolve(None)])[0]
@@ -90,7 +90,7 @@ class Watch:
         """The sites that compiling or binding has found, under their names in this model."""
         sites = {
             names.without_wrappers(prefix + name): site
-            for prefix, entry in ledger.entries_in(self._model)
+            for prefix, entry in compile_state.entries_in(self._model)
             for name, site in entry.sites.items()
         }
         bound = weights_in(self._model)
@@ -118,7 +118,7 @@ class Watch:
                 kernels.setdefault(name, []).extend(served)
         suspects = {suspect.weight: suspect for suspect in (survey.suspects if survey else ())}
         dismissed = set(survey.dismissed if survey else ())
-        for prefix, entry in ledger.entries_in(self._model):
+        for prefix, entry in compile_state.entries_in(self._model):
             dismissed |= {prefix + name for name in entry.dismissed}
         for name, use in seen.uses.items():
             if use.marked == annotation.NEVER or (name in dismissed and name not in sites):
@@ -145,9 +145,9 @@ class Watch:
             others += findings.rounded_biases(survey)
             others += [each.complaint() for each in rounded.in_model(self._model, [survey])]
             others += map(str, findings.out_of_sight(self._model, survey))
-        met = seen.called.union(*(entry.met for _, entry in ledger.entries_in(self._model)))
+        met = seen.called.union(*(entry.met for _, entry in compile_state.entries_in(self._model)))
         for _, binding in bindings_in(self._model):
-            met.update(binding.op_contracts if binding.met is None else binding.met)
+            met.update(binding.met)
         others += contracts.unmet(policy, met, "it has not run under the policy").values()
         governed = {name for name, site in sites.items() if self._covers(policy, site)}
         body = body_as_run(self._model, policy, seen, self._heard, governed)

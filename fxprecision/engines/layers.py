@@ -12,13 +12,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fxprecision.binding import forwards
-from fxprecision.engines.governed import Governed
+from fxprecision.engines.engine_site import EngineSite
 from fxprecision.ops.gemm import as_rows
+from fxprecision.runtime import forwards
 
 OwnKernel = Callable[[Any, Tensor, Tensor | None], Callable[[], Tensor] | None]
 
-_gates: dict[str, weakref.WeakSet[Any]] = {}  # by `Governed.kind`
+_gates: dict[str, weakref.WeakSet[Any]] = {}  # by `EngineSite.kind`
 _by_weight: weakref.WeakValueDictionary[tuple[str, int], Any] = weakref.WeakValueDictionary()
 
 
@@ -48,7 +48,7 @@ class Unpacked:
             self.stock.process_weights_after_loading(self, layer)
 
 
-def enrol(gate: Any, governed: Governed, own_kernel: OwnKernel | None = None) -> None:
+def enrol(gate: Any, governed: EngineSite, own_kernel: OwnKernel | None = None) -> None:
     """Let `gate_logits` serve a gate. `own_kernel` offers the engine's way, where that will do."""
     gate.fxprecision, gate.fxprecision_kind = governed, governed.kind()
     gate.fxprecision_kernel = own_kernel

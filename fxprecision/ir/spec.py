@@ -49,7 +49,7 @@ class Routing:
     def all_steps(self) -> Steps:
         return (*self.choice, *(self.values or ()), *self.final)
 
-    def objection(self, experts: int) -> str | None:
+    def unsupported_reason(self, experts: int) -> str | None:
         """Return why the kernels cannot route among `experts` in this way, if they cannot."""
         if experts > MAX_EXPERTS:
             return f"{experts} experts are more than the limit of {MAX_EXPERTS}"

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fxprecision import serialization
 from fxprecision.errors import suggest
 from fxprecision.ir import dtypes
 
@@ -14,6 +15,7 @@ from fxprecision.ir import dtypes
 TOKEN, COLUMN = "token", "column"
 
 
+@serialization.stored
 class Step(NamedTuple):
     """`op` names a row of `FORMULAS`. `value` is a number, `TOKEN`, `COLUMN` or a dtype's name."""
 

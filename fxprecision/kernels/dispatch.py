@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from fxprecision import events
 from fxprecision.errors import KernelWarning, first_line
 from fxprecision.ir import dtypes
 from fxprecision.ir.spec import Spec, decode
@@ -26,15 +27,6 @@ from fxprecision.kernels.whole_rows import WholeRows
 
 TORCH, CPU, TRITON = "torch ops", "C++", "Triton"
 _LIMIT = 2048  # kinds of call that are remembered; a caller may use new constants without end
-
-
-class Served(NamedTuple):
-    """One call, and the kernel that ran it. `fallback` says why that is not the one intended."""
-
-    tail: str
-    kernel: str
-    fallback: str | None
-    thread: int
 
 
 class Warmed(NamedTuple):
@@ -63,7 +55,6 @@ class TorchKernel:
 _log = logging.getLogger(__name__)
 _kernels: dict[tuple[Any, ...], Any] = {}
 _warned: set[str] = set()
-_observers: list[list[Served]] = []
 _mode = contextvars.ContextVar("mode", default="")
 encode = functools.lru_cache(maxsize=1024)(Spec.encode)
 
@@ -91,20 +82,12 @@ def is_reference_only() -> bool:
     return _mode.get() == "reference"
 
 
-@contextlib.contextmanager
-def observed() -> Iterator[list[Served]]:
-    """Collect the calls of all threads, since a backward pass on a GPU has its own."""
-    served: list[Served] = []
-    _observers.append(served)
-    try:
-        yield served
-    finally:
-        _observers[:] = [other for other in _observers if other is not served]
+observed = events.kernel_calls.collected
 
 
 def note_served(tail: str, kernel: str, fallback: str | None) -> None:
-    for served in _observers:
-        served.append(Served(tail, kernel, fallback, threading.get_ident()))
+    if events.kernel_calls:
+        events.kernel_calls.emit(events.KernelCall(tail, kernel, fallback, threading.get_ident()))
 
 
 def family(spec: Spec, device: torch.device, *operand_dtypes: torch.dtype) -> str:
@@ -165,7 +148,7 @@ def run(tail: str, text: str, x: Tensor, weight: Tensor, **operands: Tensor | No
     elif named:
         tail_named(tail).check_operands(decode(text), x, weight, named)
     check_storage(x, weight, *named.values())
-    if _observers:
+    if events.kernel_calls:
         note_served(tail, kernel.name, getattr(kernel, "fallback", None))
     return kernel(x, weight, named)
 
@@ -263,7 +246,7 @@ def _choose_on_gpu(
     problem: Problem, device: torch.device, with_cublas: bool, operands: choice.Operands | None
 ) -> tuple[Any, bool]:
     tail, spec = problem.tail, problem.spec
-    if reason := hardware.gpu_of(device).objection():
+    if reason := hardware.gpu_of(device).unsupported_reason():
         return _fall_back(tail, spec, f"{TRITON} kernels", reason), True
     checked = [kernel for key, kernel in list(_kernels.items()) if device in key]
     chooser = choice.Chooser(problem, device, with_cublas, checked)

@@ -33,7 +33,7 @@ class Head(NamedTuple):
     per_token: Tensor | None = None
 
 
-def objection(spec: Spec) -> str | None:
+def unsupported_reason(spec: Spec) -> str | None:
     """Return why the loss's kernels cannot run these steps, if they cannot.
 
     The bias's gradient is taken as that of the sums, so no step may scale between them.
@@ -50,7 +50,7 @@ class _Tokens:
     """A call's tokens, with the active ones first."""
 
     def __init__(self, spec: Spec, head: Head) -> None:
-        if reason := objection(spec):
+        if reason := unsupported_reason(spec):
             raise ValueError(reason)
         x, active = head.x, head.active
         dispatch.check_storage(*head)

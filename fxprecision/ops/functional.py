@@ -65,7 +65,7 @@ def linear(
         torch.float32
     """
     _check_tensors(x=x, weight=weight)
-    if (reason := sharded.objection(x, weight, bias)) is not None:
+    if (reason := sharded.unsupported_reason(x, weight, bias)) is not None:
         raise ValueError(f"cannot run this GEMM: {reason}")
     common = (_accumulate(x, weight), batch_invariant, kernel)
     spec = _head_spec(*common, out_dtype, _fixed(scale), specialised(softcap))
@@ -365,7 +365,7 @@ def _route_spec(
         out_dtype=dtypes.name(out_dtype),
         keep_logits=False,
     )
-    if complaint := form.objection(experts):
+    if complaint := form.unsupported_reason(experts):
         return complaint
     if top_k > (available := experts // groups * top_groups):
         return f"top_k is {top_k}, but the {top_groups} open groups hold only {available} experts"

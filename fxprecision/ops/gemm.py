@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fxprecision import events
 from fxprecision.ir import dtypes, steps
 from fxprecision.ir.spec import Spec, decode
 from fxprecision.kernels import dispatch
 from fxprecision.kernels.problem import with_plain_rows
-from fxprecision.ops import witness
 from fxprecision.ops.rules import define, entry
 
 
@@ -35,8 +35,7 @@ def check(tail: str, spec: str, x: Tensor, weight: Tensor, **operands: Tensor | 
 def compute(x: Tensor, weight: Tensor, bias: Tensor | None, spec: str) -> Tensor:
     if x.dim() != 2:
         dispatch.check_storage(x)
-    if witness.watchers:
-        witness.note(weight, spec)
+    events.note_op(weight, spec)
     return with_rows_of(x, dispatch.run("store", spec, as_rows(x), weight, bias=bias))
 
 

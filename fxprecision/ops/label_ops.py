@@ -13,7 +13,7 @@ from fxprecision.ops.token_stats import checked_labels, total_log_prob
 from fxprecision.torch_private import specialised
 
 
-def objection(
+def unsupported_reason(
     chain: Sequence[torch.dtype], class_weights: bool = False, soft_labels: bool = False
 ) -> str | None:
     """Return why a head must store its logits for a loss or log-probs, or None if they fuse.

@@ -94,10 +94,10 @@ def _lazily(module: str, function: str) -> Callable[..., Any]:
 _ENCODED = "(str call, Tensor[] tensors, SymInt[] sizes) -> Tensor[]"
 # One ATen op of the body. Autograd has already seen that op, and runs its own backward formula.
 _library.define(f"body{_ENCODED}")
-_library.impl("body", _lazily("opaque", "run"), "CompositeExplicitAutograd")
+_library.impl("body", _lazily("custom_op", "run"), "CompositeExplicitAutograd")
 _library.impl("body", torch.library.fallthrough_kernel, "Autograd")
-torch.library.register_fake("fxprecision::body", _lazily("opaque", "fake"), lib=_library)
+torch.library.register_fake("fxprecision::body", _lazily("custom_op", "fake"), lib=_library)
 # One torch call of the body, in an exported program. Autograd and compilers see into it.
 _library.define(f"body_call{_ENCODED}")
-_library.impl("body_call", _lazily("running", "run_exported"), "CompositeImplicitAutograd")
+_library.impl("body_call", _lazily("torch_calls", "run_exported"), "CompositeImplicitAutograd")
 BODY, BODY_CALL = torch.ops.fxprecision.body.default, torch.ops.fxprecision.body_call.default

@@ -5,12 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fxprecision import torch_private
+from fxprecision import events, torch_private
 from fxprecision.ir import dtypes, steps
 from fxprecision.ir.spec import Spec, decode
 from fxprecision.kernels import dispatch, reference
 from fxprecision.kernels.tails.route import routing_of
-from fxprecision.ops import gemm, witness
+from fxprecision.ops import gemm
 from fxprecision.ops.rules import define
 
 
@@ -41,8 +41,7 @@ def _compute(
     spec: str,
     given: Tensor | None = None,
 ) -> tuple[Tensor, ...]:
-    if witness.watchers:
-        witness.note(weight, spec)
+    events.note_op(weight, spec)
     if x.dim() == 2 and given is None:
         return dispatch.run("route", spec, x, weight, bias=bias, selection_bias=selection_bias)
     dispatch.check_storage(x, given)
@@ -110,7 +109,7 @@ def _directly(
     x: Tensor, weight: Tensor, bias: Any, selection_bias: Any, spec: str, given: Any = None
 ) -> tuple[Tensor, ...]:
     """Skip the dispatcher, which at a few tokens costs a quarter of the whole router."""
-    if given is not None or witness.watchers or x.dim() != 2 or torch_private.is_intercepted():
+    if given is not None or events.op_calls or x.dim() != 2 or torch_private.is_intercepted():
         return torch.ops.fxprecision.route.inference(x, weight, bias, selection_bias, spec, given)
     if bias is None and selection_bias is None:
         return dispatch.run("route", spec, x, weight)

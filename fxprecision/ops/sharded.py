@@ -35,7 +35,7 @@ def replicated(tensor: Any, like: Any) -> Any:
     return DTensor.from_local(tensor, like.device_mesh, everywhere, run_check=False)
 
 
-def objection(x: Any, weight: Any, bias: Any) -> str | None:
+def unsupported_reason(x: Any, weight: Any, bias: Any) -> str | None:
     """Return why these placements are not supported, if they are not."""
     operands = [t for t in (x, weight, bias) if t is not None]
     if not any(is_sharded(t) for t in operands):
@@ -111,7 +111,7 @@ def stats(x: Any, weight: Any, bias: Any, labels: Tensor, spec: str, *more: Any)
     if not is_sharded(weight):
         return entry(token_stats)(gemm.as_rows(x), weight, bias, labels, spec, *more)
     mesh, x = weight.device_mesh, replicated(x, weight)
-    if (reason := objection(x, weight, bias)) is not None:
+    if (reason := unsupported_reason(x, weight, bias)) is not None:
         raise ValueError(f"cannot compute log-probs of this head: {reason}")
     _, rows, shard, shard_bias = _locals(x, weight, bias)
     first, size, parts = 0, weight.shape[0], 1

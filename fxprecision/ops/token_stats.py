@@ -5,13 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fxprecision import torch_private
+from fxprecision import events, torch_private
 from fxprecision.ir import dtypes
 from fxprecision.ir.spec import Spec
 from fxprecision.kernels import dispatch, losses
 from fxprecision.kernels.losses import Head
 from fxprecision.kernels.tails.stats import dtype_of
-from fxprecision.ops import gemm, witness
+from fxprecision.ops import gemm
 from fxprecision.ops.rules import define, entry
 
 
@@ -25,8 +25,7 @@ def _checked(spec: str, head: Head) -> Spec:
 
 
 def _stats(x: Tensor, weight: Tensor, bias: Any, labels: Tensor, spec: str, *more: Any) -> Tensor:
-    if witness.watchers:
-        witness.note(weight, spec)
+    events.note_op(weight, spec)
     head = Head(x, weight, bias, labels, *more)
     return losses.stats(_checked(spec, head), head)
 
@@ -67,8 +66,7 @@ def _fake_grad(x: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any) -> tu
 
 def _total(*arguments: Any) -> tuple[Tensor, ...]:
     (wanted, spec), head = arguments[4:6], Head(*arguments[:4], *arguments[6:])
-    if witness.watchers:
-        witness.note(head.weight, spec)
+    events.note_op(head.weight, spec)
     return losses.total_with_gradients(_checked(spec, head), head, wanted)
 
 

@@ -1,5 +1,5 @@
 """The model of a policy, its sources and the presets."""
 
-from fxprecision import released
+from fxprecision.serialization import old_names
 
-__getattr__ = released.forwarder(__name__)
+__getattr__ = old_names.forwarder(__name__)

@@ -14,6 +14,7 @@ from typing import Any, TypeAlias
 
 import torch
 
+from fxprecision import serialization
 from fxprecision.errors import PolicyError, suggest
 from fxprecision.ir import dtypes
 from fxprecision.policy.source import Located, read_dict, read_file
@@ -32,6 +33,7 @@ _PRESETS = Path(__file__).with_name("presets")
 PolicySource: TypeAlias = "Policy | str | os.PathLike[str] | Mapping[str, Any]"
 
 
+@serialization.stored
 @dataclass(frozen=True)
 class Rule:
     """The dtypes for the sites of one role, or for the body. Dtypes are held by full names."""
@@ -58,6 +60,7 @@ class Rule:
         return role == self.role and wanted and not any(any_match(self.ignore, p) for p in paths)
 
 
+@serialization.stored
 @dataclass(frozen=True)
 class Contract:
     """The dtypes that a downstream op or Python function insists on, by argument name."""
@@ -73,6 +76,7 @@ class Contract:
         return self.op.replace("::", ".") if self.is_function else self.op
 
 
+@serialization.stored
 @dataclass(frozen=True, eq=False)
 class Policy:
     """Which dtypes the routers and heads use. It is immutable; make one with `load`.

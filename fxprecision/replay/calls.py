@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from fxprecision import torch_private
-from fxprecision.binding.sites import BoundSite
 from fxprecision.replay.given import Given
+from fxprecision.runtime.sites import BoundSite
 from fxprecision.semantics import orders
 
 
@@ -67,7 +67,7 @@ class Call:
 
 
 class Router:
-    """What `ops.steering` asks for one router's ids, and tells of the ones that it used."""
+    """What `ops.replay_ops` asks for one router's ids, and tells of the ones that it used."""
 
     def __init__(self, steering: Any, site: BoundSite, columns: list[int]) -> None:
         choice: Any = site.choice

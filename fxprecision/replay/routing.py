@@ -8,8 +8,9 @@ from typing import Any
 from torch import nn
 
 from fxprecision.errors import PrecisionWarning
-from fxprecision.replay import given, steering
+from fxprecision.replay import given
 from fxprecision.replay.recording import Routing
+from fxprecision.replay.state import opened, routers_of
 
 
 @contextlib.contextmanager
@@ -34,9 +35,9 @@ def record_routing(model: nn.Module) -> Iterator[Routing]:
         >>> with fxprecision.record_routing(model) as routing:  # doctest: +SKIP
         ...     sequences = model.generate(prompts, max_new_tokens=32)
     """
-    sites, columns = steering.routers_of(model)
+    sites, columns = routers_of(model)
     routing = Routing([column.name for column in columns])
-    with steering.opened(model, sites, routing) as state:
+    with opened(model, sites, routing) as state:
         routing._steering = state
         try:
             yield routing
@@ -75,9 +76,9 @@ def replay_routing(
         >>> with fxprecision.replay_routing(model, routing.ids):  # doctest: +SKIP
         ...     logits = model(sequences[:, :-1]).logits
     """
-    sites, columns = steering.routers_of(model)
+    sites, columns = routers_of(model)
     block = given.read(model, ids, columns, attention_mask, position_ids)
-    with steering.opened(model, sites, block):
+    with opened(model, sites, block):
         yield
     block.check_used(columns)
     if not block.ran:

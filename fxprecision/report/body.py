@@ -5,11 +5,13 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from fxprecision import serialization
 from fxprecision.semantics.names import family, shared_name
 
 RANDOM = "it draws random numbers; turn dropout off, as disable_dropout=True does in a TRL config"
 
 
+@serialization.stored
 class Finding(NamedTuple):
     """An op that gives a token other bits in another batch, and the path of its module."""
 

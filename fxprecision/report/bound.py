@@ -1,7 +1,7 @@
 """Finding what `apply` has left on a model.
 
 The compiler and the tracer need to know that, and `apply` is built on them. So the lookups are
-here, below all three. `binding.wrapper.Binding` and `binding.sites.BoundSite` are what they find.
+here, below all three. `runtime.wrapper.Binding` and `runtime.sites.BoundSite` are what they find.
 """
 
 import contextlib

@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 import sympy
 
+from fxprecision import serialization
+
 NO_RULE = "no rule matches"
 NO_GRAPH = "it reaches no compiled graph; fxprecision.apply covers it"
 SPLIT = "its selection lies outside its graph; fxprecision.apply covers it"
@@ -53,6 +55,14 @@ class Site:
     bytes: sympy.Expr | None = None
     notes: list[str] = field(default_factory=list)
     source: str | None = None  # the user's line
+
+    def __post_init__(self) -> None:
+        if isinstance(self.flops, str):  # as stored, so that no file depends on sympy's classes
+            self.flops, self.bytes = sympy.sympify([self.flops, self.bytes], {"M": TOKENS})
+
+    def __reduce__(self) -> serialization.Reduced:
+        costs = {} if self.flops is None else {"flops": str(self.flops), "bytes": str(self.bytes)}
+        return serialization.stored_as("site_report", **vars(self) | costs)
 
     def skip(self, reason: str) -> None:
         self.status, self.reason = "skipped", reason

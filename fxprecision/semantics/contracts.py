@@ -5,16 +5,18 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fxprecision import released, torch_private
+from fxprecision import serialization, torch_private
 from fxprecision.errors import PolicyError, suggest
 from fxprecision.ir import dtypes
 from fxprecision.policy.model import Contract, Policy
 from fxprecision.semantics import calls, functions
 from fxprecision.semantics.calls import Call
+from fxprecision.serialization import old_names
 
-__getattr__ = released.forwarder(__name__)
+__getattr__ = old_names.forwarder(__name__)
 
 
+@serialization.stored
 class OpContract(NamedTuple):
     """A contract, with the argument names of its op."""
 

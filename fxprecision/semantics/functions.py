@@ -4,17 +4,16 @@ Every module's name for the function is pointed at a stand-in. That hands the ca
 policy if it has a contract for it, and otherwise calls the function and does nothing else.
 """
 
-import contextlib
 import functools
 import inspect
 import pkgutil
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 
-from fxprecision import torch_private
+from fxprecision import events, torch_private
 from fxprecision.errors import first_line
 
 
@@ -27,16 +26,6 @@ class Intercepted(NamedTuple):
 
 intercepted: dict[str, Intercepted] = {}  # by the name of its calls, `module::function`
 missing: dict[str, str] = {}  # why a function could not be found
-_listeners: list[set[str]] = []  # each gains the name of every call that a policy has seen
-
-
-@contextlib.contextmanager
-def heard_by(names: set[str]) -> Iterator[None]:
-    _listeners.append(names)
-    try:
-        yield
-    finally:
-        _listeners[:] = [other for other in _listeners if other is not names]
 
 
 def intercept(name: str) -> None:
@@ -66,8 +55,8 @@ def _stand_in(function: Any, name: str, everywhere: list[Callable[..., Any]]) ->
         mode = torch_private.current_function_mode()
         if name not in getattr(mode, "op_contracts", ()):
             return everywhere[0](direct, args, kwargs) if everywhere else function(*args, **kwargs)
-        for heard in () if torch.compiler.is_compiling() else _listeners:
-            heard.add(name)
+        if not torch.compiler.is_compiling():
+            events.contract_calls.emit(name)
         return mode.call_function(direct, args, kwargs)
 
     direct._fxprecision_call = name  # type: ignore[attr-defined]

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from fxprecision import serialization
 from fxprecision.ir import dtypes
 from fxprecision.ir.spec import Spec
 from fxprecision.ir.steps import cast_step
@@ -29,6 +30,7 @@ FREE = 5  # the call takes the values as they are, and its result is no concern 
 _FP32_UNDER_CUDA_AUTOCAST = ("softmax", "log_softmax", "sum", "exp", "softplus", "pow", "norm")
 
 
+@serialization.stored
 class Recipe(NamedTuple):
     """A rule, resolved for the dtypes at one call."""
 

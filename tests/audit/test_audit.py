@@ -9,7 +9,7 @@ import torch
 from typer.testing import CliRunner
 
 import fxprecision
-from fxprecision.audit import comparison, measurement, tallies, text, weightless
+from fxprecision.audit import comparison, measurement, metrics, text, weightless
 from fxprecision.cli import app
 from tests.support.helpers import BF16, TinyMoE, exact, python, randn, router, slow, tokens
 
@@ -115,7 +115,7 @@ def test_earlier_windows_leave_no_graphs_behind():
 
 
 def test_wilson_interval():
-    assert tallies.Rate(10, 100).summary()["interval"] == pytest.approx([0.0552, 0.1744], abs=1e-4)
+    assert metrics.Rate(10, 100).summary()["interval"] == pytest.approx([0.0552, 0.1744], abs=1e-4)
 
 
 def test_compare_keeps_stdout_clean_and_users_text_as_text(tmp_path):

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import fxprecision
-from fxprecision.audit import loading, tallies
+from fxprecision.audit import loading, metrics
 from fxprecision.errors import InputError
 from tests.audit.test_audit import run, zoo  # noqa: F401
 from tests.support.helpers import TinyMoE, tokens
@@ -22,7 +22,7 @@ def test_a_model_that_is_not_finite_cannot_be_compared(where, value):
 
 
 def test_nan_on_one_side_is_the_largest_error():
-    errors, want = tallies.LogitErrors(), torch.randn(4, 9)
+    errors, want = metrics.LogitErrors(), torch.randn(4, 9)
     want[:, 0] = 9  # where argmax also puts a NaN
     assert errors.add(want.index_fill(0, torch.tensor(2), torch.nan), want, None).tolist() == [
         False, False, True, False

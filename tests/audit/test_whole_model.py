@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import fxprecision
-from fxprecision.audit import tallies, whole_model
+from fxprecision.audit import metrics, whole_model
 from fxprecision.audit.gap import GapReport
 from tests.audit.test_audit import TINY, run, tiny
 from tests.support.helpers import error
@@ -65,7 +65,7 @@ def test_compare_measures_against_the_whole_model_in_fp32():
 
 
 def test_a_share_knows_its_interval():
-    share, whole = tallies.Share(), torch.ones(400)
+    share, whole = metrics.Share(), torch.ones(400)
     share.add(torch.arange(400.0) % 2, whole)
     assert share.summary()["interval"] == pytest.approx([0.451, 0.549], abs=1e-3)
 

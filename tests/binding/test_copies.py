@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import fxprecision
-from fxprecision.ops import witness
+from fxprecision import events
 from tests.replay.models import language_model
 from tests.support.helpers import (
     BF16,
@@ -46,7 +46,7 @@ def test_the_layers_that_transformers_builds_for_drafts():
 
     draft = MtpModel(model, 1).to(BF16)
     (sparse,) = (module for module in draft.modules() if hasattr(module, "experts"))
-    with witness.watch() as served:
+    with events.op_calls.collected() as served:
         sparse(randn(1, 8, 64))
     assert [each.address for each in served] == [sparse.gate.weight.data_ptr()]
 

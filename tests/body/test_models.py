@@ -25,6 +25,19 @@ _WIDER = {
     **dict.fromkeys(("sliding_window", "sliding_window_size", "attention_chunk_size"), 40),
     "initializer_range": 0.08,
 }
+_ONE_OF_EACH_LAYER = (
+    "granitemoe",  # plain attention and grouped experts
+    "gpt_oss",  # sinks, and a sliding window
+    "deepseek_v2",  # latent attention
+    "deepseek_v32",  # sparse attention
+    "llama4_text",  # chunked attention, and experts by bmm
+    "jetmoe",  # experts within attention
+    "zaya",  # a convolution over tokens
+    "gpt2",  # absolute positions, and layer norm
+    "t5",  # an encoder, and cross-attention
+    "minimax",  # linear attention
+    "qwen3_next",  # a recurrent layer
+)
 _REASONS = {"mixes tokens": "decoding and prefill give other bits"}
 
 
@@ -67,7 +80,7 @@ def identical_share(model, new=NEW, **options):
 
 @pytest.mark.parametrize(
     "name",
-    some(("granitemoe", "gpt_oss", "deepseek_v2", "jetmoe", "gpt2", "minimax", "qwen3_next")),
+    some(_ONE_OF_EACH_LAYER),
 )
 def test_generate_and_a_lone_pass_agree_or_a_warning_says_why(name):
     model = wide(name)

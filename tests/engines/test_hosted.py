@@ -14,7 +14,7 @@ from tests.support.helpers import BF16, slow
 transformers = pytest.importorskip("transformers", minversion="5.27")
 from transformers.core_model_loading import revert_weight_conversion  # noqa: E402
 
-from fxprecision.engines.hosted import pages, proof  # noqa: E402
+from fxprecision.engines.hosted import pages, startup_check  # noqa: E402
 from fxprecision.engines.hosted.model import Hosted, blank  # noqa: E402
 from fxprecision.engines.hosted.pages import Pages, Request  # noqa: E402
 from tests.body.test_models import wide  # noqa: E402
@@ -40,7 +40,7 @@ def as_saved(model):
 def hosted(model):
     own = empty_like(model)
     own.weights.load(as_saved(model))
-    proof.bind(own, BITWISE, 128)
+    startup_check.bind(own, BITWISE, 128)
     return own
 
 
@@ -125,7 +125,7 @@ def test_weights_that_do_not_fit_are_errors():
     model = zoo.build("qwen3_moe", tie_word_embeddings=True)[0]
     own, table = empty_like(model), model.lm_head.weight
     own.weights.load([*as_saved(model), ("mtp.weight", table)])
-    proof.bind(own, BITWISE, 128)
+    startup_check.bind(own, BITWISE, 128)
     own.weights.load([("mtp.weight", table)])  # the checkpoint has always had it
     for weights, cause in (
         ([("model.lm_head.wieght", table)], "has no such weight"),
@@ -145,7 +145,7 @@ def test_a_checkpoint_without_a_buffer_is_refused():
     own = empty_like(model)
     own.weights.load(model.named_parameters())
     with pytest.raises(CoverageError, match=r"lacks .*e_score_correction_bias"):
-        proof.bind(own, BITWISE, 128)
+        startup_check.bind(own, BITWISE, 128)
 
 
 @pytest.mark.parametrize("field", ["ignore", "targets"])
@@ -153,7 +153,7 @@ def test_a_rule_for_part_of_the_body_is_refused(field):
     given = BITWISE.to_dict()
     given["rules"][-1][field] = ["model.layers.1"]
     with pytest.raises(CoverageError, match="the rule for the body leaves out"):
-        proof.bind(empty_like(zoo.build("llama")[0]), fxprecision.Policy.load(given), 128)
+        startup_check.bind(empty_like(zoo.build("llama")[0]), fxprecision.Policy.load(given), 128)
 
 
 def test_a_model_whose_served_bits_differ_is_refused(monkeypatch):

@@ -72,3 +72,10 @@ def test_the_example_in_each_public_docstring_runs(name):
     )
     assert example.examples
     assert doctest.DocTestRunner().run(example).failed == 0
+
+
+def test_the_reference_has_every_public_name_and_variable():
+    page = (ROOT / "docs/reference.md").read_text()
+    source = "".join(path.read_text() for path in (ROOT / "fxprecision").rglob("*.py"))
+    names = {*fxprecision.__all__, *re.findall(r"FXPRECISION_[A-Z_]+", source)}
+    assert {name for name in names if f"`{name}" not in page} == set()

@@ -1,15 +1,17 @@
-"""What users stored with each release opens whole, and what they imported stays where it was."""
+"""What users stored with each release opens whole."""
 
 import dataclasses
-import importlib
+import io
 import json
+import pickletools
+import zipfile
 
 import pytest
 import torch
 from typer.testing import CliRunner
 
 import fxprecision
-from fxprecision import cli
+from fxprecision import cli, serialization
 from fxprecision.ir.spec import Spec, decode
 from fxprecision.policy import model as policies
 from tests.released.model import HERE, Ops
@@ -18,7 +20,7 @@ from tests.support.helpers import BOUND, FP32, error, python, slow
 TOKENS = torch.arange(12)
 
 
-@pytest.fixture(params=["0.1.0", "0.2.0"])
+@pytest.fixture(params=["0.1.0", "0.2.0", "0.3.0"])
 def stored(request):
     return HERE / request.param
 
@@ -45,7 +47,11 @@ def test_stored_models_give_their_values(stored, file, backend):
 
 def test_a_stored_binding_verifies_saves_again_and_comes_off(stored, tmp_path):
     model = torch.load(stored / "bound.pt", weights_only=False)
-    assert len(fxprecision.verify(model, (TOKENS,)).sites) == 2
+    if stored.name < "0.3":  # later releases note that the contract met no call
+        assert len(fxprecision.verify(model, (TOKENS,)).sites) == 2
+    else:
+        with pytest.raises(fxprecision.CoverageError, match="never met"):
+            fxprecision.verify(model, (TOKENS,))
     torch.save(model, tmp_path / "again.pt")
     check(Ops(torch.load(tmp_path / "again.pt", weights_only=False))(TOKENS), stored)
     fxprecision.apply(model, (TOKENS,)).remove()
@@ -54,8 +60,9 @@ def test_a_stored_binding_verifies_saves_again_and_comes_off(stored, tmp_path):
 
 @pytest.mark.parametrize("backend", [None, "eager"])
 @torch.no_grad()
-def test_a_stored_router_records_and_replays_the_stored_ids(backend):
-    model, x, free, ids, other, replayed = torch.load(HERE / "0.2.0/routing.pt", weights_only=False)
+@pytest.mark.parametrize("file", ["0.2.0/routing.pt", "0.3.0/routing.pt"])
+def test_a_stored_router_records_and_replays_the_stored_ids(file, backend):
+    model, x, free, ids, other, replayed = torch.load(HERE / file, weights_only=False)
     run = torch.compile(model, backend=backend) if backend else model
     with fxprecision.record_routing(model) as routing:
         torch.testing.assert_close(run(x), free, rtol=0, atol=0)
@@ -63,6 +70,28 @@ def test_a_stored_router_records_and_replays_the_stored_ids(backend):
     with fxprecision.replay_routing(model, ids):
         torch.testing.assert_close(run(other), replayed, rtol=0, atol=0)
     assert not torch.equal(model(other)[1], replayed[1])
+
+
+def names_in(data):
+    """Return the names of ours that the pickle in a file of `torch.save` holds."""
+    archive = zipfile.ZipFile(io.BytesIO(data))
+    code = archive.read(next(name for name in archive.namelist() if name.endswith("data.pkl")))
+    found = {argument for op, argument, _ in pickletools.genops(code) if op.name == "GLOBAL"}
+    return {name for name in found if name.startswith(("fxprecision", "sympy"))}
+
+
+@torch.no_grad()
+def test_a_model_under_bitwise_keeps_its_bits_and_is_stored_as_plain_data(stored, monkeypatch):
+    model, values = torch.load(HERE / "0.3.0/bitwise.pt", weights_only=False)
+    torch.save((model, torch.load(stored / "bound.pt", weights_only=False)), file := io.BytesIO())
+    stable = {f"fxprecision.serialization {name}" for name in ("load", "pre_hook", "call_forward")}
+    assert names_in(file.getvalue()) == stable
+    for each in (model, torch.load(io.BytesIO(file.getvalue()), weights_only=False)[0]):
+        torch.testing.assert_close(each(TOKENS), values, rtol=1e-6, atol=1e-6)
+        assert fxprecision.verify(each, (TOKENS,)).body.calls["matmul"]
+    monkeypatch.setattr(serialization, "VERSION", 0)
+    with pytest.raises(ValueError, match="later release"):
+        torch.load(io.BytesIO(file.getvalue()), weights_only=False)
 
 
 def test_fingerprints(stored):
@@ -73,7 +102,7 @@ def test_fingerprints(stored):
 
 def test_every_public_name_still_imports(stored):
     names = json.loads((stored / "names.json").read_text())
-    assert set(names) < set(fxprecision.__all__)
+    assert set(names) <= set(fxprecision.__all__)
     assert all(callable(getattr(fxprecision, name)) for name in fxprecision.__all__)
 
 
@@ -89,18 +118,6 @@ def test_a_new_rule_field_counts_only_away_from_its_default():
 def test_a_spec_of_a_later_schema_is_refused():
     with pytest.raises(ValueError, match="schema"):
         decode(json.dumps({**json.loads(Spec().encode()), "schema": 99}))
-
-
-PATHS = """backend.backend errors.PrecisionWarning errors.KernelWarning frontends.handle.Handle
-    frontends.verification.Watch frontends.routing_replay.Routing engines.applying.apply"""
-
-
-@pytest.mark.parametrize("path", PATHS.split())
-def test_names_stay_importable(path):
-    module, _, name = path.rpartition(".")
-    assert callable(getattr(importlib.import_module(f"fxprecision.{module}"), name))
-    with pytest.raises(AttributeError):
-        importlib.import_module(f"fxprecision.{module}").never_released  # noqa: B018
 
 
 def test_the_command_tells_its_version():

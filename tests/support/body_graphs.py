@@ -4,7 +4,7 @@ import contextlib
 
 import torch
 
-from fxprecision.body import running
+from fxprecision.body import torch_calls
 from fxprecision.semantics import calls
 
 
@@ -20,8 +20,8 @@ def checked_backend(name):
     def backend(module, inputs):
         for node in module.graph.nodes:
             if node.op.startswith("call") and node.target is not getattr and on_floats(node):
-                if not running.moves(calls.name_of(node.target)):
-                    (ours if node.target is running.call else others).append(node.target)
+                if not torch_calls.moves(calls.name_of(node.target)):
+                    (ours if node.target is torch_calls.call else others).append(node.target)
         return torch._dynamo.lookup_backend(name)(module, inputs)
 
     yield backend

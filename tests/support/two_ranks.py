@@ -14,8 +14,8 @@ from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import fxprecision
+from fxprecision import events
 from fxprecision.errors import PrecisionWarning
-from fxprecision.ops import witness
 from tests.support.helpers import (
     BF16,
     BOUND,
@@ -58,7 +58,7 @@ def fsdp(mesh):
     fxprecision.apply(bound, (tokens(), tokens()))
     # Inductor would skip bf16 roundings outside the sites, which the eager reference makes.
     for ready in (compiled(sharded(model), emulate_precision_casts=True), bound):
-        with witness.watch() as seen:
+        with events.op_calls.collected() as seen:
             got = losses_of(ready, share())
         assert got == pytest.approx(want, rel=1e-2), (got, want)
         assert {s.shape for s in seen if '"grad"' not in s.spec} == {(8, 32), (96, 32)}

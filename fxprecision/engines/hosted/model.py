@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel, cache_utils
 
-from fxprecision.binding.body_trial import cache_argument
+from fxprecision.binding.invariance_check import cache_argument
 from fxprecision.engines.hosted.pages import PagedLayer, Pages, Pass, Request, grouped
 from fxprecision.engines.hosted.weights import Weights
 from fxprecision.errors import CoverageError

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from fxprecision.engines import layers
-from fxprecision.engines.governed import Governed
+from fxprecision.engines.engine_site import EngineSite
 from fxprecision.engines.sglang import hooks
 from fxprecision.errors import PolicyError
 from fxprecision.ops.gemm import as_rows
@@ -52,7 +52,7 @@ def _keep_unpacked(layer: Any) -> None:
         layers.swap(layer.quant_method, layers.Unpacked)
 
 
-def govern_gate(gate: Any, governed: Governed) -> None:
+def govern_gate(gate: Any, governed: EngineSite) -> None:
     layers.enrol(gate, governed)
     layers.swap(gate, _LinearGate if isinstance(gate, hooks.find(*hooks.LINEAR)) else _Gate)
     _keep_unpacked(gate)
@@ -77,7 +77,7 @@ class _Head:
         return logits.copy_(self.fxprecision.finished(logits)) if rounds else logits
 
 
-def govern_head(processor: Any, lm_head: Any, governed: Governed) -> None:
+def govern_head(processor: Any, lm_head: Any, governed: EngineSite) -> None:
     if torch.float64 in governed.chain:
         raise PolicyError(f"{governed.site.module}: SGLang's sampler takes no float64 logits")
     processor.fxprecision, processor.use_fp32_lm_head = governed, False

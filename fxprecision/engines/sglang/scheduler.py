@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fxprecision.engines import governor
+from fxprecision.engines import adapter
 from fxprecision.engines.layers import as_read
 from fxprecision.engines.settings import Settings
 from fxprecision.engines.sglang import hooks, layers
@@ -24,7 +24,7 @@ class _Reached(Exception):
     """Ends a trial of a block at its top-k, before any expert or collective runs."""
 
 
-class Governor(governor.Governor):
+class EngineAdapter(adapter.EngineAdapter):
     def __init__(self) -> None:
         invariant = hooks.find(*hooks.OPTIONS)().deterministic.enable_deterministic_inference
         settings = Settings.read({}).under("SGLang", invariant, "--enable-deterministic-inference")
@@ -46,9 +46,11 @@ class Governor(governor.Governor):
             if isinstance(module, top_k):
                 self._adopt_router(model, module, paths, dtype)
             elif isinstance(module, hooks.find(*hooks.HEAD)):
-                found = governor.head_beside(model, path, hooks.find(*hooks.TABLE))
+                found = adapter.head_beside(model, path, hooks.find(*hooks.TABLE))
                 if found is not None and hooks.find(*hooks.STAGES)().pp_group.is_last_rank:
-                    self.sites[module] = _, governed = self.judged("lm_head", *found, dtype, dtype)
+                    self.sites[module] = _, governed = self.match_rule(
+                        "lm_head", *found, dtype, dtype
+                    )
                     if governed is not None:
                         layers.govern_head(module, found[1], governed)
                         self._heads[module] = found[1]
@@ -65,7 +67,7 @@ class Governor(governor.Governor):
             self.out_of_reach(model, path, top_k, "is no layer with a row for each expert")
             return
         if gate not in self.sites:
-            self.sites[gate] = self.judged("router", paths[gate], gate, dtype, None)
+            self.sites[gate] = self.match_rule("router", paths[gate], gate, dtype, None)
         if (governed := self.sites[gate][1]) is None:
             return
         layers.govern_gate(gate, governed)
@@ -142,7 +144,7 @@ class Governor(governor.Governor):
         runner.forward = first_pass
 
 
-_governor = functools.cache(Governor)  # one for each scheduler's process
+_governor = functools.cache(EngineAdapter)  # one for each scheduler's process
 
 
 def around_building(

@@ -13,8 +13,8 @@ from fxprecision import torch_private
 from fxprecision.binding.applying import enforce
 from fxprecision.binding.handle import Handle, Prepared
 from fxprecision.engines.trainers import logprob_gap, reference, rollouts, sampler
-from fxprecision.engines.trainers.patches import replaced, wrapped
 from fxprecision.errors import PrecisionWarning
+from fxprecision.patching import replaced, wrapped
 from fxprecision.policy.model import Policy, PolicySource, body_rules, resolve
 from fxprecision.report.bound import bindings_in, sites_in
 from fxprecision.tracing import recording
@@ -44,7 +44,7 @@ def bind_trainer(
         lines += _of_the_sampler(trainer, loaded)
     if replay:
         rollouts.check(trainer)
-    lost = reference.objection(trainer) if reference.is_precomputed(trainer) else None
+    lost = reference.unsupported_reason(trainer) if reference.is_precomputed(trainer) else None
 
     def prepared(model: nn.Module, is_main: bool = True) -> Prepared:
         scores = not is_main and not hasattr(model, "generate")  # as a reward model does

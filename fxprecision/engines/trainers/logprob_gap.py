@@ -15,10 +15,10 @@ import torch
 from torch import Tensor
 
 from fxprecision import torch_private
-from fxprecision.engines.trainers.patches import replaced, wrapped
 from fxprecision.engines.trainers.rollouts import LOSS, ROLLOUT, adapters_of
 from fxprecision.errors import PrecisionWarning
 from fxprecision.kernels import whole_rows
+from fxprecision.patching import replaced, wrapped
 
 METRIC = "fxprecision/logprob_gap"
 _TURN, _SCORE = "_generate_single_turn", "_get_per_token_logps_and_entropies"

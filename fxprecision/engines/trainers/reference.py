@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from fxprecision.engines.trainers.patches import replaced
+from fxprecision.patching import replaced
 from fxprecision.policy.model import Policy
 
 _HASH = "_precompute_model_hash"  # TRL caches the log-probs under it
@@ -17,7 +17,7 @@ def is_precomputed(trainer: Any) -> bool:
     return getattr(trainer, _HASH, None) is not None
 
 
-def objection(trainer: Any) -> str | None:
+def unsupported_reason(trainer: Any) -> str | None:
     """Return a warning if the model that gave those log-probs is no longer there to ask."""
     hash_module = sys.modules["trl.trainer.utils"].hash_module  # type: ignore[attr-defined]
     own = str(getattr(trainer, _HASH)).partition(" ")[0]

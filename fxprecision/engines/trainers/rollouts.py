@@ -15,10 +15,10 @@ import torch
 from torch import Tensor, nn
 
 from fxprecision import torch_private
-from fxprecision.engines.trainers.patches import replaced
 from fxprecision.errors import PrecisionWarning
+from fxprecision.patching import replaced
 from fxprecision.replay.routing import record_routing, replay_routing
-from fxprecision.replay.steering import routers_of
+from fxprecision.replay.state import routers_of
 
 ROLLOUT, LOSS = "_generate_and_score_completions", "compute_loss"
 _ELSEWHERE = ("use_vllm", "use_transformers_paged", "use_transformers_continuous_batching")

@@ -13,9 +13,6 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from fxprecision.binding import operands, scope
-from fxprecision.binding.memory import Origin
-from fxprecision.binding.sites import BoundSite, recipe_key
 from fxprecision.errors import PolicyError
 from fxprecision.ir.spec import decode
 from fxprecision.ir.steps import Step, Steps, softcap_steps
@@ -24,6 +21,9 @@ from fxprecision.kernels import reference, softmax_stats, whole_rows
 from fxprecision.ops import label_ops, sharded
 from fxprecision.ops.rules import entry
 from fxprecision.ops.token_stats import checked_labels
+from fxprecision.runtime import operands, scope
+from fxprecision.runtime.memory import Origin
+from fxprecision.runtime.sites import BoundSite, recipe_key
 from fxprecision.semantics.calls import autocast_dtype
 from fxprecision.semantics.region import Recipe
 
@@ -106,7 +106,7 @@ class _Replacement:
         origin = None if running is None else _origin(head, running)
         if running is None or origin is None or not (origin.site and origin.site.serves_a_trainer):
             return self.original.apply(*arguments)
-        if reason := operands.objection(head.hidden, origin.source, head.bias):
+        if reason := operands.unsupported_reason(head.hidden, origin.source, head.bias):
             origin.site.warn(reason)
             return self.original.apply(*arguments)
         result = autocast_dtype(head.hidden) or head.hidden.dtype
@@ -149,7 +149,7 @@ def _steps(head: _Head, recipe: Recipe, site: BoundSite) -> Steps:
 def _scored(head: _Head, recipe: Recipe, steps: Steps) -> tuple[Tensor | None, ...]:
     """Return the log-probs, the four extras and the scores, with None for what is not asked."""
     plain = head.support_ids is None and head.score_ids is None
-    plain = plain and label_ops.objection(recipe.chain) is None
+    plain = plain and label_ops.unsupported_reason(recipe.chain) is None
     nonlinear = {"log_sum_sq_probs", "mean_logits" * bool(head.final_logit_softcapping)}
     with torch.autocast(head.hidden.device.type, enabled=False):
         fusable = plain and not nonlinear.intersection(head.outputs)

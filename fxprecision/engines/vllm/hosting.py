@@ -2,16 +2,16 @@
 
 import contextlib
 import json
+import sys
 from collections.abc import Iterable, Iterator
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor, nn
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from fxprecision.engines.governor import publish
-from fxprecision.engines.hosted import proof
+from fxprecision.engines.adapter import publish
+from fxprecision.engines.hosted import startup_check
 from fxprecision.engines.hosted.model import Hosted, KeysAndValues, blank
 from fxprecision.engines.hosted.pages import Pages, Request
 from fxprecision.engines.settings import Settings
@@ -19,6 +19,7 @@ from fxprecision.engines.vllm import hooks
 from fxprecision.engines.vllm.settings import remedy
 from fxprecision.errors import CoverageError, PolicyError, first_line
 from fxprecision.kernels import whole_rows
+from fxprecision.patching import replaced
 
 _log, _context = hooks.logger(), hooks.find(*hooks.CONTEXT)
 
@@ -128,7 +129,7 @@ def _with_torchs_log_probs(samplers: list[Any]) -> Iterator[None]:
     """Only for one call, since the process may hold an engine with no policy too."""
     with contextlib.ExitStack() as stack:
         for module in samplers:
-            stack.enter_context(mock.patch.object(module, hooks.LOG_PROBS, _log_probs))
+            stack.enter_context(replaced(module, hooks.LOG_PROBS, _log_probs))
         yield
 
 
@@ -141,12 +142,14 @@ def govern(worker: Any, settings: Settings) -> None:
     def load_model(*arguments: Any, **named: Any) -> None:
         chosen = HostedForCausalLM, config.model_config.architecture
         try:
-            with mock.patch(".".join(hooks.ARCHITECTURE[:2]), lambda _: chosen):
+            with replaced(
+                sys.modules[hooks.ARCHITECTURE[0]], hooks.ARCHITECTURE[1], lambda _: chosen
+            ):
                 load(*arguments, **named)
             if not isinstance(model := worker.get_model(), HostedForCausalLM):
                 raise PolicyError(f"this load_format builds its own model. {remedy()}")
             longest = config.model_config.max_model_len
-            reports.append(proof.bind(model.hosted, settings.policy, longest))
+            reports.append(startup_check.bind(model.hosted, settings.policy, longest))
         except CoverageError as error:
             raise CoverageError([*error.findings, remedy()]) from error.__cause__
         for note in reports[0].notes:

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fxprecision.engines.governed import Governed
+from fxprecision.engines.engine_site import EngineSite
 from fxprecision.engines.layers import Unpacked, as_read, enrol, gate_logits, is_quantised, swap
 from fxprecision.errors import PolicyError
 from fxprecision.ir import dtypes
@@ -58,7 +58,7 @@ class _GateMethod:
     process_weights_after_loading = Unpacked.process_weights_after_loading
 
 
-def govern_gate(gate: Any, governed: Governed) -> None:
+def govern_gate(gate: Any, governed: EngineSite) -> None:
     enrol(gate, governed, gate_kernel)
     if governed.chain[0] == torch.float32 and gate.out_dtype != torch.float32:
         gate.out_dtype = None
@@ -101,13 +101,13 @@ class _Head:
         return logits.view(*hidden_states.shape[:-1], logits.shape[-1])
 
 
-def govern_head(processor: Any, lm_head: Any, governed: Governed) -> None:
+def govern_head(processor: Any, lm_head: Any, governed: EngineSite) -> None:
     processor.fxprecision, processor.head_dtype = governed, governed.chain[0]
     lm_head._cpu_skip_gemm_dispatch = True  # a CPU build may pack the weight, and leave it empty
     swap(processor, _Head)
 
 
-def finish_after(module: Any, governed: Governed) -> None:
+def finish_after(module: Any, governed: EngineSite) -> None:
     """Give the finished logits the rest of the rule's chain."""
     if len(governed.chain) > 1:
         module.register_forward_hook(

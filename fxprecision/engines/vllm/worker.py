@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from fxprecision.engines import governor
-from fxprecision.engines.governed import Governed
+from fxprecision.engines import adapter
+from fxprecision.engines.engine_site import EngineSite
 from fxprecision.engines.vllm import experts, hooks, layers, settings
 from fxprecision.errors import PolicyError
 from fxprecision.ir import dtypes
@@ -17,17 +17,17 @@ from fxprecision.ir import dtypes
 _ROUNDED_WEIGHTS = (
     "its TRT-LLM expert kernel chooses by these logits, but rounds top-k weights to bf16"
 )
-_current: list["Governor"] = []  # the one at work in this process, while its models are built
+_current: list["EngineAdapter"] = []  # the one at work in this process, while its models are built
 
 
-class Governor(governor.Governor):
+class EngineAdapter(adapter.EngineAdapter):
     def __init__(self, config: Any) -> None:
         super().__init__(settings.resolve_into(config), "vLLM", hooks.logger())
         hooks.check()
         self._dtype, self._source = config.model_config.dtype, config.model_config
         self._contract = experts.contracted_dtype(self.policy)
 
-    def fit_for_experts(self, governed: Governed) -> None:
+    def fit_for_experts(self, governed: EngineSite) -> None:
         site, held = governed.site, governed.chain[-1]
         if self._contract is not None and self._contract[0] != held:
             wanted = self._contract[0]
@@ -41,7 +41,7 @@ class Governor(governor.Governor):
         super().fit_for_experts(governed)
 
     def logits_dtype(self, gate: Any) -> torch.dtype | None:
-        governed = self.judged("router", gate.prefix, gate, self._dtype, gate.out_dtype)[1]
+        governed = self.match_rule("router", gate.prefix, gate, self._dtype, gate.out_dtype)[1]
         return None if governed is None else governed.chain[-1]
 
     def adopt(self, model: nn.Module) -> None:
@@ -51,7 +51,7 @@ class Governor(governor.Governor):
         for module, path in paths.items():
             if isinstance(module, gate_class) and module not in self.sites:
                 name = module.prefix or path
-                found = self.judged("router", name, module, self._dtype, module.out_dtype)
+                found = self.match_rule("router", name, module, self._dtype, module.out_dtype)
                 self.sites[module] = found
                 if found[1] is not None:
                     layers.govern_gate(module, found[1])
@@ -62,11 +62,11 @@ class Governor(governor.Governor):
 
     def _adopt_head(self, model: nn.Module, processor: Any, path: str) -> None:
         """Govern a `LogitsProcessor`. For `targets` it takes the name of the head beside it."""
-        found = governor.head_beside(model, path, hooks.find(*hooks.TABLE))
+        found = adapter.head_beside(model, path, hooks.find(*hooks.TABLE))
         if found is None or processor.logits_as_input or not _stages().is_last_rank:
             return
-        judged = self.judged("lm_head", *found, self._dtype, processor.head_dtype)
-        self.sites[processor] = _, governed = judged
+        match_rule = self.match_rule("lm_head", *found, self._dtype, processor.head_dtype)
+        self.sites[processor] = _, governed = match_rule
         if governed is not None:
             layers.govern_head(processor, found[1], governed)
 
@@ -154,7 +154,7 @@ def _hook_model_building() -> None:
 
 def govern(worker: Any) -> None:
     """Wrap one worker's start-up, and give it `fxprecision_report` for `collective_rpc`."""
-    own = Governor(worker.vllm_config)
+    own = EngineAdapter(worker.vllm_config)
     _hook_model_building()
     load, warm_up = worker.load_model, worker.compile_or_warm_up_model
 

@@ -48,7 +48,7 @@ def _load(name: str, device: torch.device) -> Reference:
     if name != dispatch.TRITON:
         return REFERENCE
     dispatch.check_triton_can_run(device)
-    if reason := (gpu := hardware.gpu_of(device)).objection():
+    if reason := (gpu := hardware.gpu_of(device)).unsupported_reason():
         return _fallback(f"{name} kernels", reason)
     from fxprecision.kernels.gpu.body.checked import CheckedKernels
 

@@ -17,7 +17,7 @@ class Gpu(NamedTuple):
         """NVIDIA's compute capability, as in 90; 0 for another maker's GPU."""
         return int(self.name[3:]) if self.name.startswith("sm_") else 0
 
-    def objection(self) -> str | None:
+    def unsupported_reason(self) -> str | None:
         if 0 < self.generation() < 80:
             return f"{self.name} has no bf16 matrix instructions; the kernels need sm_80 or later"
         return None

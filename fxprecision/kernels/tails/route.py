@@ -45,7 +45,7 @@ class Route(Tail):
     def check_spec(self, spec: Spec, columns: int, named: Named) -> None:
         super().check_spec(spec, columns, named)
         routing = routing_of(spec)
-        if reason := routing.objection(columns):
+        if reason := routing.unsupported_reason(columns):
             raise ValueError(reason)
         base.require(routing.all_steps(), named, {COLUMN: "selection_bias"})
         base.require(routing.final, {}, {})

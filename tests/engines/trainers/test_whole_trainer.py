@@ -37,7 +37,7 @@ def gaps_of(trainer):
         ("GRPO", {}),
         ("GRPO", {"num_iterations": 2, "max_steps": 3, "temperature": 0.7}),
         ("GRPO", {"gradient_accumulation_steps": 2, "bf16": True}),
-        ("GRPO", {"peft_config": lora(target_modules=["q_proj"])}),
+        ("GRPO", {"peft_config": lora(target_modules=["q_proj"]), "bf16": True}),
         ("RLOO", {}),
     ],
     ids=["default", "off policy", "accumulated", "lora", "rloo"],

@@ -53,7 +53,7 @@ def logits_of(x, head):
 
 @torch.no_grad()
 def test_a_gate_with_a_bias_and_a_drafts_shared_head_are_exact(config):
-    governor, x = worker.Governor(config), randn(5, 128, scale=0.1)
+    governor, x = worker.EngineAdapter(config), randn(5, 128, scale=0.1)
     target, draft = built(governor, bias=True), built(governor)
     assert error(target.gate(x)[0], exact(x, target.gate.weight, target.gate.bias)) < BOUND
     draft.lm_head = target.lm_head  # as EAGLE and MTP do, once both are loaded
@@ -62,7 +62,7 @@ def test_a_gate_with_a_bias_and_a_drafts_shared_head_are_exact(config):
 
 @torch.no_grad()
 def test_lora_wrappers_keep_the_policy(config):
-    model, x = built(worker.Governor(config)), randn(5, 128, scale=0.1)
+    model, x = built(worker.EngineAdapter(config)), randn(5, 128, scale=0.1)
     gate = ReplicatedLinearWithLoRA(model.gate)
     head = LogitsProcessorWithLoRA(model.logits_processor, 128, BF16, torch.device("cpu"), None)
     punica = PunicaWrapperCPU(8, 2, "cpu")
@@ -79,7 +79,7 @@ def test_lora_wrappers_keep_the_policy(config):
 @torch.no_grad()
 def test_vllms_batch_invariance_holds_at_the_sites(config, monkeypatch):
     monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
-    governor, x = worker.Governor(config), randn(67, 128)
+    governor, x = worker.EngineAdapter(config), randn(67, 128)
     model = built(governor)
     assert governor.policy == fxprecision.Policy.load("reproducible")
     for site in (lambda x: model.gate(x)[0], lambda x: model.logits_processor(model.lm_head, x)):
@@ -89,7 +89,7 @@ def test_vllms_batch_invariance_holds_at_the_sites(config, monkeypatch):
 
 @torch.no_grad()
 def test_identical_gates_give_identical_graphs(config):
-    governor, x, graphs = worker.Governor(config), randn(5, 128), []
+    governor, x, graphs = worker.EngineAdapter(config), randn(5, 128), []
     for model in (built(governor), built(governor)):
         torch.compiler.reset()
         run = torch.compile(model.gate, backend=lambda g, _: graphs.append(g.code) or g)
@@ -105,7 +105,7 @@ def kernel(routing_logits, routing_bias):
 def test_a_contract_on_a_function_holds_in_the_whole_worker(config):
     contract = {"function": f"{__name__}.kernel", "arguments": {"routing_bias": "bfloat16"}}
     config.additional_config = {"fxprecision": {"policy": {"contracts": [contract]}}}
-    governor = worker.Governor(config)
+    governor = worker.EngineAdapter(config)
     assert kernel(torch.ones(2), routing_bias=torch.ones(2)) == (FP32, BF16)
     governor.judge_contracts()
     assert ["loses bits" in note for note in governor.notes] == [True]

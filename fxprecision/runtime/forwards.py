@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.parametrize import is_parametrized
 
-from fxprecision import torch_private
+from fxprecision import serialization, torch_private
 from fxprecision.ir import dtypes
 from fxprecision.report.bound import ATTRIBUTE
 
@@ -31,7 +31,7 @@ def subclass(base: type, members: dict[str, Any], metaclass: type | None = None)
     return types.new_class(base.__name__, (base,), options, lambda own: own.update(named | members))
 
 
-def _call(module: nn.Module, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+def call_forward(module: nn.Module, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
     """The wrapper around a `forward` that is no method, or around the class's if that is None."""
     forward = functools.partial(type(module).forward, module) if forward is None else forward
     binding = getattr(module, ATTRIBUTE, None)
@@ -106,8 +106,8 @@ class Classes:
     def __init__(self) -> None:
         self._made: dict[type, Any] = {}
 
-    def __reduce__(self) -> Any:
-        return Classes, ()
+    def __reduce__(self) -> serialization.Reduced:
+        return serialization.stored_as("module_classes")
 
     def __deepcopy__(self, memo: Any) -> "Classes":
         twin = Classes()
@@ -120,7 +120,9 @@ class Classes:
         def reduce(module: Any, protocol: int) -> Any:
             if type(module) is not self._made[base]:
                 return base.__reduce_ex__(module, protocol)
-            return blank, (base, self), module.__getstate__()
+            return *serialization.stored_as(
+                "module", base=base, classes=self
+            ), module.__getstate__()
 
         def set_attribute(module: Any, name: str, value: Any) -> None:
             base.__setattr__(module, name, value)
@@ -146,11 +148,8 @@ class Classes:
         return self._made[base]
 
 
-OF_OLD_PICKLES = Classes()  # those of 0.2.0 do not say which modules belong to one model
-
-
-def blank(base: type, classes: Classes = OF_OLD_PICKLES) -> nn.Module:
-    """Return a wrapped module for unpickling to fill. Pickles name this function."""
+def blank(base: type, classes: Classes) -> nn.Module:
+    """Return a wrapped module for unpickling to fill."""
     return object.__new__(classes.of(base))
 
 
@@ -162,8 +161,8 @@ def _wrap_attribute(module: nn.Module) -> None:
     given = vars(module).get("forward")
     if inspect.ismethod(given) and given.__self__ is module:
         vars(module)["forward"] = types.MethodType(_wrapped(given.__func__), module)
-    elif getattr(given, "func", None) is not _call:
-        wrapper = functools.partial(_call, module, given)
+    elif getattr(given, "func", None) is not call_forward:
+        wrapper = functools.partial(call_forward, module, given)
         functools.update_wrapper(wrapper, module.forward, ("__name__", "__doc__"), ())
         vars(module)["forward"] = wrapper
 
@@ -182,7 +181,7 @@ def unwrap(module: nn.Module) -> None:
     """Undo `wrap`. A wrapper that something has since wrapped or patched stays, and is inert."""
     attributes = vars(module)
     given: Any = attributes.get("forward")
-    if getattr(given, "func", None) is _call:
+    if getattr(given, "func", None) is call_forward:
         attributes["forward"] = given.args[1]
         if given.args[1] is None:
             del attributes["forward"]
@@ -198,4 +197,5 @@ def _is_own(function: Any) -> bool:
     return not _is_wrapper(function)
 
 
-torch_private.pass_through(_call)
+torch_private.pass_through(call_forward)
+call_forward.__module__ = serialization.__name__  # its name in a pickle

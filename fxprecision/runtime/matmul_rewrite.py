@@ -1,32 +1,33 @@
 """Putting our GEMM in the place of any matmul of a site's weight."""
 
 import traceback
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fxprecision import torch_private
-from fxprecision.binding import choosing, operands
-from fxprecision.binding.memory import Origin
-from fxprecision.binding.sites import BoundSite, recipe_key
 from fxprecision.ir import dtypes
 from fxprecision.ir.spec import Spec
 from fxprecision.ops import label_ops, sharded
+from fxprecision.runtime import operands, topk_replay
+from fxprecision.runtime.memory import Origin
+from fxprecision.runtime.sites import BoundSite, recipe_key
 from fxprecision.semantics import calls, matmuls, region
 from fxprecision.semantics.calls import Call, autocast_dtype, tensor_of
 from fxprecision.semantics.region import Tag
 
-Scope = Any  # `scope.Scope`, which calls this module
+if TYPE_CHECKING:
+    from fxprecision.runtime.scope import Scope
 
 
-def _weight(scope: Scope, value: Any) -> Origin | None:
+def _weight(scope: "Scope", value: Any) -> Origin | None:
     origin = scope.operands.origin(value)
     return origin if origin is not None and origin.kind == "weight" else None
 
 
-def taken(scope: Scope, call: Call, run: operands.Run) -> Tensor | None:
+def rewrite_matmul(scope: "Scope", call: Call, run: operands.Run) -> Tensor | None:
     """Return the result under the policy, or None if this is no forward matmul of a site's."""
     weights = [
         o for o in [_weight(scope, value) for value in calls.operands(call)] if o is not None
@@ -41,7 +42,7 @@ def taken(scope: Scope, call: Call, run: operands.Run) -> Tensor | None:
     out = call.kwargs.get("out")
     if isinstance(out, Tensor) and out.dtype == torch.float32 and not torch.is_grad_enabled():
         rest = {name: value for name, value in call.kwargs.items() if name != "out"}
-        logits = taken(scope, call._replace(kwargs=rest), run)
+        logits = rewrite_matmul(scope, call._replace(kwargs=rest), run)
         if logits is not None and logits.shape == out.shape:  # that holds any rule's logits
             return out.copy_(scope.finished(logits))
     found = matmuls.matmul(call, tensor_of)
@@ -94,40 +95,40 @@ def _fits(site: BoundSite, x: Tensor, weight: Tensor, bias: Any) -> bool:
     """
     if site.facts.hidden is not None and weight.shape[1] != site.facts.hidden:
         return False
-    reason = operands.objection(x, weight, bias)
+    reason = operands.unsupported_reason(x, weight, bias)
     if reason is not None:
         site.warn(reason)
     return reason is None
 
 
 def _checked(
-    scope: Scope, site: BoundSite, original: torch.dtype, x: Tensor, weight: Tensor, bias: Any
+    scope: "Scope", site: BoundSite, original: torch.dtype, x: Tensor, weight: Tensor, bias: Any
 ) -> Tensor | None:
     return _opened(scope, site, original, x, weight, bias) if _fits(site, x, weight, bias) else None
 
 
 def _opened(
-    scope: Scope, site: BoundSite, original: torch.dtype, x: Tensor, weight: Tensor, bias: Any
+    scope: "Scope", site: BoundSite, original: torch.dtype, x: Tensor, weight: Tensor, bias: Any
 ) -> Tensor:
     memory, recipe = scope.memory, site.recipes[recipe_key(weight.dtype, original)]
     memory.site, memory.original, memory.counted = site, original, []
-    choosing.begin(memory, site, x)
+    topk_replay.begin(memory, site, x)
     memory.in_function = scope.trains and torch_private.in_function_forward()
     logits = sharded.linear(x, weight, bias, recipe.spec)
     memory.mark(logits, Tag(recipe, region.LOGITS, original))
     return logits
 
 
-def _as_written(scope: Scope, site: BoundSite, logits: Tensor) -> Tensor:
+def _as_written(scope: "Scope", site: BoundSite, logits: Tensor) -> Tensor:
     """Tag the logits of a router that has no rule, so that its choice can be recorded."""
     memory, recipe = scope.memory, region.Recipe("router", "", (logits.dtype,), False, None)
     memory.site, memory.original, memory.counted = site, logits.dtype, []
-    choosing.begin(memory, site, logits)
+    topk_replay.begin(memory, site, logits)
     memory.mark(logits, Tag(recipe, region.LOGITS, logits.dtype))
     return logits
 
 
-def _loss(scope: Scope, call: Call, site: BoundSite, weight: Tensor) -> Tensor | None:
+def _loss(scope: "Scope", call: Call, site: BoundSite, weight: Tensor) -> Tensor | None:
     """Run `F.linear_cross_entropy` under the policy, without the logits where its options allow."""
     (x, _, bias, _), labels, options = matmuls.cross_entropy_parts(call)
     if weight.dim() != 2 or not _fits(site, x, weight, bias):
@@ -135,7 +136,7 @@ def _loss(scope: Scope, call: Call, site: BoundSite, weight: Tensor) -> Tensor |
     original = autocast_dtype(x) or x.dtype
     recipe = site.recipes[recipe_key(weight.dtype, original)]
     soft = labels.is_floating_point() or bool(options.get("label_smoothing"))
-    fuses = label_ops.objection(recipe.chain, "weight" in options, soft) is None
+    fuses = label_ops.unsupported_reason(recipe.chain, "weight" in options, soft) is None
     if fuses and not sharded.is_sharded(weight):
         rest = (options.get("ignore_index", -100), options.get("reduction", "mean"), False, None)
         loss = label_ops.label_loss(x, weight, bias, labels, *rest, recipe.spec)
@@ -148,7 +149,7 @@ def _loss(scope: Scope, call: Call, site: BoundSite, weight: Tensor) -> Tensor |
     return loss
 
 
-def mended(call: Call) -> Call:
+def with_one_dtype(call: Call) -> Call:
     """Cast the operands of a matmul or scatter to one dtype.
 
     This is for the backward pass of a user's `autograd.Function`, which gets an fp32 gradient from

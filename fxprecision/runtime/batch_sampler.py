@@ -7,12 +7,12 @@ trainer's `log_softmax`.
 import functools
 import sys
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor, nn
 
 from fxprecision.kernels import whole_rows
+from fxprecision.patching import replaced
 from fxprecision.policy.model import body_rules
 from fxprecision.report.bound import policy_of
 
@@ -35,7 +35,7 @@ def _patch(kind: Any) -> None:
         policy = policy_of(model) if runner.return_logprobs else None
         if policy is None or not body_rules(policy):
             return step(runner, model, *args, **kwargs)
-        with mock.patch.object(runner, "_sample", functools.partial(_sample, runner)):
+        with replaced(runner, "_sample", functools.partial(_sample, runner)):
             return step(runner, model, *args, **kwargs)
 
     kind._forward_process_and_sample = step_under_the_policy

@@ -4,18 +4,17 @@ Left to itself it counts padding as positions and as part of a sliding window, a
 sequences see each other as soon as there is a cache or a mask. Dynamo traces `Positions`.
 """
 
-import inspect
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from fxprecision import torch_private
+from fxprecision import serialization, torch_private
 from fxprecision.body import findings
 from fxprecision.kernels.body.reference import MASKED
 from fxprecision.semantics.orders import CACHES
 
-_FULL, _SLIDING, _CHUNKED = "full_attention", "sliding_attention", "chunked_attention"
+KINDS = _FULL, _SLIDING, _CHUNKED = "full_attention", "sliding_attention", "chunked_attention"
 _PLAIN = (
     "input_ids",
     "inputs_embeds",
@@ -26,6 +25,7 @@ _PLAIN = (
 )
 
 
+@serialization.stored
 class Positions(NamedTuple):
     """Completes the arguments of one module.
 
@@ -47,7 +47,7 @@ class Positions(NamedTuple):
         if tokens is None or (cache is not None and not hasattr(cache, "get_seq_length")):
             return args, kwargs
         past, new, changes = 0 if cache is None else cache.get_seq_length(), tokens.shape[1], {}
-        spans = _spans(module.config.get_text_config())
+        spans = spans_of(module.config.get_text_config())
         if positions is None and (counted := _counted(mask, past, new, spans)) is not None:
             changes["position_ids"] = counted.to(tokens.device)
         flat = mask is None or (isinstance(mask, Tensor) and mask.dim() == 2)
@@ -75,7 +75,7 @@ class Positions(NamedTuple):
     ) -> dict[str, Any]:
         """Return the masks of all kinds of layer, and a cache that keeps enough keys for them."""
         config, mask, changes = module.config.get_text_config(), given.get("attention_mask"), {}
-        spans, (rows, new) = _spans(config), tokens.shape[:2]
+        spans, (rows, new) = spans_of(config), tokens.shape[:2]
         keys = new if cache is None else new + cache.get_seq_length()
         real = torch.ones((rows, keys), device=tokens.device) if mask is None else mask
         real = real.to(tokens.device) != 0
@@ -104,7 +104,7 @@ class Positions(NamedTuple):
         return {**changes, "attention_mask": next(iter(masks.values())) if single else masks}
 
 
-def _spans(config: Any) -> dict[str, int]:
+def spans_of(config: Any) -> dict[str, int]:
     """Return each kind of layer with the size of its window or chunk, or with 0."""
     sizes = {
         _SLIDING: getattr(config, "sliding_window", None) or 0,
@@ -187,62 +187,16 @@ def _tell_of_the_rest(
     """Warn of packed rows, and of padding within a window, that no mask of ours puts right."""
     if starts is not None and mixes:
         why = f"the model lets one sequence reach the next, at {mixes}"
-        findings.tell("packed rows", f"{why}; pad them instead")
+        findings.report("packed rows", f"{why}; pad them instead")
     elif starts is not None and not able:
         if mask is not None or cache is not None or given.get("use_cache") is not False:
-            findings.tell("packed rows", "pass use_cache=False and no attention_mask with them")
+            findings.report("packed rows", "pass use_cache=False and no attention_mask with them")
     if holes and not able and ((mask != 0) & (mask.cumsum(-1) > 1) & (mask.roll(1, -1) == 0)).any():
         why = "it counts the padding between two turns; pad on the left alone"
-        findings.tell("its sliding window", why)
-
-
-def can_be_masked(module: Any) -> bool:
-    """Whether our masks are of the kind that this decoder's attention takes."""
-    config = module.config.get_text_config()
-    causal = getattr(config, "is_causal", True)
-    causal = causal and getattr(config, "use_bidirectional_attention", None) not in (True, "all")
-    known = set(_spans(config)) <= {_FULL, _SLIDING, _CHUNKED}
-    return causal and known and config._attn_implementation in ("sdpa", "eager")
-
-
-def _parameters(module: nn.Module) -> tuple[str, ...]:
-    return tuple(inspect.signature(type(module).forward).parameters)[1:]
-
-
-def _takes_positions(module: Any) -> bool:
-    is_a_model = getattr(type(module), "main_input_name", None) == "input_ids"
-    return is_a_model and {"position_ids", "attention_mask"} <= set(_parameters(module))
-
-
-def _counts_otherwise(model: Any) -> bool:
-    """Whether a model has positions of its own kind, as along an image's axes."""
-    own = [vars(kind) for kind in type(model).__mro__ if kind.__name__ != "GenerationMixin"]
-    if any({"get_rope_index", "_prepare_position_ids_for_generation"} & set(each) for each in own):
-        return True
-    methods = [each[name] for each in own if (name := "prepare_inputs_for_generation") in each]
-    return any("position_ids" in inspect.unwrap(m).__code__.co_consts for m in methods)
-
-
-def is_causal(model: Any) -> bool:
-    """Whether a Hugging Face model is a decoder, although it may have a classifier's head."""
-    attends = any(getattr(module, "is_causal", None) is True for module in model.modules())
-    return (model.can_generate() or attends) and not model.config.is_encoder_decoder
-
-
-def plan(model: nn.Module) -> dict[nn.Module, Positions]:
-    """Return the innermost decoders, and the wrappers that may make their masks for them."""
-    models: list[Any] = [module for module in model.modules() if _takes_positions(module)]
-    if not any(map(is_causal, models)):
-        return {}
-    found, plain = {}, not any(map(_counts_otherwise, models))
-    for each in models:
-        wraps = sum(map(_takes_positions, each.modules())) > 1
-        if not wraps or (plain and each.config.get_text_config() is not each.config):
-            found[each] = Positions(_parameters(each), wraps)
-    return found
+        findings.report("its sliding window", why)
 
 
 torch_private.inline_only(
-    Positions.completed, Positions._masked, _spans, _can_read, _is_dynamic, _counted, _starts,
+    Positions.completed, Positions._masked, spans_of, _can_read, _is_dynamic, _counted, _starts,
     _holes, _visible,
 )  # fmt: skip

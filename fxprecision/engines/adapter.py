@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from fxprecision.binding import storage
 from fxprecision.engines import layers
-from fxprecision.engines.governed import QUANTISED, Governed, govern_site
+from fxprecision.engines.engine_site import QUANTISED, EngineSite, site_under_policy
 from fxprecision.engines.settings import Settings
 from fxprecision.errors import CoverageError, PolicyError
 from fxprecision.ir import dtypes
@@ -23,7 +23,7 @@ from fxprecision.semantics import calls, contracts, functions, names, selection_
 from fxprecision.tracing import checkpoints, rounded
 
 
-class Governor:
+class EngineAdapter:
     """Each engine's subclass finds the layers, and runs them for the proof.
 
     Attributes:
@@ -33,9 +33,9 @@ class Governor:
 
     def __init__(self, settings: Settings, engine: str, log: Any) -> None:
         self.settings, self.policy, self.engine, self._log = settings, settings.policy, engine, log
-        self.sites: dict[nn.Module, tuple[Site, Governed | None]] = {}
+        self.sites: dict[nn.Module, tuple[Site, EngineSite | None]] = {}
         self.notes, self.findings = list[str](), list[str]()
-        self._biases: list[tuple[Governed, Tensor]] = []
+        self._biases: list[tuple[EngineSite, Tensor]] = []
         self._met: set[str] = set()
         if body_rules(self.policy):
             self.say(
@@ -74,9 +74,9 @@ class Governor:
         for line in contracts.warnings_for({c: line for c, line in unmet.items() if c.is_function}):
             self.say(line)
 
-    def judged(
+    def match_rule(
         self, role: str, path: str, layer: Any, dtype: torch.dtype, result: torch.dtype | None
-    ) -> tuple[Site, Governed | None]:
+    ) -> tuple[Site, EngineSite | None]:
         """Match a layer to its rule. `dtype` is the model's, and `result` the layer's if any."""
         quantised = layers.is_quantised(layer)
         weight = dtype if quantised else layer.weight.dtype
@@ -85,13 +85,13 @@ class Governor:
         before = {part: dtypes.name(each) for part, each in held.items()}
         evidence = [f"{self.engine}'s {type(layer).__name__}"]
         site = Site(role, f"{path}.weight", path, evidence, shape, before)
-        governed = govern_site(site, self.settings, self.engine, quantised)
+        governed = site_under_policy(site, self.settings, self.engine, quantised)
         if governed is not None and role == "router":
             self.fit_for_experts(governed)
             site.after["logits"] = dtypes.name(governed.chain[-1])
         return site, governed
 
-    def fit_for_experts(self, governed: Governed) -> None:
+    def fit_for_experts(self, governed: EngineSite) -> None:
         if governed.chain[-1] == torch.float64:
             raise PolicyError(
                 f"{governed.site.module}: {self.engine}'s expert kernels take no float64 logits"
@@ -113,7 +113,7 @@ class Governor:
                 "rule for routers, or name it under `ignore`"
             )
 
-    def store_bias(self, model: nn.Module, bias: Tensor, governed: Governed) -> None:
+    def store_bias(self, model: nn.Module, bias: Tensor, governed: EngineSite) -> None:
         """Before loading, give a selection bias its rule's dtype."""
         site, dtype = governed.site, governed.bias_dtype
         state = {} if bias.is_meta else model.state_dict(keep_vars=True)

@@ -1,4 +1,4 @@
-"""Passing a router's selection through `ops.steering`, while it is recorded or replayed."""
+"""Passing a router's selection through `ops.replay_ops`, while it is recorded or replayed."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from fxprecision import torch_private
-from fxprecision.binding.facts import Choice, selection_sizes
-from fxprecision.binding.memory import Memory
-from fxprecision.binding.sites import BoundSite
+from fxprecision.ops.replay_ops import given_ids, steer
 from fxprecision.ops.rules import entry
-from fxprecision.ops.steering import given_ids, steer
+from fxprecision.runtime.memory import Memory
+from fxprecision.runtime.metadata import Choice, selection_sizes
+from fxprecision.runtime.sites import BoundSite
 from fxprecision.semantics import calls
 from fxprecision.semantics.calls import Call
 
@@ -26,7 +26,7 @@ def key_of(site: BoundSite) -> Tensor | None:
 def begin(memory: Memory, site: BoundSite, x: Tensor) -> None:
     """Fetch the ids that the router is to use for the rows of x."""
     memory.given, memory.grouped, key = None, False, key_of(site)
-    if key is None or not isinstance(site.choice, Choice):
+    if key is None or site.steering is None or not isinstance(site.choice, Choice):
         return
     memory.offset = 0
     if site.runs_in_parts():

@@ -8,15 +8,15 @@ import torch
 import torch.nn.functional as F
 from torch.fx import Node
 
-from fxprecision.binding import code_facts
-from fxprecision.binding.facts import Choice, Facts, Selection, dtype_key, selection_sizes
-from fxprecision.binding.sites import BoundSite, recipe_key
 from fxprecision.ir import dtypes
 from fxprecision.ir.steps import Steps
 from fxprecision.passes.context import Context, Found
 from fxprecision.passes.graph import choices, nodes
 from fxprecision.passes.graph.nodes import call_of, tensor_of
 from fxprecision.passes.graph.step_matching import link_of
+from fxprecision.runtime import bytecode_analysis
+from fxprecision.runtime.metadata import Choice, Selection, SiteMetadata, dtype_key, selection_sizes
+from fxprecision.runtime.sites import BoundSite, recipe_key
 from fxprecision.semantics import calls, region
 from fxprecision.tracing.recording import Recorder
 
@@ -45,7 +45,7 @@ def bound_site(recorder: Recorder, context: Context, found: Found) -> BoundSite:
     site.choice = None if found.site.role != "router" else f"it is skipped: {found.site.reason}"
     if is_unruled_router(found):
         site.choice = _choice(found)
-        site.facts = Facts(derivations=_derivations(found), widens_input=False)
+        site.facts = SiteMetadata(derivations=_derivations(found), widens_input=False)
     if found.site.status != "applied" or found.rule is None or found.parts is None:
         return site
     site.recipes = {
@@ -55,7 +55,7 @@ def bound_site(recorder: Recorder, context: Context, found: Found) -> BoundSite:
     x, weight = (nodes.operand(node, found.gemm) for node in found.parts[:2])
     wide = [node for node in weight.path if tensor_of(node).dtype != weight.holder()]
     private = all(len(node.users) == 1 for node in wide) and not recorder.kept & set(wide)
-    site.facts = Facts(
+    site.facts = SiteMetadata(
         hidden=found.site.shape[1],
         in_float64=found.site.before["logits"] == "float64",
         derivations=_derivations(found),
@@ -83,7 +83,7 @@ def _gemm_only(recorder: Recorder, context: Context, found: Found) -> Any:
         return None
     if found.rule is None or found.rule.output_dtype != ("float32",) or len(found.leaf.users) > 1:
         return None
-    if owners[0].module is not module or not (code := code_facts.without_branches(module)):
+    if owners[0].module is not module or not (code := bytecode_analysis.without_branches(module)):
         return None
     lines = {(code.co_filename, line) for *_, line in code.co_lines()}
     for node, phase in found.region.items():
@@ -94,7 +94,7 @@ def _gemm_only(recorder: Recorder, context: Context, found: Found) -> Any:
         named = any(isinstance(value, torch.dtype) for value in calls.operands(call))
         if (named or call.name in calls.CASTS) and node is not first and not last:
             return None
-    return owners[0].name.rpartition(".")[2], tensor_of(gemm).dtype, code_facts.digest(code)
+    return owners[0].name.rpartition(".")[2], tensor_of(gemm).dtype, bytecode_analysis.digest(code)
 
 
 def is_unruled_router(found: Found) -> bool:

@@ -10,7 +10,7 @@ from fxprecision.body.lowering import Job, require
 from fxprecision.body.safe_ops import Safe
 
 
-def top_k_objection(name: str, x: Tensor, k: int, dim: int = -1, *_: Any) -> str | None:
+def top_k_unsupported_reason(name: str, x: Tensor, k: int, dim: int = -1, *_: Any) -> str | None:
     return safe_ops.ACROSS_TOKENS if x.dim() > 1 and dim in (0, -x.dim()) else None
 
 
@@ -23,7 +23,7 @@ def top_k(job: Job, x: Tensor, k: int, dim: int = -1, largest: bool = True, *_: 
     return values.narrow_copy(dim, 0, k).contiguous(), ids.narrow_copy(dim, 0, k).contiguous()
 
 
-def sort_objection(name: str, x: Tensor, *_: Any, **kwargs: Any) -> Safe | None:
+def sort_unsupported_reason(name: str, x: Tensor, *_: Any, **kwargs: Any) -> Safe | None:
     return Safe.MOVES if kwargs.get("stable") or not x.is_floating_point() else None
 
 
@@ -50,7 +50,7 @@ def index_add(
     return into.index_copy_(dim, index, sums.to(into.dtype))
 
 
-def scatter_objection(name: str, *args: Any, **kwargs: Any) -> Safe | None:
+def scatter_unsupported_reason(name: str, *args: Any, **kwargs: Any) -> Safe | None:
     if name.endswith("index_put"):
         adds = len(args) > 3 and args[3]
     else:

@@ -1,7 +1,7 @@
 """One router or head of a serving engine, under its rule.
 
 An engine's layers are found in its tree of modules, so nothing is traced. A layer hands its
-operands to `Governed.run`, together with the engine's own kernel wherever that meets the rule.
+operands to `EngineSite.run`, together with the engine's own kernel wherever that meets the rule.
 """
 
 import hashlib
@@ -27,7 +27,7 @@ from fxprecision.semantics import region
 QUANTISED = "its weight is quantised, and is never forced to a float"
 
 
-class Governed:
+class EngineSite:
     """One site under its rule.
 
     Attributes:
@@ -113,7 +113,9 @@ class Governed:
         return reference.rounded(logits, list(self.chain[1:]))
 
 
-def govern_site(site: Site, settings: Settings, engine: str, quantised: bool) -> Governed | None:
+def site_under_policy(
+    site: Site, settings: Settings, engine: str, quantised: bool
+) -> EngineSite | None:
     """Match a site to its rule, and fill in its report. Returns None if it is left as it is."""
     policy = settings.policy
     if (rule := rule_for(policy, site.role, site.module)) is None:
@@ -122,7 +124,7 @@ def govern_site(site: Site, settings: Settings, engine: str, quantised: bool) ->
     if quantised:
         site.skip(QUANTISED)
         return None
-    governed = Governed(site, rule, settings, engine)
+    governed = EngineSite(site, rule, settings, engine)
     x, weight = (dtypes.BY_NAME[site.before[part]] for part in ("input", "weight"))
     site.status, site.reason, site.op = "applied", None, "linear"
     site.after = {

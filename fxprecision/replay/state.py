@@ -11,14 +11,15 @@ import torch
 from torch import Tensor, nn
 
 from fxprecision import torch_private
-from fxprecision.binding.facts import Choice, Entry
-from fxprecision.binding.sites import BoundSite
+from fxprecision.ops.replay_ops import begin_call, key_for
 from fxprecision.ops.rules import entry as entry_of
-from fxprecision.ops.steering import begin_call, key_for
 from fxprecision.replay.calls import Call, Router, running_checkpoints
 from fxprecision.replay.given import Column, Given
 from fxprecision.replay.recording import Routing
 from fxprecision.report.bound import bindings_in, policy_of, sites_in
+from fxprecision.runtime import recompute
+from fxprecision.runtime.metadata import Choice, TokenInput
+from fxprecision.runtime.sites import BoundSite
 from fxprecision.semantics import orders
 
 _FOREIGN = -2  # in place of a position: the cache is of a kind that cannot tell it
@@ -52,7 +53,7 @@ def routers_of(model: nn.Module) -> tuple[list[BoundSite], list[Column]]:
 class Blocks:
     """The blocks that are open at one time, outermost first. It never changes."""
 
-    def __init__(self, steering: "Steering", blocks: tuple[Given | Routing, ...]) -> None:
+    def __init__(self, steering: "ReplayState", blocks: tuple[Given | Routing, ...]) -> None:
         self._steering = steering
         self._given = next((each for each in blocks[::-1] if isinstance(each, Given)), None)
         self._recordings = [each for each in blocks if isinstance(each, Routing)]
@@ -103,7 +104,7 @@ class _Kept(NamedTuple):
     ids: dict[Router, list[Tensor]]  # of each of its calls
 
 
-class Steering:
+class ReplayState:
     """What the bindings of one model share while any block is open. Dynamo traces `around`.
 
     Attributes:
@@ -126,7 +127,7 @@ class Steering:
         }
         self._counted = tuple(site for site in self.routers if site.runs_in_parts())
 
-    def around(self, entry: Entry, function: Callable[..., Any], *arguments: Any) -> Any:
+    def around(self, entry: TokenInput, function: Callable[..., Any], *arguments: Any) -> Any:
         """Call `function` as one call of the model. Its last two arguments are args and kwargs."""
         args, kwargs = arguments[-2:]
         tokens, cache = orders.first_tensor(args, kwargs), None
@@ -199,13 +200,15 @@ class Steering:
         Its backward pass may come after the block has ended, or within another block.
         """
         for block in running_checkpoints():
-            kept = vars(block).setdefault("_fxprecision_ids", {})
-            if self not in kept:
-                around = call is None or id(block) in call.checkpoints
-                kept[self] = _Kept(self.key, None if around else self.call, {}, {})
-                torch_private.around_repeat(block, functools.partial(self._again, kept[self]))
-            kept[self].offsets.setdefault(router, offset)
-            kept[self].ids.setdefault(router, []).append(ids)
+            kept = recompute.carry(block, self, functools.partial(self._resumed, block, call)).args[
+                0
+            ]
+            kept.offsets.setdefault(router, offset)
+            kept.ids.setdefault(router, []).append(ids)
+
+    def _resumed(self, block: object, call: Call | None) -> recompute.Around:
+        whole = call is None or id(block) in call.checkpoints  # it will open its own call again
+        return functools.partial(self._again, _Kept(self.key, None if whole else self.call, {}, {}))
 
     def _again(self, kept: _Kept, repeat: Callable[..., Any], *arguments: Any) -> Any:
         changed = [(self, "key call"), *((binding, "steering") for binding in self.bindings)]
@@ -225,11 +228,13 @@ class Steering:
 
 
 @contextlib.contextmanager
-def opened(model: nn.Module, sites: list[BoundSite], block: Given | Routing) -> Iterator[Steering]:
+def opened(
+    model: nn.Module, sites: list[BoundSite], block: Given | Routing
+) -> Iterator[ReplayState]:
     """Put a block in force. On leaving it without an exception, raise if a call did not fit."""
     with _lock:
-        others = {site.steering for site in sites} - {None}
-        steering = others.pop() if others else Steering(model, sites)
+        others = {site.steering for site in sites if site.steering is not None}
+        steering = others.pop() if others else ReplayState(model, sites)
         if others or steering.sites != sites:
             raise ValueError(
                 "a block is open on a part of this model, or on a model around it; give both "
@@ -256,5 +261,7 @@ def opened(model: nn.Module, sites: list[BoundSite], block: Given | Routing) -> 
     steering.check_calls()
 
 
-torch_private.pass_through(Steering.around, Steering._checked)
-torch_private.inline_only(Steering._set, Steering.check_calls, orders.first_tensor, Call.abandon)
+torch_private.pass_through(ReplayState.around, ReplayState._checked)
+torch_private.inline_only(
+    ReplayState._set, ReplayState.check_calls, orders.first_tensor, Call.abandon
+)

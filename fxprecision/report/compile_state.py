@@ -14,7 +14,7 @@ from fxprecision.report.sites import Site
 
 
 @dataclass
-class Entry:
+class CompileState:
     policy: Policy | None = None  # the last that it was compiled with
     sites: dict[str, Site] = field(default_factory=dict)  # those found in its graphs, by weight
     read: set[str] = field(default_factory=set)  # the weights that any of its graphs has read
@@ -24,14 +24,14 @@ class Entry:
     body_findings: list[Finding] = field(default_factory=list)  # of its graphs
 
 
-_entries: weakref.WeakKeyDictionary[nn.Module, Entry] = weakref.WeakKeyDictionary()
+_entries: weakref.WeakKeyDictionary[nn.Module, CompileState] = weakref.WeakKeyDictionary()
 
 
-def entry_of(model: nn.Module) -> Entry:
-    return _entries.setdefault(model, Entry())
+def entry_of(model: nn.Module) -> CompileState:
+    return _entries.setdefault(model, CompileState())
 
 
-def entries_in(model: nn.Module) -> list[tuple[str, Entry]]:
+def entries_in(model: nn.Module) -> list[tuple[str, CompileState]]:
     """Return the entries of the model and of its parts, each with the prefix of its names."""
     named = [(path, module) for path, module in model.named_modules() if module in _entries]
     return [(f"{path}." * bool(path), _entries[module]) for path, module in named]

@@ -10,10 +10,10 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from fxprecision import torch_private
-from fxprecision.binding import scope
-from fxprecision.body import direct, findings, running, safe_ops
+from fxprecision.body import fast_paths, findings, safe_ops, torch_calls
 from fxprecision.body.override import Override
 from fxprecision.body.written_out import Shares
+from fxprecision.runtime import recompute, scope
 from fxprecision.semantics import calls
 
 _RAW = "its memory goes to a kernel that is no ATen op"
@@ -26,8 +26,8 @@ _known: dict[Any, tuple[str, Any]] = {}
 
 def _learn(function: Any) -> tuple[str, Any]:
     name = calls.name_of(function)
-    name += "_" * (name in direct.ROUTES and calls.parse(function, (), {}).in_place)
-    plain = name not in (*_ESCAPES, "exp") and running.plainness(name)
+    name += "_" * (name in fast_paths.ROUTES and calls.parse(function, (), {}).in_place)
+    plain = name not in (*_ESCAPES, "exp") and torch_calls.plainness(name)
     if len(_known) < 4096:
         _known[function] = name, plain
     return name, plain
@@ -38,14 +38,14 @@ def _traced_kind(function: Any) -> tuple[str, bool]:
     """Return a function's name, and whether a graph may hold it as it is."""
     if torch_private.is_higher_order(function):
         if function.name() not in safe_ops.TRANSPARENT:
-            findings.tell(function.name(), safe_ops.REASONS.get(function.name(), safe_ops.FUSED))
+            findings.report(function.name(), safe_ops.REASONS.get(function.name(), safe_ops.FUSED))
         return "", True
     name = calls.name_of(function)
-    return name, running.moves(name) or getattr(function, "__name__", "") == "__get__"
+    return name, torch_calls.moves(name) or getattr(function, "__name__", "") == "__get__"
 
 
 class BodyMode(TorchFunctionMode):
-    """Hands each torch call that could round otherwise in another batch to `body.running`.
+    """Hands each torch call that could round otherwise in another batch to `body.torch_calls`.
 
     Attributes:
         kernel: "auto", "torch" for the float64 reference, or None in a module that has no rule.
@@ -69,7 +69,11 @@ class BodyMode(TorchFunctionMode):
         kwargs = kwargs or {}
         if self.trains:
             self._carry_into_backward()
-        result = direct.attempt(name, self.kernel, args, kwargs) if name in direct.ROUTES else None
+        result = (
+            fast_paths.attempt(name, self.kernel, args, kwargs)
+            if name in fast_paths.ROUTES
+            else None
+        )
         if result is None:
             return self._overridden(func, name, args, kwargs)
         if name == "softmax" or self.shares.follows:
@@ -81,35 +85,37 @@ class BodyMode(TorchFunctionMode):
             caller: Any = inspect.currentframe().f_back.f_back  # type: ignore[union-attr]
             if args[0].is_floating_point() and not isinstance(args[0], nn.Parameter):
                 if torch_private.is_users(caller.f_code):
-                    findings.tell(f"Tensor.{name}", _RAW)
+                    findings.report(f"Tensor.{name}", _RAW)
             return func(*args, **kwargs)
         operands = calls.operands(calls.Call(name, args, {})) if name == "einsum" else args
         override = Override(self.kernel, self.shares.orders(name, operands))  # type: ignore[arg-type]
-        result = running.run(override, func, args, kwargs)
+        result = torch_calls.run(override, func, args, kwargs)
         self.shares.note(name, operands, result)
         return result
 
     def _traced(self, func: Any, args: Any, kwargs: Any) -> Any:
         if torch_private.is_checkpoint(func):
             # Dynamo traces the checkpointed function with this mode off.
-            return func(lambda *a, **k: under(self.kernel, args[0], a, k), *args[1:], **kwargs)
+            return func(
+                lambda *a, **k: run_in_body(self.kernel, args[0], a, k), *args[1:], **kwargs
+            )
         name, as_it_is = _traced_kind(func)
         operands = calls.operands(calls.Call(name, args, {}))
         if as_it_is or self.kernel is None or not any([isinstance(v, Tensor) for v in operands]):  # noqa: C419
             result = func(*args, **kwargs)
         else:
             ordered = self.shares.orders(name, operands)
-            result = running.call(running.key_of(func), self.kernel, ordered, *args, **kwargs)
+            result = torch_calls.call(
+                torch_calls.key_of(func), self.kernel, ordered, *args, **kwargs
+            )
         self.shares.note(name, operands, result)
         return result
 
     def _carry_into_backward(self) -> None:
         """Have each running checkpoint recompute under this mode, to get the same values."""
-        for block, _ in torch_private.recomputers(under.__code__):
-            ours = type(block).__name__.startswith("FxPrecision")
-            if not ours and "_fxprecision_body" not in vars(block):
-                block._fxprecision_body = True
-                torch_private.around_repeat(block, functools.partial(_again, self.kernel))
+        for block, _ in torch_private.recomputers(run_in_body.__code__):
+            if not recompute.is_ours(block):
+                recompute.carry(block, BodyMode, lambda: functools.partial(_again, self.kernel))
 
 
 def current() -> BodyMode | None:
@@ -131,7 +137,7 @@ def _set_kernel(mode: BodyMode, kernel: str | None) -> None:
     mode.kernel = kernel
 
 
-def under(kernel: str | None, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+def run_in_body(kernel: str | None, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     """Call `function` with the mode on, and set to `kernel`."""
     mode = current()
     if mode is None:
@@ -150,10 +156,10 @@ def under(kernel: str | None, function: Callable[..., Any], args: Any, kwargs: A
 
 
 def _again(kernel: str | None, repeat: Callable[..., Any], *inputs: Any) -> Any:
-    return under(kernel, repeat, inputs, {})
+    return run_in_body(kernel, repeat, inputs, {})
 
 
 torch_private.inline_only(
     BodyMode.__init__, BodyMode.__torch_function__, current, _switch, _set_kernel
 )
-torch_private.pass_through(under)
+torch_private.pass_through(run_in_body)

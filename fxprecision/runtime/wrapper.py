@@ -5,40 +5,43 @@ children, so that the rest of the model pays nothing. Dynamo traces `Binding.run
 """
 
 import contextlib
-import functools
 from collections.abc import Callable, Iterator
-from typing import Any
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
-from fxprecision import released, torch_private
-from fxprecision.binding import batch_sampler, choosing, forwards, gemm_only, migrations, scope
-from fxprecision.binding.body_mode import BodyMode
-from fxprecision.binding.body_parts import Part
-from fxprecision.binding.facts import Entry
-from fxprecision.binding.memory import Memory
-from fxprecision.binding.scope import Scope
-from fxprecision.binding.sites import BoundSite, Owner, Path, Place, lost_weight, owner_at
-from fxprecision.body import rotary, running
+from fxprecision import serialization, torch_private
+from fxprecision.body import rotary, torch_calls
 from fxprecision.policy.model import Policy
 from fxprecision.report import bound
+from fxprecision.runtime import batch_sampler, forwards, gemm_only, scope, topk_replay
+from fxprecision.runtime.body_mode import BodyMode
+from fxprecision.runtime.body_parts import BodyPart
+from fxprecision.runtime.memory import Memory
+from fxprecision.runtime.metadata import TokenInput
+from fxprecision.runtime.scope import Scope
+from fxprecision.runtime.sites import BoundSite, Owner, Path, Place, lost_weight, owner_at
 from fxprecision.semantics import calls, selection_bias
 from fxprecision.semantics.contracts import OpContract, intercept_functions
 
-Planned = list[tuple[nn.Module, "Binding"]]
+if TYPE_CHECKING:
+    from fxprecision.replay.state import ReplayState
 
-__getattr__ = released.forwarder(__name__)
+Planned = list[tuple[nn.Module, "Binding"]]
 
 
 def _prepare_dynamo() -> None:
     """Let our modes see the same calls in compiled code as in eager code."""
     torch_private.show_hidden_calls(Scope, calls.is_an_op)
     torch_private.show_hidden_calls(BodyMode, calls.is_an_op)
-    torch_private.show_hidden_calls(BodyMode, running.is_the_models)
+    torch_private.show_hidden_calls(BodyMode, torch_calls.is_the_models)
 
 
+@serialization.stored
+@dataclass(eq=False)
 class Binding:
     """What one module's wrapper does.
 
@@ -52,29 +55,26 @@ class Binding:
         steering: Opens each call of the model, while routing is recorded or replayed.
         body: The module's part of the body, if the policy has a rule for that.
         scoped: False if the module is wrapped only for those, and leaves the scope as it is.
-        met: The calls of contracts that the example run made. Older releases did not note them.
+        met: The calls of contracts that the example run made.
     """
 
-    entry: Entry | None = Entry()
-    steering: Any = None
-    body: Part | None = None
-    scoped = True
-    met: set[str] | None = None
+    policy: Policy
+    classes: forwards.Classes
+    sites: list[BoundSite] = field(default_factory=list)
+    paths: list[tuple[Path, Path | None]] = field(default_factory=list)
+    op_contracts: dict[str, OpContract] = field(default_factory=dict)
+    met: set[str] = field(default_factory=set)
+    joins: bool = False
+    receives: bool = False
+    scoped: bool = True
+    active: bool = True
+    entry: TokenInput | None = field(default_factory=TokenInput)
+    body: BodyPart | None = None
+    hook: RemovableHandle | None = None
+    steering: "ReplayState | None" = field(default=None, init=False)
 
-    def __init__(self, policy: Policy, classes: forwards.Classes) -> None:
-        self.policy, self.classes = policy, classes
-        self.sites: list[BoundSite] = []
-        self.paths: list[tuple[Path, Path | None]] = []
-        self.op_contracts: dict[str, OpContract] = {}
-        self.joins, self.receives, self.active = False, False, True
-        self.hook: RemovableHandle | None = None
-        _prepare_dynamo()
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {key: value for key, value in vars(self).items() if key != "steering"}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(migrations.of_binding(state))
+    def __post_init__(self) -> None:
+        """A binding may be loaded in a process where `apply` has never run."""
         _prepare_dynamo()
         if self.body is not None and self.body.positions is not None:
             batch_sampler.cover()
@@ -83,8 +83,6 @@ class Binding:
 
     def owners(self, module: nn.Module, index: int) -> tuple[Owner | None, Owner | None]:
         """Return where one site's weight and selection bias are kept, as the module is now."""
-        if not self.paths:
-            return self.sites[index].owners
         weight, bias = self.paths[index]
         return owner_at(module, weight), owner_at(module, bias)
 
@@ -93,9 +91,9 @@ class Binding:
         eager = not torch.compiler.is_compiling()
         if not self.active or (eager and bound.thread.unbound):
             return forward(*args, **kwargs)
-        if self.body is not None and self.body.changes_the_mode():
+        if self.body is not None and self.body.changes_the_mode(args, kwargs):
             return self.body.run(self.run, module, forward, args, kwargs)
-        if self.steering is not None and self.steering.call is None:
+        if self.steering is not None and self.steering.call is None and self.entry is not None:
             return self.steering.around(self.entry, self.run, module, forward, args, kwargs)
         if self.body is not None and (self.body.longest or self.body.positions):
             args, kwargs = self.body.completed(module, args, kwargs)
@@ -152,7 +150,7 @@ class Binding:
         """Find the tensors of each site that has a rule, or whose choice is being followed."""
         found = []
         for i, site in enumerate(self.sites):
-            if site.recipes or choosing.key_of(site) is not None:
+            if site.recipes or topk_replay.key_of(site) is not None:
                 owner, bias_owner = self.owners(module, i)
                 reason = lost_weight(site, owner)
                 if owner is None or reason is not None:
@@ -162,8 +160,8 @@ class Binding:
         return found
 
 
-def _hand_over(module: nn.Module, args: Any, kwargs: Any) -> Any:
-    """Release the arguments ahead of the module's other hooks. Pickles name this function."""
+def pre_hook(module: nn.Module, args: Any, kwargs: Any) -> Any:
+    """Release the arguments ahead of the module's other hooks."""
     outer = scope.current()
     if outer is None or outer.ignores((*args, *kwargs.values())):
         return None
@@ -172,14 +170,6 @@ def _hand_over(module: nn.Module, args: Any, kwargs: Any) -> Any:
 
 def _released(outer: Scope, values: Any, into: Memory | None) -> Any:
     return scope.within(None, outer, outer.release, (values, into), {})
-
-
-def bound_forward(binding: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """The wrapper that pickles of 0.1.0 and 0.2.0 hold as a module's `forward` attribute."""
-    module, forward = binding.module, binding.inner
-    if forward is None:
-        forward = functools.partial(type(module).forward, module)
-    return binding.run(module, forward, args, kwargs)
 
 
 @contextlib.contextmanager
@@ -202,7 +192,7 @@ def replace(old: Planned, new: Planned) -> None:
         forwards.wrap(module, binding.classes)
         if binding.receives:
             options = {"prepend": True, "with_kwargs": True}
-            binding.hook = module.register_forward_pre_hook(_hand_over, **options)
+            binding.hook = module.register_forward_pre_hook(pre_hook, **options)
 
 
 def _uninstall(module: nn.Module, binding: Any) -> None:
@@ -212,11 +202,8 @@ def _uninstall(module: nn.Module, binding: Any) -> None:
     if attributes.get(bound.ATTRIBUTE) is binding:
         del attributes[bound.ATTRIBUTE]
         forwards.unwrap(module)
-    if getattr(attributes.get("forward"), "func", None) is bound_forward:
-        del attributes["forward"]
-        if binding.inner is not None:
-            attributes["forward"] = binding.inner
 
 
-torch_private.inline_only(_hand_over, _released, Binding._entered)
-torch_private.pass_through(Binding.run, bound_forward)
+torch_private.inline_only(pre_hook, _released, Binding._entered)
+torch_private.pass_through(Binding.run)
+pre_hook.__module__ = serialization.__name__  # its name in a pickle

@@ -17,7 +17,7 @@ from torch.nn.attention.bias import CausalBias, CausalVariant
 from torch.overrides import TorchFunctionMode
 
 from fxprecision import torch_private
-from fxprecision.body import elementwise, opaque, safe_ops
+from fxprecision.body import custom_op, elementwise, safe_ops
 from fxprecision.body.override import Override
 from fxprecision.body.written_out import Shares
 from fxprecision.errors import PolicyError
@@ -97,7 +97,7 @@ class _Exporting(Override):
     """Has each call recorded as `fxprecision::body_call`. Exporting sees nothing below autograd."""
 
     def record(self, function: Any, args: Any, kwargs: Any) -> Any:
-        encoded = opaque.encode(_public_name(function), self.kernel, self.ordered, args, kwargs)
+        encoded = custom_op.encode(_public_name(function), self.kernel, self.ordered, args, kwargs)
         results, parsed = BODY_CALL(*encoded), calls.parse(function, args, kwargs)
         if parsed.in_place:
             return args[0].copy_(results[0])
@@ -119,7 +119,7 @@ def _public_name(function: Any) -> str:
 
 def run_exported(*encoded: Any) -> list[Tensor]:
     """The op `fxprecision::body_call`."""
-    function, kernel, ordered, args, kwargs = opaque.decode(*encoded)
+    function, kernel, ordered, args, kwargs = custom_op.decode(*encoded)
     if calls.parse(function, args, kwargs).in_place:  # the program makes the write itself
         args = (args[0].clone(), *args[1:])
     result = run(Override(kernel, ordered), function, args, kwargs)

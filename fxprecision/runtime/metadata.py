@@ -9,14 +9,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from fxprecision import serialization
 from fxprecision.ir.steps import Steps
 from fxprecision.semantics import calls
 from fxprecision.semantics.calls import Call
 from fxprecision.semantics.orders import BY_SEQUENCE
 
 
-class Facts(NamedTuple):
-    """How the model's code treats one site. The defaults serve pickles of 0.1.0."""
+@serialization.stored
+class SiteMetadata(NamedTuple):
+    """How the model's code treats one site."""
 
     hidden: int | None = None  # the length of the axis that the GEMM sums over
     in_float64: bool = False  # whether the model itself multiplies in float64
@@ -28,7 +30,7 @@ class Facts(NamedTuple):
     # turn, were given that dtype. Under the policy they must still get the one that they had.
     dtype_arguments: dict[str, tuple[bool, ...]] | None = None
     weights_follow_logits: bool = False  # whether the top-k weights are cast to that dtype
-    # For `binding.gemm_only`: the weight's name and dtype, and the digest of its module's forward.
+    # For `runtime.gemm_only`: the weight's name and dtype, and the digest of its module's forward.
     gemm_only: tuple[str, torch.dtype, str] | None = None
     head_steps: Steps = ()  # the scales and softcap after a head's GEMM, as the model writes them
 
@@ -45,10 +47,11 @@ def dtype_key(name: str, phase: int | None, as_the_logits: bool | None) -> str:
     return f"{name} {phase} {as_the_logits}"
 
 
+@serialization.stored
 class Selection(NamedTuple):
     """A router's top-k, max or sort calls of one kind: `count` of `width` along the last axis.
 
-    Both are 0 along another axis, and None in a pickle of 0.2.0, which did not store them.
+    Both are 0 along another axis, and None stands for any size.
     """
 
     name: str
@@ -66,6 +69,7 @@ def selection_sizes(call: Call, source: Tensor, result: Any) -> tuple[int, int]:
     return source.shape[-1], ids.shape[-1] if ids.dim() == source.dim() else 1
 
 
+@serialization.stored
 class Choice(NamedTuple):
     """How a router picks its experts, for recording and replay."""
 
@@ -74,11 +78,12 @@ class Choice(NamedTuple):
     selections: tuple[Selection, ...]
     lifts_mask: bool = False  # whether top-k weights are read from under the mask on groups
     unsorts: bool = False  # whether the last selection indexes the results of whole sorts
-    # Those of `semantics.orders` that fit its rows. Older pickles took them to be batch first.
+    # Those of `semantics.orders` that fit its rows.
     orders: tuple[str, ...] = (BY_SEQUENCE,)
 
 
-class Entry(NamedTuple):
+@serialization.stored
+class TokenInput(NamedTuple):
     """How a module that a router runs in takes its tokens, for when it is called on its own."""
 
     batch_axis: int = 0  # of its first tensor, or `orders.UNKNOWN`

@@ -12,12 +12,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from fxprecision import torch_private
-from fxprecision.binding import choosing, code_facts
-from fxprecision.binding.sites import BoundSite, recipe_key
+from fxprecision import events, torch_private
 from fxprecision.kernels import dispatch
 from fxprecision.ops import sharded
-from fxprecision.ops.witness import watchers
+from fxprecision.runtime import bytecode_analysis, topk_replay
+from fxprecision.runtime.sites import BoundSite, recipe_key
 
 
 class GemmOnly(TorchFunctionMode):
@@ -32,7 +31,14 @@ class GemmOnly(TorchFunctionMode):
         seen = (
             seen or torch_private.is_intercepted(self.in_body) or torch_private.transforms_active()
         )
-        if seen or type(x) is not Tensor or x.dim() != 2 or x.is_meta or x.is_neg() or watchers:
+        if (
+            seen
+            or type(x) is not Tensor
+            or x.dim() != 2
+            or x.is_meta
+            or x.is_neg()
+            or events.op_calls
+        ):
             return sharded.linear(x, self.weight, None, self.spec)
         with torch_private.no_function_modes():
             return dispatch.run("store", self.spec, x, self.weight)
@@ -44,11 +50,13 @@ def mode_for(site: BoundSite, module: nn.Module, forward: Any, in_body: bool) ->
     weight = torch_private.own_tensor(module, name)
     if type(weight) is not nn.Parameter or weight.dtype is not dtype:
         return None
-    if (site.key is not None and choosing.key_of(site) is not None) or torch_private.any_autocast():
+    if (
+        site.key is not None and topk_replay.key_of(site) is not None
+    ) or torch_private.any_autocast():
         return None
     code, (checked, spec) = getattr(getattr(forward, "func", None), "__code__", None), site.checked
     if code is not checked:
-        same = code_facts.digest(code) == digest
+        same = bytecode_analysis.digest(code) == digest
         spec = site.recipes[recipe_key(dtype, dtype)].spec if same else None
         site.checked = code, spec
     return None if spec is None else GemmOnly(weight, spec, in_body)

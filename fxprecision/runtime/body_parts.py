@@ -10,19 +10,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fxprecision import torch_private
-from fxprecision.binding import body_mode, positions
-from fxprecision.binding.positions import Positions
+from fxprecision import serialization, torch_private
 from fxprecision.body import rotary
-from fxprecision.body.rules import kernel_at
-from fxprecision.ir import dtypes
-from fxprecision.policy.model import Policy, body_rules
 from fxprecision.report.body import Finding
-from fxprecision.semantics.names import without_wrappers
+from fxprecision.runtime import body_mode
+from fxprecision.runtime.positions import Positions
 
 
+@serialization.stored
 @dataclass
-class Record:
+class BodyState:
     """What all parts of one model share.
 
     Attributes:
@@ -45,8 +42,9 @@ class Record:
     mixes_packed: str | None = None
 
 
+@serialization.stored
 @dataclass
-class Part:
+class BodyPart:
     """One module's part of the body.
 
     Attributes:
@@ -56,13 +54,21 @@ class Part:
 
     path: str
     kernel: str | None
-    record: Record
+    record: BodyState
     positions: Positions | None = None
     longest: int | None = None
 
-    def changes_the_mode(self) -> bool:
+    def changes_the_mode(self, args: Any, kwargs: Any) -> bool:
         mode = body_mode.current()
-        return self.kernel != (None if mode is None else mode.kernel)
+        kernel = None if mode is None else mode.kernel
+        return self.kernel != kernel or self._has_needless_autocast(args, kwargs)
+
+    def _has_needless_autocast(self, args: Any, kwargs: Any) -> bool:
+        """Every module asks, since accelerate turns autocast on within the model's `forward`."""
+        half = self.record.half
+        if half is None or self.kernel is None or not torch.is_autocast_enabled(half[0]):
+            return False
+        return not _needs_a_cast((*args, *kwargs.values()), half[1])
 
     def completed(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
         """Return the arguments that the module gets, and warn of what they break."""
@@ -79,20 +85,16 @@ class Part:
         self, function: Callable[..., Any], module: Any, forward: Any, args: Any, kwargs: Any
     ) -> Any:
         """Call `function` on the other arguments, with the mode on and the same autocast always."""
-        arguments, half, autocast = (
-            (module, forward, args, kwargs),
-            self.record.half,
-            self.record.autocast,
-        )
-        if body_mode.current() is None:
-            if half is not None and not _needs_a_cast((*args, *kwargs.values()), half[1]):
-                if torch.is_autocast_enabled(half[0]):
-                    with torch.autocast(half[0], enabled=False):
-                        return body_mode.under(self.kernel, function, arguments, {})
-            elif autocast is not None and not torch.is_autocast_enabled(autocast[0]):
+        arguments = (module, forward, args, kwargs)
+        half, autocast = self.record.half, self.record.autocast
+        if half is not None and self._has_needless_autocast(args, kwargs):
+            with torch.autocast(half[0], enabled=False):
+                return body_mode.run_in_body(self.kernel, function, arguments, {})
+        if half is None and autocast is not None and body_mode.current() is None:
+            if not torch.is_autocast_enabled(autocast[0]):
                 with torch.autocast(autocast[0], autocast[1]):
-                    return body_mode.under(self.kernel, function, arguments, {})
-        return body_mode.under(self.kernel, function, arguments, {})
+                    return body_mode.run_in_body(self.kernel, function, arguments, {})
+        return body_mode.run_in_body(self.kernel, function, arguments, {})
 
 
 def _needs_a_cast(inputs: tuple[Any, ...], dtype: torch.dtype) -> bool:
@@ -101,32 +103,7 @@ def _needs_a_cast(inputs: tuple[Any, ...], dtype: torch.dtype) -> bool:
     return bool(held) and all([each != dtype and each.is_floating_point for each in held])  # noqa: C419
 
 
-def half_of(model: nn.Module) -> tuple[str, torch.dtype] | None:
-    """The largest weight decides, since adapters, norms and routers may be in fp32."""
-    weights = [p for p in model.parameters() if p.is_floating_point()]
-    largest = max(weights, key=Tensor.numel, default=None)
-    if largest is None or largest.dtype not in dtypes.HALVES or largest.is_meta:
-        return None
-    device = largest.device.type
-    return None if torch.is_autocast_enabled(device) else (device, largest.dtype)
-
-
-def plan(model: nn.Module, policy: Policy) -> dict[str, Part]:
-    """Return a part for each module that has a `forward`, by its path; none without a body rule."""
-    if not body_rules(policy):
-        return {}
-    record, decoders, parts = Record(half=half_of(model)), positions.plan(model), {}
-    for path, module in model.named_modules():
-        own = "forward" in vars(module) or type(module).forward is not nn.Module.forward
-        foreign = isinstance(module, getattr(torch.jit, "ScriptModule", ()))
-        if own and not foreign and torch_private.uncompiled(module) is module:
-            name = without_wrappers(f"{path}.")[:-1]
-            parts[path] = Part(name, kernel_at(policy, name), record)
-            if parts[path].kernel is not None:
-                parts[path].longest = rotary.rescales_beyond(module)
-                parts[path].positions = decoders.get(module)
-    return parts
-
-
-torch_private.inline_only(Part.changes_the_mode, Part.completed, _needs_a_cast)
-torch_private.pass_through(Part.run)
+torch_private.inline_only(
+    BodyPart.changes_the_mode, BodyPart._has_needless_autocast, BodyPart.completed, _needs_a_cast
+)
+torch_private.pass_through(BodyPart.run)

@@ -14,20 +14,18 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from fxprecision import released, torch_private
-from fxprecision.binding import choosing, facts, multiplying, shortcuts
-from fxprecision.binding.memory import Memory
-from fxprecision.binding.operands import Operands
-from fxprecision.binding.sites import Place
+from fxprecision import torch_private
 from fxprecision.ir import dtypes
 from fxprecision.ops import sharded
 from fxprecision.ops.cast import cast
+from fxprecision.runtime import matmul_rewrite, metadata, recompute, topk_replay
+from fxprecision.runtime.memory import Memory
+from fxprecision.runtime.operands import Operands
+from fxprecision.runtime.sites import Place
 from fxprecision.semantics import calls, contracts, region
 from fxprecision.semantics.calls import Call, tensor_of
 from fxprecision.semantics.contracts import OpContract
 from fxprecision.semantics.region import Region, Tag
-
-__getattr__ = released.forwarder(__name__)
 
 
 def _holds(kinds: tuple[type, ...], args: Any, kwargs: Any) -> bool:
@@ -74,7 +72,7 @@ class Scope(TorchFunctionMode, Region):
             if self.memory.in_function and torch.is_grad_enabled():
                 if any(self.tag(value) is not None for value in args):
                     torch_private.graph_break()  # only eager code can reach that function's node
-            return self._decide(func, args, kwargs, None)
+            return self._decide(func, args, kwargs)
         name, memory = calls.name_of(func), self.memory
         if name in calls.QUERIES:
             result = func(*args, **kwargs)
@@ -88,12 +86,7 @@ class Scope(TorchFunctionMode, Region):
             return func(*args, **kwargs)
         if self.trains:
             self._carry_into_backward(args)
-        key = self._describe(func, args, kwargs)
-        if key is None or (shortcut := shortcuts.known.get(key)) is None:
-            return self._decide(func, args, kwargs, key)
-        result = shortcuts.take(shortcut, func, args, kwargs)
-        memory.mark(result, shortcut.tag)
-        return result
+        return self._decide(func, args, kwargs)
 
     def call_function(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """Take a call of a function that a contract names, as if it were a torch op."""
@@ -116,54 +109,40 @@ class Scope(TorchFunctionMode, Region):
             return True
         return name in calls.JOINS or _holds((nn.Parameter, list, tuple), args, kwargs)
 
-    def _decide(self, func: Any, args: Any, kwargs: Any, key: tuple[Any, ...] | None) -> Any:
+    def _decide(self, func: Any, args: Any, kwargs: Any) -> Any:
         call = calls.parse(func, args, kwargs)
         if call.name in calls.QUERIES or call.name == "set":
             return func(*args, **kwargs)
-        ran: list[tuple[Call, Any]] = []
 
         def run(each: Call) -> Any:
             if each.name in self.op_contracts:
                 op = self.op_contracts[each.name]
                 for name, value, _, wanted in contracts.mismatches(op, each, tensor_of):
                     each = contracts.replaced(op, each, name, self.convert(value, wanted, True))
-            ran.append((each, func(*each.args, **each.kwargs)))
-            return ran[-1][1]
+            return func(*each.args, **each.kwargs)
 
         call = self._with_the_models_dtypes(call)
-        if call.name in calls.GEMMS and (matmul := multiplying.taken(self, call, run)) is not None:
+        if (
+            call.name in calls.GEMMS
+            and (matmul := matmul_rewrite.rewrite_matmul(self, call, run)) is not None
+        ):
             return matmul
-        if self.in_backward and (matmul := multiplying.mixed_matmul(call)) is not None:
+        if self.in_backward and (matmul := matmul_rewrite.mixed_matmul(call)) is not None:
             return matmul
         if all(self.tag(value) is None for value in calls.operands(call)):
             if self.memory.site is not None and call.name in calls.FILLS and call.args:
                 call = region.within_range(call, self.dtype(call.args[0]))
-            return self.operands.follow(multiplying.mended(call) if self.in_backward else call, run)
+            return self.operands.follow(
+                matmul_rewrite.with_one_dtype(call) if self.in_backward else call, run
+            )
         call = calls.with_operands(call, self.operands.real)
         if self.memory.given is not None and call.name == "masked_fill":
-            call = choosing.unmasked(self.memory, call)
+            call = topk_replay.unmasked(self.memory, call)
         elif self.memory.given is not None and call.name in calls.SELECTIONS:
-            return self.step(call, lambda each: choosing.selected(self.memory, each, run))
+            return self.step(call, lambda each: topk_replay.selected(self.memory, each, run))
         elif self.in_backward and call.in_place:
-            return self.step(call, lambda each: run(multiplying.mended(each)))
-        result = self.step(call, run)
-        if key is not None and "::" not in call.name:
-            first = result[0] if isinstance(result, tuple) and result else result
-            shortcuts.learn(key, call, ran, result, self.tag(first))
-        return result
-
-    def _describe(self, func: Any, args: Any, kwargs: Any) -> tuple[Any, ...] | None:
-        """Return the key of a call on the region's values that involves no weight or bias."""
-        memory = self.memory
-        if not args or memory.given is not None or memory.tag(args[0]) is None:
-            return None
-        asks = self._may_be_given_a_read_dtype()
-        for value in (*args[1:], *kwargs.values()):
-            if (asks and isinstance(value, torch.dtype)) or self.operands.origin(value) is not None:
-                return None
-        memory.read = None
-        parts = shortcuts.describe(func, args, kwargs, memory.tag)
-        return None if parts is None else tuple(parts)
+            return self.step(call, lambda each: run(matmul_rewrite.with_one_dtype(each)))
+        return self.step(call, run)
 
     def _may_be_given_a_read_dtype(self) -> bool:
         site = self.memory.site
@@ -191,8 +170,8 @@ class Scope(TorchFunctionMode, Region):
         tag, recorded = self.tag(first), site.facts.dtype_arguments or {}
         phase = None if tag is None or tag.phase == region.DERIVED else tag.phase
         had = None if first is None else first.dtype if tag is None else tag.original
-        key = facts.dtype_key(call.name, phase, None if had is None else had == memory.original)
-        key = key if key in recorded else call.name  # all that a pickle of 0.2.0 knows of a call
+        key = metadata.dtype_key(call.name, phase, None if had is None else had == memory.original)
+        key = key if key in recorded else call.name  # a name alone stands for any call of it
         turns, turn = recorded.get(key, ()), memory.turn_of(key)
         if turn < len(turns) or len(set(turns)) == 1:
             took = turns[turn % len(turns)]
@@ -214,13 +193,13 @@ class Scope(TorchFunctionMode, Region):
             self.memory.in_function = False
         blocks: list[Any] = [(node, ()) for node in made if torch_private.is_function_node(node)]
         for block, given in (*blocks, *torch_private.recomputers(within.__code__, self.depth)):
-            if "_fxprecision" in vars(block) or type(block).__name__.startswith("FxPrecision"):
-                continue
-            block._fxprecision = True
-            known = [(self.tag(value), self.operands.origin(value)) for value in given]
-            state = (self.places, self.op_contracts, self.memory.copy())
-            backward = torch_private.is_function_node(block)
-            torch_private.around_repeat(block, functools.partial(_again, state, backward, known))
+            if not recompute.is_ours(block):
+                recompute.carry(block, Scope, functools.partial(self._resumed, block, given))
+
+    def _resumed(self, block: object, given: tuple[object, ...]) -> recompute.Around:
+        known = [(self.tag(value), self.operands.origin(value)) for value in given]
+        state = (self.places, self.op_contracts, self.memory.copy())
+        return functools.partial(_again, state, torch_private.is_function_node(block), known)
 
     def _checkpoint(self, func: Any, args: Any, kwargs: Any) -> Any:
         """Run a checkpointed function that Dynamo is tracing, and tag its results.

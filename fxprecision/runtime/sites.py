@@ -1,24 +1,30 @@
 """A bound model's sites, and finding their tensors in the model."""
 
 import warnings
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
+from types import CodeType
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from fxprecision import torch_private
-from fxprecision.binding import migrations
-from fxprecision.binding.facts import Choice, Facts
+from fxprecision import serialization, torch_private
 from fxprecision.errors import PrecisionWarning
 from fxprecision.ir import dtypes
 from fxprecision.policy.model import Policy, Rule
 from fxprecision.report.sites import Site
+from fxprecision.runtime.metadata import Choice, SiteMetadata
 from fxprecision.semantics.region import Recipe
+
+if TYPE_CHECKING:
+    from fxprecision.replay.state import ReplayState
 
 Path = tuple[str, ...]  # from a module down to a tensor
 Owner = tuple[nn.Module, str]
 
 
+@serialization.stored
+@dataclass(eq=False)
 class BoundSite:
     """One site of a bound model. It refers to no module, so it keeps none alive.
 
@@ -29,32 +35,28 @@ class BoundSite:
         runs: The place of each of its turns, in the order in which the model's sites run.
         serves_a_trainer: Whether the trainer's own GEMM on its weight is ours to replace.
         stays_wide: Whether it is an fp32 router in a 16-bit model, which a cast must not round.
-        owners: Only in a pickle of 0.1.0: where its weight and selection bias are kept.
     """
 
+    name: str
+    policy: Policy
+    rule: Rule | None
+    facts: SiteMetadata = field(default_factory=SiteMetadata)
+    recipes: dict[str, Recipe] = field(default_factory=dict)
     site: Site | None = None
+    choice: Choice | str | None = None
     runs: tuple[int, ...] = ()
-    serves_a_trainer = stays_wide = False
-    owners: tuple[Owner | None, Owner | None]
-    # These are not pickled.
-    key: Tensor | None = None  # of its `replay.calls.Router`, while it is recorded or replayed
-    steering: Any = None  # the model's `replay.steering.Steering`, for as long
-    repeats = False  # whether those two have been put back for a checkpoint's recomputation
-    seen = 0  # its rows so far in the present call, if it `runs_in_parts`
-    checked: tuple[Any, str | None] = (None, None)  # `gemm_only`'s last verdict on a forward
-    warned: frozenset[str] = frozenset()
-
-    def __init__(self, name: str, policy: Policy, rule: Rule | None) -> None:
-        self.name, self.policy, self.rule, self.facts = name, policy, rule, Facts()
-        self.recipes: dict[str, Recipe] = {}
-        self.choice: Choice | str | None = None
-
-    def __getstate__(self) -> dict[str, Any]:
-        passing = ("key", "steering", "repeats", "seen", "checked", "warned")
-        return {k: v for k, v in vars(self).items() if k not in passing}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(migrations.of_site(state))
+    serves_a_trainer: bool = False
+    stays_wide: bool = False
+    # The rest is the state of a running model, and is not stored.
+    # While it is recorded or replayed: the key of its `replay.calls.Router`, and the model's state.
+    key: Tensor | None = field(default=None, init=False)
+    steering: "ReplayState | None" = field(default=None, init=False)
+    # Whether those two have been put back for a checkpoint's recomputation.
+    repeats: bool = field(default=False, init=False)
+    seen: int = field(default=0, init=False)  # its rows in the present call, if it `runs_in_parts`
+    # The forward that `gemm_only` has last looked at, and the spec if that may take the fast path.
+    checked: tuple[CodeType | None, str | None] = field(default=(None, None), init=False)
+    warned: frozenset[str] = field(default=frozenset(), init=False)
 
     def runs_in_parts(self) -> bool:
         """Whether one call of the model may run this router several times."""

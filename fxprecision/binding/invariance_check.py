@@ -13,11 +13,12 @@ import torch
 from torch import Tensor, nn
 
 from fxprecision import torch_private
-from fxprecision.binding import positions, wrapper
-from fxprecision.binding.body_parts import Record
+from fxprecision.binding import body_plan
 from fxprecision.body import differences, rotary
 from fxprecision.kernels import dispatch
 from fxprecision.report.body import RANDOM, Body, Finding
+from fxprecision.runtime import wrapper
+from fxprecision.runtime.body_parts import BodyState
 from fxprecision.semantics.orders import CACHES
 from fxprecision.tracing import recording
 
@@ -67,7 +68,7 @@ def _is_a_decoder(model: Any) -> bool:
     if getattr(model, "main_input_name", None) != "input_ids":
         return False
     on_meta = all(p.is_meta for p in model.parameters())
-    return hasattr(model, "can_generate") and positions.is_causal(model) and not on_meta
+    return hasattr(model, "can_generate") and body_plan.is_causal(model) and not on_meta
 
 
 def _per_token(model: Any) -> Any:
@@ -76,7 +77,7 @@ def _per_token(model: Any) -> Any:
     return model if model.can_generate() else inner.base_model
 
 
-def _tried(model: nn.Module, planned: wrapper.Planned, record: Record) -> list[Finding]:
+def _tried(model: nn.Module, planned: wrapper.Planned, record: BodyState) -> list[Finding]:
     ids = recording.example_inputs(model, (), None)[1]["input_ids"]
     ids = torch.cat([ids, ids.flip(1)], 1)[:, : _PROMPT + _STEPS + 1]
     for decode in [_with_a_cache] * bool(cache_argument(model)) + [_with_generate]:
@@ -113,7 +114,7 @@ def _with_generate(model: Any, ids: Tensor) -> Tensor:
 
 
 def _compared(
-    model: nn.Module, ids: Tensor, decode: Callable[..., Tensor], record: Record
+    model: nn.Module, ids: Tensor, decode: Callable[..., Tensor], record: BodyState
 ) -> list[Finding]:
     """Compare a lone pass with decoding, and with a padded batch.
 
@@ -139,9 +140,9 @@ def _compared(
     if where := differences.first_difference(alone, events(input_ids=batch, attention_mask=mask)):
         return [Finding(where.module, where.op, _PADDED)]
     places = torch.cat([torch.arange(n, device=ids.device) for n in (_PADDING, ids.shape[1])])
-    decoders, packed = positions.plan(model), list[differences.Event]()
+    decoders, packed = body_plan.decoders_in(model), list[differences.Event]()
     # With our masks if the model takes them, or else with its own.
-    for record.takes_masks in [True] * all(map(positions.can_be_masked, decoders)) + [False]:
+    for record.takes_masks in [True] * all(map(body_plan.can_be_masked, decoders)) + [False]:
         with contextlib.suppress(TypeError, ValueError, RuntimeError, AttributeError, KeyError):
             packed = events(input_ids=padded, position_ids=places[None])
             if not (where := differences.first_difference(alone, packed)):

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from fxprecision import torch_private
-from fxprecision.body import attention, elementwise, matmuls, picking, reductions
+from fxprecision.body import attention, elementwise, matmuls, reductions, topk_scatter
 from fxprecision.body.lowering import Job, Malformed
 from fxprecision.kernels.body import choice
 from fxprecision.semantics import calls
@@ -75,7 +75,7 @@ def _softmax(job: Job, x: Tensor, dim: Any = None, dtype: Any = None, **other: A
 def _top_k(job: Job, x: Tensor, k: Any = None, dim: Any = -1, *more: Any, **other: Any) -> Any:
     if dim != -1 or type(k) is not int or more or other.keys() - {"sorted"}:
         return None
-    return torch.return_types.topk(picking.top_k(job, x, k))
+    return torch.return_types.topk(topk_scatter.top_k(job, x, k))
 
 
 def _silu(job: Job, x: Tensor, inplace: bool = False) -> Any:

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor, nn
 
 from fxprecision import torch_private
-from fxprecision.binding import upcast
-from fxprecision.binding.memory import Memory, Origin
-from fxprecision.binding.sites import Place
 from fxprecision.ir import dtypes
 from fxprecision.ops import sharded
+from fxprecision.runtime import upcast
+from fxprecision.runtime.memory import Memory, Origin
+from fxprecision.runtime.sites import Place
 from fxprecision.semantics import calls
 from fxprecision.semantics.calls import Call, tensor_of
 
@@ -137,7 +137,7 @@ def _derives(call: Call, origin: Origin, operand: Tensor, result: Tensor) -> boo
     return call.name not in calls.VIEWS and result.dim() > 1 and result.shape == operand.shape
 
 
-def objection(x: Tensor, weight: Tensor, bias: Any) -> str | None:
+def unsupported_reason(x: Tensor, weight: Tensor, bias: Any) -> str | None:
     """Return why our GEMM cannot take these operands, if it cannot."""
     shard = torch_private.local_shard(weight) if sharded.is_sharded(weight) else weight
     traced = torch.compiler.is_compiling()
@@ -147,4 +147,4 @@ def objection(x: Tensor, weight: Tensor, bias: Any) -> str | None:
         return "its weight has been quantised, and is never forced to a float"
     if x.dtype not in dtypes.FLOATS:
         return "its operands are not 16, 32 or 64-bit floats"
-    return sharded.objection(x, weight, bias)
+    return sharded.unsupported_reason(x, weight, bias)
