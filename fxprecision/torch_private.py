@@ -532,11 +532,14 @@ def around_wrapped_methods(backend: object, around: Callable[[Any, Any, Any], An
 @contextlib.contextmanager
 def before_next_call(model: Any, prepare: Callable[[Any, Any], None]) -> Iterator[None]:
     """Give `prepare` the next call's arguments. Unlike a hook, it may swap `forward`."""
-    own = model._compiled_call_impl
+    own, lock, preparing = model._compiled_call_impl, threading.RLock(), list[bool]()
 
     def first(*args: Any, **kwargs: Any) -> Any:
-        model._compiled_call_impl = own
-        prepare(args, kwargs)
+        with lock:  # other threads wait, and `prepare` may itself call the model
+            if not preparing:
+                preparing.append(True)
+                prepare(args, kwargs)
+                model._compiled_call_impl = own
         return (own or model._call_impl)(*args, **kwargs)
 
     model._compiled_call_impl = first

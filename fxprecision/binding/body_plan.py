@@ -49,7 +49,7 @@ def can_be_masked(module: Any) -> bool:
     causal = getattr(config, "is_causal", True)
     causal = causal and getattr(config, "use_bidirectional_attention", None) not in (True, "all")
     known = set(spans_of(config)) <= set(KINDS)
-    return causal and known and config._attn_implementation in ("sdpa", "eager")
+    return causal and known
 
 
 def _parameters(module: nn.Module) -> tuple[str, ...]:

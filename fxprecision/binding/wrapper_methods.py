@@ -6,9 +6,10 @@ length of the call, from the moment that the method calls it.
 
 import contextlib
 import functools
+import threading
 import warnings
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch import nn
@@ -25,23 +26,26 @@ _prepared: weakref.WeakKeyDictionary[nn.Module, tuple[object, Prepared]] = (
     weakref.WeakKeyDictionary()
 )
 
+_running: dict[nn.Module, tuple[contextlib.ExitStack, list[Handle], int]] = {}
+_lock = threading.Lock()
+
 
 def under_the_policy(
     wrapper: nn.Module, options: dict[str, Any], method: Any
 ) -> Callable[..., Any]:
     model = method.__self__
-    if policy_of(model) is not None:
+    if policy_of(model) is not None and model not in _running:
         return method
 
     @functools.wraps(method)
     def call(*arguments: Any, **named: Any) -> Any:
-        handles: list[Handle] = []
-        with contextlib.ExitStack() as stack:
+        with _shared_by_threads(model) as (stack, handles, is_first):
 
             def bind(args: Any, kwargs: Any) -> None:
                 handles.append(stack.enter_context(_ready(wrapper, options, args, kwargs).bind()))
 
-            stack.enter_context(torch_private.before_next_call(model, bind))
+            if is_first:
+                stack.enter_context(torch_private.before_next_call(model, bind))
             result = method(*arguments, **named)
         if not handles and method.__name__.startswith("generate"):
             message = f"{method.__name__}() has run outside the policy; fxprecision.apply covers it"
@@ -49,6 +53,25 @@ def under_the_policy(
         return result
 
     return call
+
+
+@contextlib.contextmanager
+def _shared_by_threads(
+    model: nn.Module,
+) -> Iterator[tuple[contextlib.ExitStack, list[Handle], bool]]:
+    """The binding stays on until the last of the calls that overlap has returned."""
+    with _lock:
+        stack, handles, calls = _running.get(model, (contextlib.ExitStack(), [], 0))
+        _running[model] = stack, handles, calls + 1
+    try:
+        yield stack, handles, not calls
+    finally:
+        with _lock:
+            calls = _running.pop(model)[2] - 1
+            if calls:
+                _running[model] = stack, handles, calls
+            else:
+                stack.close()
 
 
 def _ready(wrapper: nn.Module, options: dict[str, Any], args: Any, kwargs: Any) -> Prepared:

@@ -51,13 +51,15 @@ class Positions(NamedTuple):
         if positions is None and (counted := _counted(mask, past, new, spans)) is not None:
             changes["position_ids"] = counted.to(tokens.device)
         flat = mask is None or (isinstance(mask, Tensor) and mask.dim() == 2)
-        if flat and given.get("cu_seq_lens_q") is None:
+        plain = module.config.get_text_config()._attn_implementation in ("sdpa", "eager")
+        able = masks and plain and _is_dynamic(cache)
+        if flat and (able or given.get("cu_seq_lens_q") is None):  # which sdpa would ignore
             fresh = isinstance(past, int) and past == 0
             starts = _starts(positions, mask, tokens) if fresh and new > 1 else None
             holes = _holes(mask, spans, fresh)
             # A wrapper makes masks of its own for images.
             others = [v for k, v in given.items() if k not in _PLAIN and isinstance(v, Tensor)]
-            able = masks and not (self.wraps and others) and _is_dynamic(cache)
+            able = able and not (self.wraps and others)
             able = able and (mask is None or mask.shape[1] == past + new)
             # Some models leave the window to their cache, so that only decoding slides.
             slides = able and new > 1 and any([0 < n < past + new for n in spans.values()])  # noqa: C419
@@ -87,10 +89,10 @@ class Positions(NamedTuple):
             changes[name] = cache = DynamicCache(config=config)
         kept = keys
         for layer in () if cache is None else cache.layers:
-            if layer.is_sliding and layer.get_seq_length():
-                kept = new + layer.keys.shape[-2]
             if layer.is_sliding and holes and _can_read(tokens):
                 layer.sliding_window = max(layer.sliding_window, max(spans.values()) + holes)
+            if layer.is_sliding and layer.get_seq_length():  # to draft, it holds more than it shows
+                kept = new + min(layer.keys.shape[-2], layer.sliding_window - 1)
         masks = {}
         for kind, span in spans.items():
             seen = _visible(real, starts, new, kind, span)[:, None, :, -kept if span else 0 :]
@@ -150,8 +152,9 @@ def _counted(mask: Any, past: Any, new: int, spans: dict[str, int]) -> Tensor | 
 
 def _starts(positions: Any, mask: Tensor | None, tokens: Tensor) -> Tensor | None:
     """Return where [rows, tokens] a packed sequence follows another, or None if none does."""
-    if not isinstance(positions, Tensor) or positions.dim() != 2:
+    if not isinstance(positions, Tensor) or positions.dim() not in (2, 3):
         return None
+    positions = positions[0] if positions.dim() == 3 else positions  # of an image's axes, time
     if mask is not None and mask.shape != tokens.shape[:2]:
         return None
     real = torch.ones_like(positions) if mask is None else mask.to(positions.device) != 0

@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+import zipfile
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -28,8 +29,9 @@ def index(folder: str | Path) -> dict[str, Stored]:
             found |= {
                 k: Stored(path, s.get_dtype(), tuple(s.get_shape())) for k, s in slices.items()
             }
-    for path in [] if found else sorted(Path(folder).glob("pytorch_model*.bin")):
-        for key, tensor in torch.load(path, "meta", weights_only=True).items():
+    pickled = [] if found else sorted(Path(folder).glob("pytorch_model*.bin"))
+    for path in filter(zipfile.is_zipfile, pickled):  # torch's older format cannot be mapped
+        for key, tensor in torch.load(path, "cpu", weights_only=True, mmap=True).items():
             found[key] = Stored(path, _NAMES.get(tensor.dtype, ""), tuple(tensor.shape))
     return found
 

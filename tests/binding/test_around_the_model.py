@@ -2,6 +2,7 @@
 
 import dataclasses
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -84,3 +85,22 @@ def test_a_projection_that_is_shaped_like_the_embedding_is_no_head(product):
     model.q = nn.Linear(96, 96, dtype=BF16)
     sites = fxprecision.apply(model, (tokens(),)).report.sites
     assert [site.weight for site in sites] == ["lm_head.weight"]
+
+
+def test_calls_that_overlap_in_two_threads_both_keep_the_policy():
+    class Waiting(TinyMoE):
+        def sample(self, ids, begun, go_on):
+            self(ids)
+            begun.set()
+            assert go_on.wait(60)
+            return self(ids)
+
+    wrapper = torch.compile(Waiting(layers=0), backend="fxprecision")
+    first, second, ended = (threading.Event() for _ in range(3))
+    with ThreadPoolExecutor(2) as pool:
+        earlier = pool.submit(lambda: wrapper.sample(tokens(), first, second))
+        assert first.wait(60)
+        later = pool.submit(lambda: wrapper.sample(tokens(), second, ended))
+        assert earlier.result().dtype == FP32
+        ended.set()
+        assert later.result().dtype == FP32

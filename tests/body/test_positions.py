@@ -62,6 +62,8 @@ def test_packed_rows_with_a_cache_or_a_mask(kind):
     ids, places = torch.cat(rows, 1), torch.cat([torch.arange(r.shape[1]) for r in rows])[None]
     assert torch.equal(model(ids, position_ids=places).logits, want)
     assert torch.equal(model(ids, torch.ones_like(ids), places).logits, want)
+    ends = dict.fromkeys(("cu_seq_lens_q", "cu_seq_lens_k"), torch.tensor([0, 13, 14, 35]))
+    assert torch.equal(model(ids, position_ids=places, **ends).logits, want)
     padded = [torch.nn.functional.pad(t, (2, 3)) for t in (ids, torch.ones_like(ids), places)]
     assert torch.equal(model(*padded).logits[:, 2:-3], want)
 
@@ -204,3 +206,10 @@ def test_a_sparse_attention_warns_of_packed_rows_at_its_real_size():
     fxprecision.apply(model, policy="bitwise")
     with pytest.warns(PrecisionWarning, match="at packed rows: .* reach the next"):
         model(**inputs, position_ids=torch.arange(12)[None] % 6, use_cache=False)
+
+
+def test_drafts_beyond_the_window():
+    model, ids = bound("some sliding"), torch.randint(3, 290, (1, 5)).repeat(1, 4)
+    want = model.generate(ids, max_new_tokens=12, do_sample=False)
+    drafted = model.generate(ids, max_new_tokens=12, do_sample=False, prompt_lookup_num_tokens=3)
+    assert torch.equal(drafted, want)

@@ -13,7 +13,7 @@ from fxprecision import torch_private
 from fxprecision.binding.applying import enforce
 from fxprecision.binding.handle import Handle, Prepared
 from fxprecision.engines.trainers import logprob_gap, reference, rollouts, sampler
-from fxprecision.errors import PrecisionWarning
+from fxprecision.errors import PolicyError, PrecisionWarning
 from fxprecision.patching import replaced, wrapped
 from fxprecision.policy.model import Policy, PolicySource, body_rules, resolve
 from fxprecision.report.bound import bindings_in, sites_in
@@ -71,7 +71,7 @@ def bind_trainer(
         try:
             ready[model] = prepared(model, not ready)
         except (ValueError, TypeError, RuntimeError) as error:
-            if not ready or hasattr(model, "main_input_name"):
+            if not ready or hasattr(model, "generate") or isinstance(error, PolicyError):
                 raise
             lines.append(f"the trainer's {name} is left as it is ({error}); call apply on it")
     for line in lines + [lost] * bool(lost):
