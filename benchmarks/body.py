@@ -11,9 +11,9 @@ from torch import Tensor
 
 from benchmarks.contests import OURS, Contest, relative_error
 from benchmarks.shapes import Model
+from fxprecision.binding import body_mode
 from fxprecision.kernels.gpu.hardware import Gpu
 from fxprecision.kernels.gpu.launch import Launch
-from fxprecision.runtime import body_mode
 
 TOKENS, KEYS, TORCH = (1, 64, 4096), 4096, "torch, bf16"
 _BF16 = torch.bfloat16
@@ -120,8 +120,8 @@ def contests(layer: Layer, tokens: Sequence[int], device: str) -> Iterator[Conte
     model = Model(layer.name, layer.hidden, 0, layer.experts, layer.top_k)
     for m in tokens:
         for name, function, operands in _work(layer, m, max(tokens), device):
-            ours = functools.partial(body_mode.run_in_body, "auto", function, operands, {})
+            ours = functools.partial(body_mode.under, "auto", function, operands, {})
             runs: Any = {OURS: ours, TORCH: functools.partial(function, *operands)}
-            want = body_mode.run_in_body("torch", function, operands, {}).double()
+            want = body_mode.under("torch", function, operands, {}).double()
             error = functools.partial(relative_error, want=want)
             yield Contest(f"body: {name}", model, m, "bf16", runs, error)

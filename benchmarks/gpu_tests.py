@@ -14,8 +14,8 @@ import fxprecision
 from benchmarks.contests import head_loss, relative_error
 from benchmarks.shapes import Model, Router, logits_of
 from fxprecision.backend import backend
+from fxprecision.binding import body_mode
 from fxprecision.kernels import dispatch, timing
-from fxprecision.runtime import body_mode
 
 BOUND = 2e-6
 _ROUTER = Model("test", 2880, 0, 96, 6, "sigmoid", selection_bias=True, groups=4, top_groups=2)
@@ -86,7 +86,7 @@ def a_scalar_loss_skips_ignored_tokens(device: str) -> None:
 
 def the_body_gives_one_rows_bits_in_every_form(device: str) -> None:
     def ours(function: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
-        return body_mode.run_in_body("auto", function, args, kwargs)
+        return body_mode.under("auto", function, args, kwargs)
 
     x, weight = _operands(600, 512, 1024, torch.bfloat16, device)
     ends = torch.tensor([1, 600], dtype=torch.int32, device=device)
@@ -106,14 +106,12 @@ def attention_sees_neither_padding_nor_the_cache(device: str) -> None:
     window = torch.ones(400, 400, dtype=torch.bool, device=device).tril().triu(-149)
     for depth, attend in itertools.product((64, 128), (written_out, fused)):
         q, k, v = torch.randn(3, 1, 4, 400, depth, device=device).bfloat16()
-        want = body_mode.run_in_body("auto", attend, (q, k, v, window), {})
+        want = body_mode.under("auto", attend, (q, k, v, window), {})
         assert relative_error(want, attend(q.double(), k.double(), v.double(), window)) < 1e-2
         for last in (20, 333):
             kept = slice(max(0, last - 149), last + 1)
             step = (q[:, :, last, None], k[:, :, kept], v[:, :, kept], window[None, last, kept])
-            assert torch.equal(
-                body_mode.run_in_body("auto", attend, step, {}), want[:, :, last, None]
-            )
+            assert torch.equal(body_mode.under("auto", attend, step, {}), want[:, :, last, None])
 
 
 def a_long_gemm_matches_float64(device: str) -> None:

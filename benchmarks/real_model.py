@@ -105,6 +105,7 @@ def promised(loaded: loading.Loaded, ids: Tensor) -> None:
                 output_logits=True, return_dict_in_generate=True,
             )  # fmt: skip
             errors = site_errors(trainer, out.sequences, model.config.num_experts_per_tok)
+            del errors["mean log-prob error"]  # bitwise scales the logits outside the op
             logits = trainer(input_ids=out.sequences, use_cache=False).logits[0, -65:-1]
         ours, theirs = (t.double().log_softmax(-1) for t in (logits, torch.cat(out.logits)))
         kl = float((theirs.exp() * (theirs - ours)).sum(-1).mean())

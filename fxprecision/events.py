@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, NamedTuple, TypeVar
 from torch import Tensor
 
 if TYPE_CHECKING:
+    from fxprecision.binding.runtime.body_parts import BodyState
     from fxprecision.report.body import Finding
-    from fxprecision.runtime.body_parts import BodyState
 
 Event = TypeVar("Event")
 

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from fxprecision import torch_private
+from fxprecision.binding.runtime import wrapper
 from fxprecision.ir import dtypes
 from fxprecision.replay.routing import record_routing
-from fxprecision.runtime import wrapper
 from fxprecision.tracing import recording
 
 

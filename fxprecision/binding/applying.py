@@ -9,10 +9,10 @@ from torch import nn
 
 from fxprecision.binding import handle
 from fxprecision.binding.handle import Handle
+from fxprecision.binding.runtime import scope
+from fxprecision.binding.runtime.memory import Memory
 from fxprecision.policy.model import PolicySource
 from fxprecision.report.bound import bindings_in
-from fxprecision.runtime import scope
-from fxprecision.runtime.memory import Memory
 
 
 def apply(

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor, nn
 
 from fxprecision import torch_private
+from fxprecision.binding.runtime.body_parts import BodyPart, BodyState
+from fxprecision.binding.runtime.positions import KINDS, Positions, spans_of
 from fxprecision.body import rotary
 from fxprecision.body.rules import kernel_at
 from fxprecision.ir import dtypes
 from fxprecision.policy.model import Policy, body_rules
-from fxprecision.runtime.body_parts import BodyPart, BodyState
-from fxprecision.runtime.positions import KINDS, Positions, spans_of
 from fxprecision.semantics.names import without_wrappers
 
 

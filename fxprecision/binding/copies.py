@@ -10,11 +10,11 @@ from typing import Any
 from torch import Tensor, nn
 
 from fxprecision import torch_private
+from fxprecision.binding.runtime import forwards, wrapper
+from fxprecision.binding.runtime.sites import BoundSite, Path, owner_at
+from fxprecision.binding.runtime.wrapper import Binding
 from fxprecision.policy.model import rule_for
 from fxprecision.report.bound import ATTRIBUTE, bindings_in
-from fxprecision.runtime import forwards, wrapper
-from fxprecision.runtime.sites import BoundSite, Path, owner_at
-from fxprecision.runtime.wrapper import Binding
 from fxprecision.semantics import names
 
 Modules = Mapping[str, nn.Module]

@@ -11,6 +11,7 @@ from torch import nn
 
 from fxprecision import torch_private
 from fxprecision.binding import body_plan, copies, invariance_check, placement, storage
+from fxprecision.binding.runtime import batch_sampler, wrapper
 from fxprecision.errors import PolicyError, PrecisionWarning
 from fxprecision.kernels import whole_rows
 from fxprecision.passes import findings, runner
@@ -19,7 +20,6 @@ from fxprecision.policy.model import Policy, PolicySource, resolve
 from fxprecision.report import compile_state
 from fxprecision.report.bound import bindings_in
 from fxprecision.report.tables import Report
-from fxprecision.runtime import batch_sampler, wrapper
 from fxprecision.semantics import contracts
 from fxprecision.tracing import recording, rounded
 from fxprecision.tracing.recording import Inputs, Recorder

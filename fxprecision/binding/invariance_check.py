@@ -14,11 +14,11 @@ from torch import Tensor, nn
 
 from fxprecision import torch_private
 from fxprecision.binding import body_plan
+from fxprecision.binding.runtime import wrapper
+from fxprecision.binding.runtime.body_parts import BodyState
 from fxprecision.body import differences, rotary
 from fxprecision.kernels import dispatch
 from fxprecision.report.body import RANDOM, Body, Finding
-from fxprecision.runtime import wrapper
-from fxprecision.runtime.body_parts import BodyState
 from fxprecision.semantics.orders import CACHES
 from fxprecision.tracing import recording
 

@@ -10,10 +10,10 @@ from typing import Any, NoReturn, cast
 
 from torch import nn
 
-from fxprecision.runtime import forwards
-from fxprecision.runtime.metadata import Choice, Selection, SiteMetadata
-from fxprecision.runtime.sites import BoundSite, Owner, Path
-from fxprecision.runtime.wrapper import Binding
+from fxprecision.binding.runtime import forwards
+from fxprecision.binding.runtime.metadata import Choice, Selection, SiteMetadata
+from fxprecision.binding.runtime.sites import BoundSite, Owner, Path
+from fxprecision.binding.runtime.wrapper import Binding
 
 State = dict[str, Any]  # an old object's attributes
 

@@ -8,14 +8,14 @@ from torch import nn
 from torch.fx import Node
 
 from fxprecision.binding import body_plan, copies, site_metadata, token_rows
+from fxprecision.binding.runtime import bytecode_analysis
+from fxprecision.binding.runtime.forwards import Classes
+from fxprecision.binding.runtime.metadata import Choice, TokenInput
+from fxprecision.binding.runtime.sites import BoundSite, Path
+from fxprecision.binding.runtime.wrapper import Binding, Planned
 from fxprecision.ir import dtypes
 from fxprecision.passes.context import Context, Found
 from fxprecision.passes.graph import nodes
-from fxprecision.runtime import bytecode_analysis
-from fxprecision.runtime.forwards import Classes
-from fxprecision.runtime.metadata import Choice, TokenInput
-from fxprecision.runtime.sites import BoundSite, Path
-from fxprecision.runtime.wrapper import Binding, Planned
 from fxprecision.semantics import calls, contracts, names, region
 from fxprecision.tracing.recording import Recorder
 

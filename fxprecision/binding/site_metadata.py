@@ -8,15 +8,21 @@ import torch
 import torch.nn.functional as F
 from torch.fx import Node
 
+from fxprecision.binding.runtime import bytecode_analysis
+from fxprecision.binding.runtime.metadata import (
+    Choice,
+    Selection,
+    SiteMetadata,
+    dtype_key,
+    selection_sizes,
+)
+from fxprecision.binding.runtime.sites import BoundSite, recipe_key
 from fxprecision.ir import dtypes
 from fxprecision.ir.steps import Steps
 from fxprecision.passes.context import Context, Found
 from fxprecision.passes.graph import choices, nodes
 from fxprecision.passes.graph.nodes import call_of, tensor_of
 from fxprecision.passes.graph.step_matching import link_of
-from fxprecision.runtime import bytecode_analysis
-from fxprecision.runtime.metadata import Choice, Selection, SiteMetadata, dtype_key, selection_sizes
-from fxprecision.runtime.sites import BoundSite, recipe_key
 from fxprecision.semantics import calls, region
 from fxprecision.tracing.recording import Recorder
 

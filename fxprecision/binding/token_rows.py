@@ -15,10 +15,10 @@ from torch import Tensor, nn
 from torch.fx import Node, map_arg
 
 from fxprecision import torch_private
+from fxprecision.binding.runtime.metadata import TokenInput
 from fxprecision.passes.context import Context
 from fxprecision.passes.graph import nodes
 from fxprecision.passes.graph.nodes import call_of, tensor_of
-from fxprecision.runtime.metadata import TokenInput
 from fxprecision.semantics import calls, matmuls, orders
 from fxprecision.semantics.orders import BATCH_FIRST, BY_SEQUENCE, CACHES, ORDERS
 from fxprecision.tracing import recording

@@ -2,13 +2,13 @@
 
 from torch import nn
 
+from fxprecision.binding.runtime.body_parts import BodyState
 from fxprecision.body.rules import kernel_at
 from fxprecision.coverage.observer import Observer
 from fxprecision.policy.model import Policy, body_rules
 from fxprecision.report import compile_state
 from fxprecision.report.body import Body, Finding, merged
 from fxprecision.report.bound import bindings_in
-from fxprecision.runtime.body_parts import BodyState
 from fxprecision.semantics.names import module_path, without_wrappers
 
 

@@ -12,9 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fxprecision.binding.runtime import forwards
 from fxprecision.engines.engine_site import EngineSite
 from fxprecision.ops.gemm import as_rows
-from fxprecision.runtime import forwards
 
 OwnKernel = Callable[[Any, Tensor, Tensor | None], Callable[[], Tensor] | None]
 

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from fxprecision import torch_private
+from fxprecision.binding.runtime.sites import BoundSite
 from fxprecision.replay.given import Given
-from fxprecision.runtime.sites import BoundSite
 from fxprecision.semantics import orders
 
 

@@ -11,15 +11,15 @@ import torch
 from torch import Tensor, nn
 
 from fxprecision import torch_private
+from fxprecision.binding.runtime import recompute
+from fxprecision.binding.runtime.metadata import Choice, TokenInput
+from fxprecision.binding.runtime.sites import BoundSite
 from fxprecision.ops.replay_ops import begin_call, key_for
 from fxprecision.ops.rules import entry as entry_of
 from fxprecision.replay.calls import Call, Router, running_checkpoints
 from fxprecision.replay.given import Column, Given
 from fxprecision.replay.recording import Routing
 from fxprecision.report.bound import bindings_in, policy_of, sites_in
-from fxprecision.runtime import recompute
-from fxprecision.runtime.metadata import Choice, TokenInput
-from fxprecision.runtime.sites import BoundSite
 from fxprecision.semantics import orders
 
 _FOREIGN = -2  # in place of a position: the cache is of a kind that cannot tell it

@@ -14,17 +14,17 @@ VERSION = 1  # since release 0.4.0. `old_names` and `binding.old_pickles` open e
 
 # What builds each kind, from its fields as keywords.
 _KINDS = {
-    "module": "runtime.forwards:blank",
-    "module_classes": "runtime.forwards:Classes",
-    "binding": "runtime.wrapper:Binding",
-    "site": "runtime.sites:BoundSite",
-    "site_metadata": "runtime.metadata:SiteMetadata",
-    "expert_choice": "runtime.metadata:Choice",
-    "selection": "runtime.metadata:Selection",
-    "token_input": "runtime.metadata:TokenInput",
-    "body_state": "runtime.body_parts:BodyState",
-    "body_part": "runtime.body_parts:BodyPart",
-    "positions": "runtime.positions:Positions",
+    "module": "binding.runtime.forwards:blank",
+    "module_classes": "binding.runtime.forwards:Classes",
+    "binding": "binding.runtime.wrapper:Binding",
+    "site": "binding.runtime.sites:BoundSite",
+    "site_metadata": "binding.runtime.metadata:SiteMetadata",
+    "expert_choice": "binding.runtime.metadata:Choice",
+    "selection": "binding.runtime.metadata:Selection",
+    "token_input": "binding.runtime.metadata:TokenInput",
+    "body_state": "binding.runtime.body_parts:BodyState",
+    "body_part": "binding.runtime.body_parts:BodyPart",
+    "positions": "binding.runtime.positions:Positions",
     "finding": "report.body:Finding",
     "site_report": "report.sites:Site",
     "resolved_rule": "semantics.region:Recipe",
@@ -36,8 +36,8 @@ _KINDS = {
 }
 # torch keeps these among a module's own attributes, and pickle stores a function by its name.
 _FUNCTIONS = {
-    "pre_hook": "runtime.wrapper:pre_hook",
-    "call_forward": "runtime.forwards:call_forward",
+    "pre_hook": "binding.runtime.wrapper:pre_hook",
+    "call_forward": "binding.runtime.forwards:call_forward",
 }
 _KIND_OF = {f"fxprecision.{path}": kind for kind, path in _KINDS.items()}
 

@@ -8,9 +8,9 @@ import pytest
 import torch
 
 import fxprecision
+from fxprecision.binding.runtime import gemm_only
 from fxprecision.errors import CoverageError, PrecisionWarning
 from fxprecision.report.bound import sites_in
-from fxprecision.runtime import gemm_only
 from tests.support.helpers import BF16, BOUND, FP32, TinyMoE, error, exact, randn, tokens
 
 

@@ -1,8 +1,8 @@
 import pytest
 import torch
 
+from fxprecision.binding import body_mode
 from fxprecision.kernels.body import choice
-from fxprecision.runtime import body_mode
 
 
 class Body:
@@ -13,7 +13,7 @@ class Body:
 
     def __call__(self, function, *args, **kwargs):
         args = [a.to(self.device) if isinstance(a, torch.Tensor) else a for a in args]
-        result = body_mode.run_in_body(self.kernel, function, args, kwargs)
+        result = body_mode.under(self.kernel, function, args, kwargs)
         return result.cpu() if isinstance(result, torch.Tensor) else [r.cpu() for r in result]
 
 

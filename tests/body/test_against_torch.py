@@ -6,8 +6,8 @@ import torch.nn.functional as F
 from hypothesis import given, note, settings
 from hypothesis import strategies as st
 
+from fxprecision.binding import body_mode
 from fxprecision.body import custom_op, table
-from fxprecision.runtime import body_mode
 from tests.support.helpers import BF16, FP16, FP32
 
 FLOATS = st.sampled_from([BF16, BF16, FP32, FP32, FP16])
@@ -168,7 +168,7 @@ def test_a_call_gives_what_torch_gives(name, data):
     out = data.draw(st.sampled_from([None, None, None, BF16, FP32, torch.int64]))
     with torch.set_grad_enabled(data.draw(st.booleans())):  # each takes another way to the kernels
         want = outcome(lambda f, args, named: f(*args, **named), function, operands, out)
-        got = outcome(lambda *call: body_mode.run_in_body("auto", *call), function, operands, out)
+        got = outcome(lambda *call: body_mode.under("auto", *call), function, operands, out)
     note(f"{function}, {[(t.shape, t.stride(), t.dtype) for t in operands]}, out={out}")
     assert (got is None) == (want is None)
     if want is not None:
@@ -199,7 +199,7 @@ def test_a_compiler_is_told_the_true_form_of_each_result(name, data):
             return results
 
     with Spy():
-        outcome(lambda *call: body_mode.run_in_body("auto", *call), function, operands, None)
+        outcome(lambda *call: body_mode.under("auto", *call), function, operands, None)
     for (text, tensors, sizes), results in seen:
         with torch._subclasses.FakeTensorMode() as mode:
             fakes = torch.ops.fxprecision.body(text, [*map(mode.from_tensor, tensors)], sizes)

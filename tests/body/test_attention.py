@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 
-from fxprecision.runtime import body_mode
+from fxprecision.binding import body_mode
 from tests.body.test_matmuls import DTYPES, assert_no_worse
 from tests.support.helpers import BF16, FP32, error, randn
 
@@ -164,9 +164,9 @@ def test_a_nan_reaches_only_the_queries_that_see_it(body):
 def test_a_cpu_takes_the_keys_in_any_order_as_a_ring_buffer_has_them(kernel, function):
     q, k, v = randn(3, 8, 4, 200, 64)
     bias = torch.zeros(200, 200, dtype=BF16)
-    want = body_mode.run_in_body(kernel, function, (q, k, v, bias), {})
+    want = body_mode.under(kernel, function, (q, k, v, bias), {})
     turned = (q, k.roll(37, 2), v.roll(37, 2), bias)
-    assert torch.equal(body_mode.run_in_body(kernel, function, turned, {}), want)
+    assert torch.equal(body_mode.under(kernel, function, turned, {}), want)
 
 
 def two_softmaxes(q, k, v, seen):
@@ -194,8 +194,8 @@ THREE_AXES = [
 def test_left_padding_in_other_attention_that_is_written_out(function):
     q, k, v = (t[:, 0] for t in heads(FP32))
     wider = [F.pad(t, (0, 0, 7, 0), value=1.0) for t in (q, k, v)]
-    got = body_mode.run_in_body("auto", function, (*wider, F.pad(band(), (7, 0, 7, 0))), {})
-    assert torch.equal(got[:, 7:], body_mode.run_in_body("auto", function, (q, k, v, band()), {}))
+    got = body_mode.under("auto", function, (*wider, F.pad(band(), (7, 0, 7, 0))), {})
+    assert torch.equal(got[:, 7:], body_mode.under("auto", function, (q, k, v, band()), {}))
 
 
 class Negated(torch.Tensor):
@@ -219,7 +219,6 @@ def test_masks_that_are_subclasses(grad):
     ]
     for given, meant in masks:
         got, want = (
-            body_mode.run_in_body("auto", attend, (q[:, :, :9], k, v, m), {})
-            for m in (given, meant)
+            body_mode.under("auto", attend, (q[:, :, :9], k, v, m), {}) for m in (given, meant)
         )
         assert torch.equal(got, want)

@@ -4,8 +4,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from fxprecision.binding import body_mode
 from fxprecision.body import safe_ops
-from fxprecision.runtime import body_mode
 from tests.body.test_matmuls import DTYPES, assert_no_worse
 from tests.support.helpers import BF16, FP16, FP32, error, randn
 
@@ -92,7 +92,7 @@ def test_elementwise_functions_round_alike_in_a_vector_and_its_tail(dtype):
     for name, function in ELEMENTWISE.items():
 
         def ours(values, function=function):
-            return body_mode.run_in_body("auto", function, (values,), {})
+            return body_mode.under("auto", function, (values,), {})
 
         got = assert_every_element_is_treated_alike(ours, x)
         if name != "complex":
@@ -142,7 +142,7 @@ def test_experts_are_combined_alike_in_any_order(body, name):
 @torch.no_grad()
 def test_calls_that_only_look_like_the_common_ones():
     def ours(function, *args):
-        return body_mode.run_in_body("auto", function, args, {})
+        return body_mode.under("auto", function, args, {})
 
     x, weight = randn(4, 32), randn(8, 32)
     written = x.clone()

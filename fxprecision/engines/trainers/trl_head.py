@@ -13,6 +13,9 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from fxprecision.binding.runtime import operands, scope
+from fxprecision.binding.runtime.memory import Origin
+from fxprecision.binding.runtime.sites import BoundSite, recipe_key
 from fxprecision.errors import PolicyError
 from fxprecision.ir.spec import decode
 from fxprecision.ir.steps import Step, Steps, softcap_steps
@@ -21,9 +24,6 @@ from fxprecision.kernels import reference, softmax_stats, whole_rows
 from fxprecision.ops import label_ops, sharded
 from fxprecision.ops.rules import entry
 from fxprecision.ops.token_stats import checked_labels
-from fxprecision.runtime import operands, scope
-from fxprecision.runtime.memory import Origin
-from fxprecision.runtime.sites import BoundSite, recipe_key
 from fxprecision.semantics.calls import autocast_dtype
 from fxprecision.semantics.region import Recipe
 

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from fxprecision import serialization, torch_private
+from fxprecision.binding.runtime.metadata import Choice, SiteMetadata
 from fxprecision.errors import PrecisionWarning
 from fxprecision.ir import dtypes
 from fxprecision.policy.model import Policy, Rule
 from fxprecision.report.sites import Site
-from fxprecision.runtime.metadata import Choice, SiteMetadata
 from fxprecision.semantics.region import Recipe
 
 if TYPE_CHECKING:

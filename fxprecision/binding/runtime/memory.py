@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from fxprecision import torch_private
-from fxprecision.runtime.sites import BoundSite
+from fxprecision.binding.runtime.sites import BoundSite
 from fxprecision.semantics.region import Tag
 
 

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor, nn
 
 from fxprecision import torch_private
+from fxprecision.binding.runtime import upcast
+from fxprecision.binding.runtime.memory import Memory, Origin
+from fxprecision.binding.runtime.sites import Place
 from fxprecision.ir import dtypes
 from fxprecision.ops import sharded
-from fxprecision.runtime import upcast
-from fxprecision.runtime.memory import Memory, Origin
-from fxprecision.runtime.sites import Place
 from fxprecision.semantics import calls
 from fxprecision.semantics.calls import Call, tensor_of
 

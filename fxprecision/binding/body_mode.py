@@ -10,10 +10,10 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from fxprecision import torch_private
+from fxprecision.binding.runtime import recompute, scope
 from fxprecision.body import fast_paths, findings, safe_ops, torch_calls
 from fxprecision.body.override import Override
 from fxprecision.body.written_out import Shares
-from fxprecision.runtime import recompute, scope
 from fxprecision.semantics import calls
 
 _RAW = "its memory goes to a kernel that is no ATen op"
@@ -96,9 +96,7 @@ class BodyMode(TorchFunctionMode):
     def _traced(self, func: Any, args: Any, kwargs: Any) -> Any:
         if torch_private.is_checkpoint(func):
             # Dynamo traces the checkpointed function with this mode off.
-            return func(
-                lambda *a, **k: run_in_body(self.kernel, args[0], a, k), *args[1:], **kwargs
-            )
+            return func(lambda *a, **k: under(self.kernel, args[0], a, k), *args[1:], **kwargs)
         name, as_it_is = _traced_kind(func)
         operands = calls.operands(calls.Call(name, args, {}))
         if as_it_is or self.kernel is None or not any([isinstance(v, Tensor) for v in operands]):  # noqa: C419
@@ -113,7 +111,7 @@ class BodyMode(TorchFunctionMode):
 
     def _carry_into_backward(self) -> None:
         """Have each running checkpoint recompute under this mode, to get the same values."""
-        for block, _ in torch_private.recomputers(run_in_body.__code__):
+        for block, _ in torch_private.recomputers(under.__code__):
             if not recompute.is_ours(block):
                 recompute.carry(block, BodyMode, lambda: functools.partial(_again, self.kernel))
 
@@ -137,7 +135,7 @@ def _set_kernel(mode: BodyMode, kernel: str | None) -> None:
     mode.kernel = kernel
 
 
-def run_in_body(kernel: str | None, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+def under(kernel: str | None, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     """Call `function` with the mode on, and set to `kernel`."""
     mode = current()
     if mode is None:
@@ -156,10 +154,10 @@ def run_in_body(kernel: str | None, function: Callable[..., Any], args: Any, kwa
 
 
 def _again(kernel: str | None, repeat: Callable[..., Any], *inputs: Any) -> Any:
-    return run_in_body(kernel, repeat, inputs, {})
+    return under(kernel, repeat, inputs, {})
 
 
 torch_private.inline_only(
     BodyMode.__init__, BodyMode.__torch_function__, current, _switch, _set_kernel
 )
-torch_private.pass_through(run_in_body)
+torch_private.pass_through(under)

@@ -15,13 +15,13 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from fxprecision import torch_private
+from fxprecision.binding.runtime import matmul_rewrite, metadata, recompute, topk_replay
+from fxprecision.binding.runtime.memory import Memory
+from fxprecision.binding.runtime.operands import Operands
+from fxprecision.binding.runtime.sites import Place
 from fxprecision.ir import dtypes
 from fxprecision.ops import sharded
 from fxprecision.ops.cast import cast
-from fxprecision.runtime import matmul_rewrite, metadata, recompute, topk_replay
-from fxprecision.runtime.memory import Memory
-from fxprecision.runtime.operands import Operands
-from fxprecision.runtime.sites import Place
 from fxprecision.semantics import calls, contracts, region
 from fxprecision.semantics.calls import Call, tensor_of
 from fxprecision.semantics.contracts import OpContract

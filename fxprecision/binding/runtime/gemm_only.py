@@ -13,10 +13,10 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from fxprecision import events, torch_private
+from fxprecision.binding.runtime import bytecode_analysis, topk_replay
+from fxprecision.binding.runtime.sites import BoundSite, recipe_key
 from fxprecision.kernels import dispatch
 from fxprecision.ops import sharded
-from fxprecision.runtime import bytecode_analysis, topk_replay
-from fxprecision.runtime.sites import BoundSite, recipe_key
 
 
 class GemmOnly(TorchFunctionMode):

@@ -11,10 +11,10 @@ import torch
 from torch import Tensor, nn
 
 from fxprecision import serialization, torch_private
+from fxprecision.binding import body_mode
+from fxprecision.binding.runtime.positions import Positions
 from fxprecision.body import rotary
 from fxprecision.report.body import Finding
-from fxprecision.runtime import body_mode
-from fxprecision.runtime.positions import Positions
 
 
 @serialization.stored
@@ -89,12 +89,12 @@ class BodyPart:
         half, autocast = self.record.half, self.record.autocast
         if half is not None and self._has_needless_autocast(args, kwargs):
             with torch.autocast(half[0], enabled=False):
-                return body_mode.run_in_body(self.kernel, function, arguments, {})
+                return body_mode.under(self.kernel, function, arguments, {})
         if half is None and autocast is not None and body_mode.current() is None:
             if not torch.is_autocast_enabled(autocast[0]):
                 with torch.autocast(autocast[0], autocast[1]):
-                    return body_mode.run_in_body(self.kernel, function, arguments, {})
-        return body_mode.run_in_body(self.kernel, function, arguments, {})
+                    return body_mode.under(self.kernel, function, arguments, {})
+        return body_mode.under(self.kernel, function, arguments, {})
 
 
 def _needs_a_cast(inputs: tuple[Any, ...], dtype: torch.dtype) -> bool:

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from fxprecision import torch_private
+from fxprecision.binding.runtime.memory import Memory
+from fxprecision.binding.runtime.metadata import Choice, selection_sizes
+from fxprecision.binding.runtime.sites import BoundSite
 from fxprecision.ops.replay_ops import given_ids, steer
 from fxprecision.ops.rules import entry
-from fxprecision.runtime.memory import Memory
-from fxprecision.runtime.metadata import Choice, selection_sizes
-from fxprecision.runtime.sites import BoundSite
 from fxprecision.semantics import calls
 from fxprecision.semantics.calls import Call
 

@@ -14,16 +14,16 @@ from torch import nn
 from torch.utils.hooks import RemovableHandle
 
 from fxprecision import serialization, torch_private
+from fxprecision.binding.body_mode import BodyMode
+from fxprecision.binding.runtime import batch_sampler, forwards, gemm_only, scope, topk_replay
+from fxprecision.binding.runtime.body_parts import BodyPart
+from fxprecision.binding.runtime.memory import Memory
+from fxprecision.binding.runtime.metadata import TokenInput
+from fxprecision.binding.runtime.scope import Scope
+from fxprecision.binding.runtime.sites import BoundSite, Owner, Path, Place, lost_weight, owner_at
 from fxprecision.body import rotary, torch_calls
 from fxprecision.policy.model import Policy
 from fxprecision.report import bound
-from fxprecision.runtime import batch_sampler, forwards, gemm_only, scope, topk_replay
-from fxprecision.runtime.body_mode import BodyMode
-from fxprecision.runtime.body_parts import BodyPart
-from fxprecision.runtime.memory import Memory
-from fxprecision.runtime.metadata import TokenInput
-from fxprecision.runtime.scope import Scope
-from fxprecision.runtime.sites import BoundSite, Owner, Path, Place, lost_weight, owner_at
 from fxprecision.semantics import calls, selection_bias
 from fxprecision.semantics.contracts import OpContract, intercept_functions
 

@@ -8,18 +8,18 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fxprecision import torch_private
+from fxprecision.binding.runtime import operands, topk_replay
+from fxprecision.binding.runtime.memory import Origin
+from fxprecision.binding.runtime.sites import BoundSite, recipe_key
 from fxprecision.ir import dtypes
 from fxprecision.ir.spec import Spec
 from fxprecision.ops import label_ops, sharded
-from fxprecision.runtime import operands, topk_replay
-from fxprecision.runtime.memory import Origin
-from fxprecision.runtime.sites import BoundSite, recipe_key
 from fxprecision.semantics import calls, matmuls, region
 from fxprecision.semantics.calls import Call, autocast_dtype, tensor_of
 from fxprecision.semantics.region import Tag
 
 if TYPE_CHECKING:
-    from fxprecision.runtime.scope import Scope
+    from fxprecision.binding.runtime.scope import Scope
 
 
 def _weight(scope: "Scope", value: Any) -> Origin | None:
