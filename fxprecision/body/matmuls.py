@@ -83,7 +83,6 @@ def baddbmm(job: Job, addend: Tensor, a: Tensor, b: Tensor, dtype: Any = None, *
 
 
 def addmv(job: Job, addend: Tensor, a: Tensor, vector: Tensor, **by: Any) -> Tensor:
-    require(addend.dtype == a.dtype)
     return _added(mv(job, a, vector, job.kernels.wide), addend, a.dtype, **by)
 
 

@@ -9,6 +9,7 @@ import weakref
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from fxprecision.semantics import calls
@@ -20,6 +21,7 @@ _KEEPERS = calls.CASTS | calls.VIEWS | {"dropout", "pad", "gather"}  # of their 
 _POINTWISE = calls.STEPS | calls.SCORINGS | _MASKS
 _FOLLOWED = _KEEPERS | _POINTWISE
 _MOST = 6  # tensors of shares. Dynamo never frees one, and pays for each in every call
+_Held = tuple[bool, Any]  # whether it is held weakly; and the reference, or the tensor
 
 
 class Shares:
@@ -34,8 +36,8 @@ class Shares:
 
     def __init__(self) -> None:
         self.follows = False
-        self._scores: list[weakref.ref[Tensor]] = []
-        self._shares: list[weakref.ref[Tensor]] = []
+        self._scores: list[_Held] = []
+        self._shares: list[_Held] = []
 
     def orders(self, name: str, operands: Sequence[Any]) -> bool:
         """Whether this call is a matmul that may sum over keys, or adds a mask to scores."""
@@ -52,7 +54,7 @@ class Shares:
             factors = _activations(operands)
             alike = factors is not None and factors[0].dim() == factors[-1].dim()
             is_scores = alike and not _among(self._shares, operands)
-            self._scores = [weakref.ref(result)] if is_scores else []
+            self._scores = [_held(result)] if is_scores else []
             self._prune()
         elif self.follows and name in _FOLLOWED and isinstance(result, Tensor):
             sources = (
@@ -63,7 +65,7 @@ class Shares:
             elif _among(self._scores, sources):
                 if name in _MASKS or (name == "mul" and self._is_masked_by(operands)):
                     self._add_shares(result)
-                self._scores = [weakref.ref(result)]
+                self._scores = [_held(result)]
             elif name == "add":  # at least once in each layer
                 self._prune()
 
@@ -76,21 +78,25 @@ class Shares:
         return is_shared and (other.dim() < scores.dim() or not other.is_floating_point())
 
     def _add_shares(self, tensor: Tensor) -> None:
-        self._shares = [weakref.ref(tensor), *self._shares[: _MOST - 1]]
+        self._shares = [_held(tensor), *self._shares[: _MOST - 1]]
         self.follows = True
 
     def _prune(self) -> None:
         self._shares = [held for held in self._shares if _alive(held) is not None]
         self._scores = [held for held in self._scores if _alive(held) is not None]
-        self.follows = bool(self._shares or self._scores)
+        self.follows = len(self._shares) + len(self._scores) > 0
 
 
-def _alive(held: weakref.ref[Tensor] | Tensor) -> Tensor | None:
-    """After a graph break, Dynamo may have put the tensor itself in its reference's place."""
-    return held if isinstance(held, Tensor) else held()
+def _held(tensor: Tensor) -> _Held:
+    """Dynamo cannot carry these references across a graph break, and frees no tensor anyway."""
+    return (False, tensor) if torch.compiler.is_compiling() else (True, weakref.ref(tensor))
 
 
-def _among(known: list[weakref.ref[Tensor]], values: Sequence[Any]) -> bool:
+def _alive(held: _Held) -> Tensor | None:
+    return held[1]() if held[0] else held[1]
+
+
+def _among(known: list[_Held], values: Sequence[Any]) -> bool:
     for held in known:
         tensor = _alive(held)
         for value in values:  # a generator costs several times more

@@ -70,7 +70,8 @@ def matmul(draw):
             ]
         )
     )
-    dtypes = [draw(st.sampled_from([dtype] * 9 + [FP32])) for _ in shapes]
+    others = [] if function is torch.addmv else [FP32]  # torch's releases differ on mixing those
+    dtypes = [draw(st.sampled_from([dtype] * 9 + others)) for _ in shapes]
     return function, [tensor(draw, *pair) for pair in zip(shapes, dtypes, strict=True)]
 
 
