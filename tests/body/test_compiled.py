@@ -200,10 +200,10 @@ def test_an_exported_program_has_the_bound_models_bits_and_gradients(strict, tmp
     got, want = results(program.module(), model, other), results(model, model, other)
     assert torch.equal(got[0], want[0])
     assert error(got[1], want[1]) < 1e-6
-    given = ids if torch.__version__ < "2.12" else other  # there, decomposing fixes the length
-    with torch.no_grad():
-        assert torch.equal(program.run_decompositions().module()(given), model(given))
     if not strict:
         torch.export.save(program, tmp_path / "model.pt2")
         torch.save((other, want[0].detach()), tmp_path / "values.pt")
         python("-c", _LOADED, tmp_path / "model.pt2", tmp_path / "values.pt")
+    given = ids if torch.__version__ < "2.12" else other  # there, decomposing fixes the length
+    with torch.no_grad():
+        assert torch.equal(program.run_decompositions().module()(given), model(given))
