@@ -15,9 +15,10 @@ from tabulate import tabulate
 from torch import Tensor
 
 import fxprecision
+from benchmarks import resources
 from benchmarks.real_model import GRANITE
-from fxprecision.audit import loading, text
-from fxprecision.binding.invariance_check import cache_argument
+from fxprecision.audit import loading
+from fxprecision.binding.plan.invariance_check import cache_argument
 from fxprecision.kernels import timing
 
 TIME, MEMORY = 1.25, 1.1  # the targets
@@ -74,7 +75,7 @@ def _seconds(run: timing.Run, device: str) -> float:
 def _peak(run: timing.Run, device: str) -> int:
     if device == "cpu" and sys.platform == "linux":
         ctypes.CDLL(None).malloc_trim(0)  # or memory that the last run freed would hide this one's
-    return timing.peak_bytes(run, device) or 0
+    return resources.peak_bytes(run, device) or 0
 
 
 def measure(models: list[Any], work: Work, ids: Tensor, turns: int) -> dict[str, Any]:
@@ -105,7 +106,7 @@ def main() -> int:
     # Both are copies on the same weights, since a copy can be slower than the loaded model.
     models = [copy.deepcopy(model, {id(p): p for p in model.parameters()}) for _ in range(2)]
     fxprecision.apply(models[1], policy="bitwise")
-    sample: Any = next(text.batches(loaded, None, 1024, 1024)).ids
+    sample: Any = next(loading.batches(loaded, None, 1024, 1024)).ids
     rows = []
     for work, height, width, turns in [CASES[i] for i in arguments.only or range(len(CASES))]:
         ids = sample[0, torch.arange(height * width) % sample.shape[1]].view(height, width)

@@ -214,7 +214,7 @@ def tune(
     models: Sequence[Model], tokens: Sequence[int], device: str, output: Path, until: float
 ) -> None:
     """Tune the routers and heads of `models`, and write the GPU's table beside `output`."""
-    place, bf16, kernel = bench.device_named(device), torch.bfloat16, "auto"
+    place, bf16, kernel = bench.device_for(device, "auto"), torch.bfloat16, "auto"
     if device != "cuda":
         kernel = "triton"
     for model in models:

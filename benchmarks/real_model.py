@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 import fxprecision
-from fxprecision.audit import loading, text
-from fxprecision.binding.invariance_check import cache_argument
+from fxprecision.audit import loading
+from fxprecision.binding.plan.invariance_check import cache_argument
 from fxprecision.ir import steps
 from fxprecision.ir.spec import decode
 from fxprecision.kernels import dispatch, timing
@@ -148,7 +148,7 @@ def main() -> None:
     arguments = parser.parse_args()
     device = None if arguments.measure == "promised" else "cpu"
     loaded = loading.with_weights(arguments.model, "bfloat16", device, trust=False)
-    ids = next(text.batches(loaded, None, 512, 512)).ids
+    ids = next(loading.batches(loaded, None, 512, 512)).ids
     assert ids is not None
     MEASURES[arguments.measure](loaded, ids)
 

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from benchmarks import resources
 from benchmarks.contests import OURS, Contest
 from fxprecision.errors import first_line
 from fxprecision.kernels import dispatch, timing
@@ -82,7 +83,7 @@ def _first_run(name: str, run: timing.Run, contest: Contest, device: str) -> Row
     figures: Row = {"error": contest.error(result) if contest.error else None}
     del result
     kernel = "; ".join(dict.fromkeys(call.kernel for call in served)) or "torch"
-    return {**figures, "kernel": kernel, "peak_bytes": timing.peak_bytes(run, device)}
+    return {**figures, "kernel": kernel, "peak_bytes": resources.peak_bytes(run, device)}
 
 
 def measure(contest: Contest, device: str, ceilings: dict[str, float], seconds: float) -> Row:
@@ -103,7 +104,7 @@ def measure(contest: Contest, device: str, ceilings: dict[str, float], seconds: 
         rivals[name]["wall_us"] = wall
         if device == "cuda" and contest.capturable:
             try:
-                rivals[name] |= timing.graph_times(contest.runs[name], wall)
+                rivals[name] |= resources.graph_times(contest.runs[name], wall)
             except Exception as error:
                 failed[name] = first_line(error)
                 del rivals[name]
@@ -228,7 +229,7 @@ class Results:
                 raise SystemExit(f"{earlier} is from another machine: {found['machine']}")
             rows = [row for row in found["rows"] if row["step"] in found["done"]]
             self.data |= {"rows": rows, "done": found["done"]}
-        self.data |= {"ceilings": timing.ceilings(device), "failures": [], "not_run": []}
+        self.data |= {"ceilings": resources.ceilings(device), "failures": [], "not_run": []}
 
     def is_due(self, title: str) -> bool:
         return title not in self.data["done"] and bool(re.search(self._only, title))

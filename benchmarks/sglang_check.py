@@ -16,7 +16,7 @@ from huggingface_hub import snapshot_download
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import fxprecision
-from tests.engines.sglang.server import served
+from benchmarks.servers import Sglang, sglang_on_cpu
 
 MODEL, NEW_TOKENS = "ibm-granite/granite-3.1-1b-a400m-instruct", 32
 TOPICS = ["The tide", "A compiler", "Bread", "The violin", "A glacier", "Chess", "The moon", "Tea"]
@@ -27,10 +27,11 @@ def main() -> None:
     folder = snapshot_download(MODEL, allow_patterns=["*.json", "*.safetensors"])
     words = AutoTokenizer.from_pretrained(folder)
     prompts = [words.encode(f"{topic} is") for topic in TOPICS]
-    with tempfile.TemporaryDirectory() as scratch:
-        files = Path(scratch)
-        with served(folder, files, "accurate", probes=False) as server:
-            outputs = server.generate(prompts, NEW_TOKENS, temperature=1)
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        sglang_on_cpu(folder, Path(scratch), FXPRECISION_POLICY="accurate") as url,
+    ):
+        outputs = Sglang(url).generate(prompts, NEW_TOKENS, temperature=1)
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16)
     fxprecision.apply(model)
     for replays in (False, True):

@@ -10,7 +10,10 @@ ops are registered as soon as torch is there, since a saved program names them.
 
 import importlib
 import importlib.util
+import pkgutil
 import sys
+from importlib.machinery import ModuleSpec
+from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from fxprecision.serialization import old_names
@@ -31,59 +34,29 @@ if TYPE_CHECKING:
 
 __version__ = "0.4.0"
 
-__all__ = [
-    "CoverageError",
-    "InductorPass",
-    "KernelWarning",
-    "Policy",
-    "PolicyError",
-    "PrecisionWarning",
-    "annotate",
-    "apply",
-    "compare",
-    "enforce",
-    "explain",
-    "gap",
-    "linear",
-    "log_probs",
-    "record_routing",
-    "replay_routing",
-    "route",
-    "verify",
-    "warm_up",
-    "watch",
-]
-
-_MODULES = {
-    "CoverageError": "errors",
-    "InductorPass": "compiler.inductor_pass",
-    "KernelWarning": "errors",
-    "Policy": "policy.model",
-    "PolicyError": "errors",
-    "PrecisionWarning": "errors",
-    "annotate": "semantics.annotation",
-    "apply": "binding.applying",
-    "compare": "audit.comparison",
-    "enforce": "binding.applying",
-    "explain": "tracing.explanation",
-    "gap": "audit.gap",
-    "linear": "ops.functional",
-    "log_probs": "ops.functional",
-    "record_routing": "replay.routing",
-    "replay_routing": "replay.routing",
-    "warm_up": "kernels.dispatch",
-    "watch": "coverage.verification",
-    "route": "ops.functional",
-    "verify": "coverage.verification",
+_NAMES = {
+    "audit.comparison": "compare",
+    "audit.gap": "gap",
+    "binding.applying": "apply enforce",
+    "compiler.inductor_pass": "InductorPass",
+    "coverage.verification": "watch verify",
+    "errors": "CoverageError KernelWarning PolicyError PrecisionWarning",
+    "kernels.dispatch": "warm_up",
+    "ops.functional": "linear log_probs route",
+    "policy.model": "Policy",
+    "replay.routing": "record_routing replay_routing",
+    "semantics.annotation": "annotate",
+    "tracing.explanation": "explain",
 }
+_MODULES = {name: module for module, names in _NAMES.items() for name in names.split()}
+__all__ = sorted(_MODULES)
 
 
 def __getattr__(name: str) -> Any:
     if name not in _MODULES:
         raise AttributeError(f"module 'fxprecision' has no attribute {name!r}")
-    value = getattr(importlib.import_module(f"fxprecision.{_MODULES[name]}"), name)
-    globals()[name] = value
-    return value
+    globals()[name] = pkgutil.resolve_name(f"fxprecision.{_MODULES[name]}:{name}")
+    return globals()[name]
 
 
 def __dir__() -> list[str]:
@@ -93,7 +66,7 @@ def __dir__() -> list[str]:
 class _AfterTorch:
     """An import hook that registers the ops once torch has loaded, and then removes itself."""
 
-    def find_spec(self, name: str, *_: Any) -> Any:
+    def find_spec(self, name: str, *_: object) -> ModuleSpec | None:
         if name != "torch":
             return None
         sys.meta_path.remove(self)  # type: ignore[arg-type]
@@ -104,7 +77,7 @@ class _AfterTorch:
         if spec is not None:
             load = spec.loader.exec_module
 
-            def load_and_register(module: Any) -> None:
+            def load_and_register(module: ModuleType) -> None:
                 load(module)
                 sys.meta_path.remove(self)  # type: ignore[arg-type]
                 importlib.import_module("fxprecision.ops.library")

@@ -1,16 +1,17 @@
 """The `torch.compile` backend: run the passes, then hand the graph to Inductor."""
 
 import traceback
-import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from torch.fx import GraphModule
 
-from fxprecision import events, torch_private
+from fxprecision import events
+from fxprecision._torch import compilation, dispatcher, patches
+from fxprecision.aliases import Function, Kwargs
 from fxprecision.binding import wrapper_methods
 from fxprecision.compiler import dynamo
-from fxprecision.errors import PrecisionWarning, suggest
+from fxprecision.errors import suggest, warn
 from fxprecision.ir.spec import KERNELS
 from fxprecision.passes.context import Context
 from fxprecision.passes.graph import nodes
@@ -20,16 +21,16 @@ from fxprecision.tracing import rounded
 _OWN_OPTIONS = ("policy", "dump", "kernel", "mode")
 
 
-def _inductor_patches(mode: str | None, options: dict[str, Any]) -> dict[str, Any]:
+def _inductor_patches(mode: str | None, options: Kwargs) -> Kwargs:
     rest = {key: value for key, value in options.items() if key not in _OWN_OPTIONS}
-    known = torch_private.inductor_options() if rest else {}
+    known = compilation.inductor_options() if rest else {}
     for key in rest:
         if str(key).replace("-", "_") not in known:
             raise ValueError(f"unknown option {key!r}; {suggest(key, [*_OWN_OPTIONS, *known])}")
-    return torch_private.inductor_patches(options.get("mode", mode), rest)
+    return compilation.inductor_patches(options.get("mode", mode), rest)
 
 
-def _announcing_sites(compiled: Callable[..., Any], context: Context) -> Callable[..., Any]:
+def _announcing_sites(compiled: Function, context: Context) -> Function:
     """Wrap a compiled graph so that it tells `watch` of its sites on each call.
 
     The ops do that themselves, but a replayed CUDA graph runs none of their Python.
@@ -44,7 +45,7 @@ def _announcing_sites(compiled: Callable[..., Any], context: Context) -> Callabl
 
     def run(*arguments: Any) -> Any:
         for position, spec in sites if events.graphed_sites else ():
-            events.graphed_sites.emit((torch_private.local_shard(arguments[position]), spec))
+            events.graphed_sites.emit((dispatcher.local_shard(arguments[position]), spec))
         return compiled(*arguments)
 
     return run
@@ -53,10 +54,10 @@ def _announcing_sites(compiled: Callable[..., Any], context: Context) -> Callabl
 def _warn_of_rounded_values(context: Context) -> None:
     """A backend cannot restore them, since the graph has been traced for their dtypes."""
     for model in context.view.roots[:1]:
-        with torch_private.real_tensors():
+        with dispatcher.real_tensors():
             found = rounded.in_model(model, [context]) if policy_of(model) is None else []
         for each in found[:1]:
-            warnings.warn(f"fxprecision: {each.complaint()}", PrecisionWarning, stacklevel=2)
+            warn(each.warning())
 
 
 class _Backend:
@@ -71,35 +72,35 @@ class _Backend:
     def __call__(
         self,
         module: GraphModule,
-        inputs: Sequence[Any],
+        inputs: Sequence[object],
         *,
         mode: str | None = None,
-        options: dict[str, Any] | None = None,
-    ) -> Callable[..., Any]:
+        options: Kwargs | None = None,
+    ) -> Function:
         options = options or {}
-        patches = _inductor_patches(mode, options)
+        settings = _inductor_patches(mode, options)
         kernel = options.get("kernel", "auto")
         if kernel not in KERNELS:
             raise ValueError(f"unknown kernel {kernel!r}; {suggest(kernel, KERNELS)}")
         context = dynamo.context_for(nodes.graphs_in(module), options.get("policy"))
-        context.kernel, context.autotune = kernel, bool(patches.get("max_autotune"))
+        context.kernel, context.autotune = kernel, bool(settings.get("max_autotune"))
         dump = dynamo.run_passes(context, options.get("dump"))
         dynamo.warn_of_eager_code(context)
         _warn_of_rounded_values(context)
         try:
-            compiled = torch_private.compile_with_inductor(module, inputs, patches)
+            compiled = compilation.compile_with_inductor(module, inputs, settings)
         except Exception as error:
-            if dump and not torch_private.is_restart(error):
+            if dump and not compilation.is_restart(error):
                 dump.write("error.txt", traceback.format_exc())
             raise
-        replayed = patches.get("triton.cudagraphs") and context.lowered()
+        replayed = settings.get("triton.cudagraphs") and context.lowered()
         return _announcing_sites(compiled, context) if replayed else compiled
 
     def reset(self) -> None:
         """Called by `torch.compiler.reset`."""
-        torch_private.reset_cuda_graphs()
+        compilation.reset_cuda_graphs()
 
 
 backend = _Backend()
-torch_private.keep_chunked_losses_in_graphs(backend.__name__)
-torch_private.around_wrapped_methods(backend, wrapper_methods.under_the_policy)
+patches.keep_chunked_losses_in_graphs(backend.__name__)
+patches.around_wrapped_methods(backend, wrapper_methods.under_the_policy)

@@ -1,16 +1,25 @@
 """The `fxprecision` command. Torch is imported only once a command runs, so `--help` is quick."""
 
 import contextlib
+import functools
+import json
 import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
+from tqdm import tqdm
 
 from fxprecision import __version__
 from fxprecision.errors import InputError, PolicyError, PrecisionWarning
+
+if TYPE_CHECKING:
+    from fxprecision.audit.loading import Batch, Loaded
+
+_WINDOW = 256  # tokens that the model sees at once
+Outcome = tuple[str, int]  # what goes to stdout, and the exit status
 
 app = typer.Typer(
     help="Does my model need fp32, and where?",
@@ -34,23 +43,66 @@ Text = Annotated[Path | None, typer.Option(help="A text file, in place of the bu
 Tokens = Annotated[int, typer.Option(min=2, help="How many tokens of the text to use.")]
 Html = Annotated[Path | None, typer.Option(help="Also write a report to this file.")]
 _POLICY = "A preset or a policy file."
-Policies = Annotated[
-    list[str] | None, typer.Option(help=f"{_POLICY} Repeat it; accurate if left out.")
-]
+Policies = Annotated[list[str] | None, typer.Option(help=f"{_POLICY} Repeat it; default accurate.")]
 
 
-def _run(work: Callable[[Any], tuple[str, int]]) -> None:
-    try:
-        with contextlib.redirect_stdout(sys.stderr), warnings.catch_warnings():
-            warnings.simplefilter("ignore", PrecisionWarning)  # the output says the same
-            from fxprecision.audit import commands
+def _command(work: Callable[..., Outcome]) -> None:
+    """Register a command. Whatever else it prints goes to stderr, so that stdout can be parsed."""
 
-            output, status = work(commands)
-    except (InputError, PolicyError, OSError) as error:
-        print(f"fxprecision: error: {error}", file=sys.stderr)
-        raise typer.Exit(2) from None
-    print(output)
-    raise typer.Exit(status)
+    @app.command(work.__name__.rstrip("_"))
+    @functools.wraps(work)
+    def run(**options: object) -> None:
+        try:
+            with contextlib.redirect_stdout(sys.stderr), warnings.catch_warnings():
+                warnings.simplefilter("ignore", PrecisionWarning)  # the output says the same
+                output, status = work(**options)
+        except (InputError, PolicyError, OSError) as error:
+            _say(f"error: {error}")
+            raise typer.Exit(2) from None
+        print(output)
+        raise typer.Exit(status)
+
+
+def _say(message: str) -> None:
+    print(f"fxprecision: {message}", file=sys.stderr, flush=True)
+
+
+def _check_writable(path: Path) -> None:
+    if path.is_dir() or not path.parent.is_dir():
+        raise InputError(f"cannot write {path}: it is a folder, or its folder does not exist")
+
+
+def _load(
+    name: str,
+    dtype: str | None,
+    device: str | None,
+    trust: bool,
+    text: Path | None,
+    html: Path | None,
+) -> "Loaded":
+    """Load a model, once the files and extras that the command will need are known to be there."""
+    from fxprecision.audit import loading
+
+    if html is not None:
+        _check_writable(html)
+        for module in ("matplotlib", "jinja2"):
+            loading.need(module, "report")
+    if text is not None:
+        loading.check_readable(text)
+    _say(f"loading {name}")
+    return loading.with_weights(name, dtype, device, trust)
+
+
+def _write_page(path: Path, page: str) -> None:
+    path.write_text(page, encoding="utf-8", errors="replace")
+    _say(f"wrote {path}")
+
+
+def _with_progress(batches: Iterable["Batch"], total: int, label: str) -> Iterator["Batch"]:
+    with tqdm(total=total, desc=label, unit="token", leave=False) as bar:
+        for batch in batches:
+            yield batch
+            bar.update(0 if batch.ids is None else batch.ids.numel())
 
 
 def _print_version(asked: bool) -> None:
@@ -68,34 +120,43 @@ def _options(
     """Takes the options that come before a command."""
 
 
-@app.command()
+@_command
 def explain(
     model: Model,
     policy: Annotated[str | None, typer.Option(help=_POLICY)] = None,
     as_json: Json = False,
     dtype: Dtype = None,
     trust_remote_code: Trust = False,
-) -> None:
+) -> Outcome:
     """List the routers and heads, from the config alone."""
-    _run(lambda c: c.explain(c.Model(model, dtype, trust_remote_code), policy, as_json))
+    from fxprecision.audit import weightless
+    from fxprecision.policy.model import resolve
+
+    *_, report = weightless.survey(model, resolve(policy), dtype, trust_remote_code, _say)
+    return report.to_json() if as_json else str(report), 0
 
 
-@app.command()
+@_command
 def check(
     model: Model,
     policy: Annotated[str, typer.Option(help=_POLICY)],
     as_json: Json = False,
     dtype: Dtype = None,
     trust_remote_code: Trust = False,
-) -> None:
+) -> Outcome:
     """Check a policy against a model, for CI.
 
     Exits with 0, with 1 for findings, or with 2 for bad use.
     """
-    _run(lambda c: c.check(c.Model(model, dtype, trust_remote_code), policy, as_json))
+    from fxprecision.audit import weightless
+
+    findings, notes = weightless.check(model, policy, dtype, trust_remote_code, _say)
+    lines = [*notes, *([f"finding: {line}" for line in findings] or ["No findings."])]
+    document = json.dumps({"findings": findings, "notes": notes}, indent=1)
+    return document if as_json else "\n".join(lines), int(bool(findings))
 
 
-@app.command()
+@_command
 def compare(
     model: Model,
     text: Text = None,
@@ -109,13 +170,27 @@ def compare(
     dtype: Dtype = None,
     device: Device = None,
     trust_remote_code: Trust = False,
-) -> None:
+) -> Outcome:
     """Measure each site under each policy, against float64."""
-    source = (model, dtype, trust_remote_code, device)
-    _run(lambda c: c.compare(c.Model(*source), text, tokens, policy or [], html, as_json, layers))
+    from fxprecision.audit import comparison, html_report, loading, measurement
+
+    named = comparison.named(policy or comparison.DEFAULT_POLICIES)
+    loaded = _load(model, dtype, device, trust_remote_code, text, html)
+    measured = measurement.Measurement(loaded.model, named, end_to_end=True)
+    batches = loading.batches(loaded, text, tokens, _WINDOW)
+    for batch in _with_progress(batches, tokens, "comparing"):
+        measured.add(batch)
+    if measured.tokens < tokens and (text or loaded.inputs is None):
+        measured.notes.append(
+            f"The text ended after {measured.tokens} of the {tokens} tokens asked for."
+        )
+    result = comparison.summarise(measured, model)
+    if html is not None:
+        _write_page(html, html_report.render(result))
+    return result.to_json() if as_json else result.text(layers), 0
 
 
-@app.command()
+@_command
 def gap(
     model: Model,
     text: Text = None,
@@ -126,36 +201,51 @@ def gap(
     dtype: Dtype = None,
     device: Device = None,
     trust_remote_code: Trust = False,
-) -> None:
+) -> Outcome:
     """Measure cached decoding against one forward pass, and find where they first differ."""
-    source = (model, dtype, trust_remote_code, device)
-    _run(lambda c: c.gap(c.Model(*source), text, tokens, policy or [], html, as_json))
+    from fxprecision.audit import comparison, html_report, loading
+    from fxprecision.audit.gap import Gap
+
+    named = comparison.named(policy or "accurate")
+    loaded = _load(model, dtype, device, trust_remote_code, text, html)
+    with tqdm(total=tokens * len(named), desc="decoding", unit="token", leave=False) as bar:
+        measured = Gap(loaded.model, named, bar.update)
+        for batch in loading.batches(loaded, text, tokens, _WINDOW):
+            measured.add(batch)
+    result = measured.result(model)
+    if html is not None:
+        _write_page(html, html_report.render_gap(result))
+    return result.to_json() if as_json else str(result), 0
 
 
-@app.command("eval")
-def evaluate(
+@_command
+def eval_(
     model: Model,
     tasks: Annotated[list[str], typer.Option(help="lm-eval's tasks. Repeat it, or use commas.")],
     policy: Policies = None,
-    limit: Annotated[
-        int | None, typer.Option(min=1, help="At most this many items a task.")
-    ] = None,
+    limit: Annotated[int | None, typer.Option(min=1, help="The most items of a task.")] = None,
     include_path: Annotated[Path | None, typer.Option(help="A folder of your own tasks.")] = None,
     batch_size: Annotated[int, typer.Option(min=1, help="Requests in each pass.")] = 8,
     as_json: Json = False,
     dtype: Dtype = None,
     device: Device = None,
     trust_remote_code: Trust = False,
-) -> None:
+) -> Outcome:
     """Score a benchmark with and without a policy, and tell a change from noise."""
-    source = (model, dtype, trust_remote_code, device)
+    from fxprecision.audit import comparison, evaluation
+
+    named = comparison.named(policy or "accurate")
+    del named[comparison.UNCHANGED]
+    _say("reading the tasks")
     options = {"limit": limit, "batch_size": batch_size}
-    _run(
-        lambda c: c.evaluate(c.Model(*source), tasks, include_path, policy or [], options, as_json)
-    )
+    harness = evaluation.Harness(tasks, include_path, options)
+    loaded = _load(model, dtype, device, trust_remote_code, None, None)
+    found = harness.compared(loaded, named, _say)
+    result = evaluation.Scores({"model": model, **options, "policies": found})
+    return result.to_json() if as_json else str(result), 0
 
 
-@app.command()
+@_command
 def tune(
     model: Model,
     output: Annotated[Path, typer.Option(help="The policy file to write.")],
@@ -169,19 +259,31 @@ def tune(
     dtype: Dtype = None,
     device: Device = None,
     trust_remote_code: Trust = False,
-) -> None:
+) -> Outcome:
     """Write the cheapest policy that keeps within a budget of error."""
-    source = (model, dtype, trust_remote_code, device)
-    limits = (max_wrong_experts, max_log_prob_error)
-    _run(lambda c: c.tune(c.Model(*source), text, tokens, output, force, c.tuner.Budget(*limits)))
+    from fxprecision.audit import loading, tuner
+
+    _check_writable(output)
+    if output.exists() and not force:
+        raise InputError(f"{output} exists; pass --force to replace it")
+    loaded = _load(model, dtype, device, trust_remote_code, text, None)
+
+    def part(index: int) -> Iterable["Batch"]:
+        half = loading.half_of(loaded, text, tokens, _WINDOW, index)
+        return _with_progress(half, tokens // 2, ("tuning", "checking")[index])
+
+    budget = tuner.Budget(max_wrong_experts, max_log_prob_error)
+    policy, within = tuner.tune(loaded.model, model, part, budget)
+    with output.open("w" if force else "x", encoding="utf-8") as file:
+        file.write(policy)
+    _say(f"wrote {output}")
+    return policy.rstrip(), int(not within)
 
 
-@app.command()
+@_command
 def bench(
     model: Model,
-    tune: Annotated[
-        bool, typer.Option("--tune", help="Store the fastest tiles for this GPU.")
-    ] = False,
+    tune: Annotated[bool, typer.Option("--tune", help="Store this GPU's fastest tiles.")] = False,
     tokens: Annotated[
         list[int] | None, typer.Option(min=1, help="A token count to time. Repeat it.")
     ] = None,
@@ -191,10 +293,15 @@ def bench(
     dtype: Dtype = None,
     device: Device = None,
     trust_remote_code: Trust = False,
-) -> None:
+) -> Outcome:
     """Time a model's sites on this device, from the config alone."""
-    source = (model, dtype, trust_remote_code, device)
-    _run(lambda c: c.bench(c.Model(*source), policy, tokens or [], tune, kernel, as_json))
+    from fxprecision.audit import bench, weightless
+    from fxprecision.policy.model import resolve
+
+    chosen = bench.device_for(device, kernel)
+    *_, whole = weightless.sites_of(model, resolve(policy), dtype, trust_remote_code, _say)
+    _say("tuning" if tune else "timing")
+    return bench.shown(bench.run(model, whole, chosen, tokens or [], tune, kernel), as_json), 0
 
 
 def main() -> None:

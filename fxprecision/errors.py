@@ -1,6 +1,7 @@
 """The errors and warnings that fxprecision raises."""
 
 import difflib
+import warnings
 from collections.abc import Iterable
 
 
@@ -29,6 +30,11 @@ class PrecisionWarning(UserWarning):
 
 class KernelWarning(RuntimeWarning):
     """A fast kernel cannot be used; slower torch ops compute the same values."""
+
+
+def warn(message: object, stacklevel: int = 2) -> None:
+    """Give a `PrecisionWarning`. `stacklevel` counts from the caller, as `warnings.warn`'s does."""
+    warnings.warn(f"fxprecision: {message}", PrecisionWarning, stacklevel=stacklevel + 1)
 
 
 def suggest(word: object, choices: Iterable[str]) -> str:

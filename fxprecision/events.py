@@ -11,7 +11,7 @@ from torch import Tensor
 
 if TYPE_CHECKING:
     from fxprecision.binding.runtime.body_parts import BodyState
-    from fxprecision.report.body import Finding
+    from fxprecision.report.sites import Finding
 
 Event = TypeVar("Event")
 

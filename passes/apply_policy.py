@@ -8,6 +8,7 @@ Before:                                  After:
 """
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -114,7 +115,7 @@ class _GraphRegion(Region):
             return result
         return node
 
-    def _left(self, call: Call) -> Any:
+    def _left(self, call: Call) -> Callable[[object], object]:
         """Past the last step on the top-k weights, they take their old dtype at once."""
         return lambda v: v if call.in_place and v is call.args[0] else self.restored(v)
 
@@ -146,30 +147,30 @@ class _GraphRegion(Region):
             self._converted.clear()
         return node
 
-    def tensor(self, value: Any) -> Tensor | None:
+    def tensor(self, value: object) -> Tensor | None:
         return tensor_of(value)
 
-    def tag(self, value: Any) -> Tag | None:
+    def tag(self, value: object) -> Tag | None:
         return self._tags.get(value) if isinstance(value, Node) else None
 
     def mark(self, value: Any, tag: Tag | None) -> None:
         if tag is not None and nodes.carries_floats(value):
             self._tags[value] = tag
 
-    def convert(self, value: Any, dtype: torch.dtype, firmly: bool) -> Node:
+    def convert(self, value: Node, dtype: torch.dtype, firmly: bool) -> Node:
         if (value, dtype) not in self._converted:
             fake = nodes.retyped(tensor_of(value), dtype)
             target = cast if firmly and not sharded.is_sharded(fake) else "to"
             self._converted[value, dtype] = nodes.insert(self._at, target, (value, dtype), fake)
         return self._converted[value, dtype]
 
-    def distinct(self, value: Any, device: Any) -> Node:
+    def distinct(self, value: Node, device: torch.device | None) -> Node:
         fake = tensor_of(value)
         if device is not None:
             return nodes.insert(self._at, "to", (value, device), fake.to(device))
         return nodes.insert(self._at, "clone", (value,), fake)
 
-    def unrounded_bias(self, value: Any) -> Node | None:
+    def unrounded_bias(self, value: object) -> Node | None:
         if not isinstance(value, Node) or value is not self._found.bias:
             return None
         plain = nodes.without_casts(nodes.operand(value, self._at), self._at)

@@ -14,8 +14,10 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch.fx import Graph, Node
+from torch.fx.node import Target
 
-from fxprecision import torch_private
+from fxprecision._torch import dispatcher
+from fxprecision.aliases import Args, Kwargs
 from fxprecision.ops.cast import with_gradient_of
 from fxprecision.passes.context import Canonicalised, Context
 from fxprecision.passes.graph import nodes
@@ -36,11 +38,9 @@ class _Builder:
         self._readers = list(old.users)
         self._next = old.next
 
-    def call(self, target: Any, *args: Any, value: Any) -> Node:
+    def call(self, target: Target, *args: object, value: object) -> Node:
         node = nodes.insert(self._next, target, args, value)
-        node.meta.update(
-            {k: v for k, v in self.old.meta.items() if k not in ("example_value", "val")}
-        )
+        node.meta |= {k: v for k, v in self.old.meta.items() if k not in ("example_value", "val")}
         self.added.append(node)
         return node
 
@@ -51,9 +51,8 @@ class _Builder:
         return node
 
     def linear(self, x: Node, weight: Node, bias: Node | None, dtype: torch.dtype) -> Node:
-        value = tensor_of(x).new_empty(
-            (*tensor_of(x).shape[:-1], len(tensor_of(weight))), dtype=dtype
-        )
+        shape = (*tensor_of(x).shape[:-1], len(tensor_of(weight)))
+        value = tensor_of(x).new_empty(shape, dtype=dtype)
         if tensor_of(self.old).requires_grad:
             with torch.enable_grad():
                 value = value.requires_grad_().clone()
@@ -80,7 +79,7 @@ def canonicalise(context: Context) -> None:
                 context.canonicalised.append(found)
 
 
-def _loss(old: Node, operands: tuple[Any, ...], options: dict[str, Any]) -> Canonicalised:
+def _loss(old: Node, operands: Args, options: Kwargs) -> Canonicalised:
     build, (x, weight, labels, bias) = _Builder(old), operands
     gemm = build.linear(x, weight, bias, tensor_of(x).dtype)
     loss = build.call(F.cross_entropy, gemm, labels, value=tensor_of(old))
@@ -90,7 +89,7 @@ def _loss(old: Node, operands: tuple[Any, ...], options: dict[str, Any]) -> Cano
 
 def _unchunked(node: Node) -> list[Canonicalised]:
     """Spell out one of the two ops that `F.linear_cross_entropy(options=)` is traced to."""
-    names = torch_private.op_arguments(call_of(node).name) or []
+    names = dispatcher.op_arguments(call_of(node).name) or []
     given = {"reduction": "none", **dict(zip(names, node.args, strict=False))}
     kept = ("weight", "reduction", "ignore_index", "label_smoothing")
     options = {name: given[name] for name in kept if given.get(name) is not None}

@@ -8,8 +8,7 @@ from torch.fx import Graph, Node
 
 from fxprecision.passes.graph.view import GraphView
 from fxprecision.policy.model import Policy, Rule
-from fxprecision.report.body import Body
-from fxprecision.report.sites import Site, Suspect
+from fxprecision.report.sites import Body, Site, Suspect
 from fxprecision.report.tables import Report
 from fxprecision.semantics.matmuls import Gemm
 

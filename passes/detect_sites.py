@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.fx import Node
 
+from fxprecision._torch.dispatcher import is_wrapper, local_shard
 from fxprecision.ir import dtypes
 from fxprecision.ops import sharded
 from fxprecision.passes.context import Context, Found
@@ -19,7 +20,6 @@ from fxprecision.policy.model import ROLES
 from fxprecision.report.sites import SPLIT, Site, Suspect
 from fxprecision.semantics import annotation, calls, contracts, matmuls, names, region
 from fxprecision.semantics.matmuls import Gemm
-from fxprecision.torch_private import is_wrapper, local_shard
 
 _LOGITS_ARGUMENT = re.compile(r"logit|gating|score", re.I)
 
@@ -87,9 +87,8 @@ def _classify(context: Context, facts: Structure, found: Found) -> bool:
     reach = facts.reach(node)
     named, narrow = names.like_a_router(site.module), site.shape[0] <= site.shape[1]
     scored = any(call_of(step).name == "softmax" for step in reach.path)
-    found.selections = structure.selections(
-        reach, narrow and (named or scored or site.shape[0] * 2 <= site.shape[1])
-    )
+    likely = narrow and (named or scored or site.shape[0] * 2 <= site.shape[1])
+    found.selections = structure.selections(reach, likely)
     marked = node.meta.get("custom", {}).get(annotation.KEY)
     if found.lowered:
         site.role, site.evidence = nodes.spec_of(node).role, ["bound by fxprecision.apply"]
@@ -154,11 +153,8 @@ def _head_evidence(context: Context, facts: Structure, found: Found) -> list[str
     view, leaf, site = context.view, found.leaf, found.site
     upstream, tables = facts.embedded[found.gemm], view.embeddings(leaf)
     evidence, stored = [], context.stored(leaf)
-    if (
-        leaf in upstream
-        or any(t is stored for t in tables)
-        or any(stored is not None and context.stored(t) is stored for t in upstream)
-    ):
+    read = [context.stored(table) for table in upstream if stored is not None]
+    if leaf in upstream or any(table is stored for table in (*tables, *read)):
         if site.shape[1] != tensor_of(leaf).shape[-1]:
             return []  # probabilities times the table: an embedding, not a head
         evidence.append("tied to the embedding")
@@ -178,9 +174,7 @@ def _head_evidence(context: Context, facts: Structure, found: Found) -> list[str
 def _router_evidence(context: Context, facts: Structure, found: Found, reach: Reach) -> list[str]:
     if found.selections:
         kinds = sorted({call_of(node).name for node in found.selections})
-        final = (
-            found.gemm not in facts.before_gemm and not context.view.broken and "topk" not in kinds
-        )
+        final = not (found.gemm in facts.before_gemm or context.view.broken or "topk" in kinds)
         answers = facts.embedded[found.gemm] or names.like_a_classifier(found.site.module)
         if final and answers and not names.like_a_router(found.site.module):
             if not any(map(_feeds_gemm, found.selections)):

@@ -38,13 +38,17 @@ def unmatched_body_rules(policy: Policy, roots: list[nn.Module]) -> list[str]:
     return findings
 
 
+def is_ruled(policy: Policy, suspect: Suspect) -> bool:
+    return rule_for(policy, suspect.role, names.module_path(suspect.weight)) is not None
+
+
 def rounded_biases(context: Context) -> list[str]:
-    complaints = [
-        selection_bias.complaint(found.site.selection_bias or "", bias, found.rule)
+    warnings = [
+        selection_bias.warning(found.site.selection_bias or "", bias, found.rule)
         for found in context.found
         if found.rule and (bias := context.stored(found.bias_leaf)) is not None
     ]
-    return [complaint for complaint in complaints if complaint]
+    return [warning for warning in warnings if warning]
 
 
 def named_like_sites(model: nn.Module, policy: Policy) -> Iterator[tuple[str, str, Tensor]]:

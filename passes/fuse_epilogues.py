@@ -83,7 +83,8 @@ def _absorb_slice(found: Found, node: Node, views: list[Node]) -> bool:
     value, kept = op, nodes.width(node)
     op.meta["example_value"] = tensor_of(op)[..., columns].clone()
     for view in views:
-        value = nodes.repeat(view, value, node, tensor_of(view)[..., columns].clone(), last=kept)
+        part = tensor_of(view)[..., columns].clone()
+        value = nodes.repeat_view(view, value, node, part, last=kept)
     if index is not None:
         value = nodes.insert(node, operator.getitem, (value, index), tensor_of(node))
     node.replace_all_uses_with(value)

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import Node
 
+from fxprecision.aliases import Args, Function
 from fxprecision.ir import dtypes
 from fxprecision.ir.steps import Steps
 from fxprecision.kernels import losses
@@ -72,7 +73,7 @@ class _Way:
             return way, way.follow(readers[0], takes_steps=True)
         return dataclasses.replace(way, steps=self.steps), readers
 
-    def outcome(self) -> tuple[Any, ...]:
+    def outcome(self) -> Args:
         """Return a key that is equal for ways which lead to the same logits, in one order."""
         cuts = [
             (str(tensor_of(view.args[0]).shape), view.target, view.args[1:], view.kwargs)
@@ -107,7 +108,7 @@ class _Way:
             like = tensor_of(value)
             if not sharded.is_sharded(like):  # a DTensor cannot be made with symbolic sizes
                 like = like.new_empty((*tensor_of(view).shape[:-1], last))
-            value = nodes.repeat(view, value, before, like, last=last)
+            value = nodes.repeat_view(view, value, before, like, last=last)
         return value
 
 
@@ -182,7 +183,7 @@ def _fuse(found: Found) -> None:
         raise _Kept(reason)
     way, end, loss, difference = _end_of(op, spec.steps)
     call = call_of(end)
-    target: Any
+    target: Function
     if call.name == loss:
         target, arguments = label_ops.label_loss, _loss_arguments(end, chain)
     elif call.name in calls.GATHERS and loss != "cross_entropy":
@@ -228,17 +229,14 @@ def _detach_sizes(passed: list[Node]) -> None:
         del passed[0]
 
 
-def _loss_arguments(node: Node, chain: list[torch.dtype]) -> tuple[Any, ...]:
+def _loss_arguments(node: Node, chain: list[torch.dtype]) -> Args:
     call = call_of(node)
     labels = calls.argument(call, 1, "target")
     soft = nodes.is_float(labels) or calls.argument(call, 7, "label_smoothing", 0.0) != 0
-    if reason := label_ops.unsupported_reason(
-        chain, calls.argument(call, 2, "weight") is not None, soft
-    ):
+    weighs = calls.argument(call, 2, "weight") is not None
+    if reason := label_ops.unsupported_reason(chain, weighs, soft):
         raise _Kept(reason)
-    if any(
-        calls.argument(call, *each) is not None for each in ((3, "size_average"), (5, "reduce"))
-    ):
+    if any(calls.argument(call, *old) is not None for old in ((3, "size_average"), (5, "reduce"))):
         raise _Kept("the loss has a deprecated argument")
     if tensor_of(calls.argument(call, 0, "input")).dim() != 2:
         raise _Kept("the loss does not take the logits as [tokens, vocabulary]")
@@ -246,7 +244,7 @@ def _loss_arguments(node: Node, chain: list[torch.dtype]) -> tuple[Any, ...]:
     return labels, ignored, calls.argument(call, 6, "reduction", "mean")
 
 
-def _gather_arguments(node: Node) -> tuple[Any, ...]:
+def _gather_arguments(node: Node) -> Args:
     call = call_of(node)
     index = calls.argument(call, 2, "index") if call.name == "gather" else call.args[1]
     rows = tensor_of(call.args[0])

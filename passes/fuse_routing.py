@@ -93,7 +93,7 @@ def _fuse(found: Found, match: Match) -> None:
 
 def _regrouped(match: Match, value: Node, old: Node) -> Node:
     for view in match.views:
-        value = nodes.repeat(view, value, old, tensor_of(old), last=match.routing.top_k)
+        value = nodes.repeat_view(view, value, old, tensor_of(old), last=match.routing.top_k)
     return value
 
 

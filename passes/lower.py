@@ -57,9 +57,8 @@ def _describe(found: Found, spec: Spec, device: torch.device) -> None:
         site.kernel = "Triton on CUDA, C++ on CPU"
     else:
         site.kernel = dispatch.family(spec, device, x, weight)
-        if site.kernel == dispatch.TRITON and (
-            reason := hardware.gpu_of(device).unsupported_reason()
-        ):
+        on_triton = site.kernel == dispatch.TRITON
+        if on_triton and (reason := hardware.gpu_of(device).unsupported_reason()):
             site.kernel = dispatch.TorchKernel(tail, spec, reason).name
     if device.type in ("cuda", "meta") and site.role == "lm_head":
         _note_cublas(site, spec, tail, tiles.cublas_allowed(spec, x, weight))

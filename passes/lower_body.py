@@ -17,21 +17,23 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.fx import Graph, Node, map_arg
+from torch.fx.node import Target
 
-from fxprecision import torch_private
+from fxprecision._torch import dispatcher
+from fxprecision.aliases import Args, Kwargs
 from fxprecision.body import safe_ops, table, torch_calls
 from fxprecision.body.override import Census
-from fxprecision.body.rules import kernel_at
 from fxprecision.body.written_out import Shares
 from fxprecision.errors import PolicyError
 from fxprecision.kernels.body import choice
 from fxprecision.passes.context import Context
 from fxprecision.passes.findings import unmatched_body_rules
 from fxprecision.passes.graph import nodes
-from fxprecision.report.body import Body, Finding, merged
+from fxprecision.policy.model import kernel_at
 from fxprecision.report.bound import policy_of
+from fxprecision.report.sites import Body, Finding, merged
 from fxprecision.semantics import calls
-from fxprecision.semantics.names import family, without_wrappers
+from fxprecision.semantics.names import family, plain_path
 
 
 def lower_body(context: Context) -> None:
@@ -45,17 +47,13 @@ def lower_body(context: Context) -> None:
         if lowered := function is torch_calls.call:
             function, args = torch_calls.function_of(args[0]), args[3:]  # type: ignore[arg-type]
             kernel = context.kernel if node.args[1] == "auto" else str(node.args[1])
-        name = "" if torch_private.is_higher_order(function) else calls.name_of(function)
+        name = "" if dispatcher.is_higher_order(function) else calls.name_of(function)
         values = calls.operands(calls.Call(name, map_arg(args, nodes.value_of), {}))  # type: ignore[arg-type]
         ordered = node.args[2] if lowered else shares.orders(name, values)
         shares.note(name, values, nodes.value_of(node))
         tensors = [value for value in values if isinstance(value, Tensor)]
-        if (
-            kernel is None
-            or torch_calls.moves(name)
-            or _is_ours(function)
-            or (name and not tensors)
-        ):
+        needs_no_kernel = torch_calls.moves(name) or _is_ours(function) or (name and not tensors)
+        if kernel is None or needs_no_kernel:
             continue
         census = _census(function, args, node.kwargs, counted)
         rows.update(row for row in census.rows if row != table.ELEMENTWISE.name)
@@ -80,24 +78,21 @@ def _calls_in(graph: Graph) -> Iterator[Node]:
     """Yield the calls of the forward pass in order, those of checkpoints and functions too."""
     nested = dict(nodes.nested_calls(graph)[::-1])
     for node in list(graph.nodes):
-        if (
-            torch_private.is_higher_order(node.target)
-            and node.target.name() in safe_ops.TRANSPARENT
-        ):
+        if dispatcher.is_higher_order(node.target) and node.target.name() in safe_ops.TRANSPARENT:
             yield from _calls_in(nested[node])
         elif node.op in ("call_function", "call_method") and node.target is not getattr:
             yield node
 
 
-def _is_ours(function: Any) -> bool:
+def _is_ours(function: Target) -> bool:
     return str(getattr(function, "__module__", "")).startswith("fxprecision.")
 
 
-def _census(function: Any, args: Any, kwargs: Any, counted: dict[str, Census]) -> Census:
+def _census(function: Target, args: Args, kwargs: Kwargs, counted: dict[str, Census]) -> Census:
     """Return what the table makes of a call, from a run on tensors without values."""
 
     def size(value: Any) -> int:
-        return hint if isinstance(hint := torch_private.size_hint(value), int) else 2
+        return hint if isinstance(hint := dispatcher.size_hint(value), int) else 2
 
     def without_values(node: Node) -> Any:
         value = nodes.value_of(node)
@@ -106,10 +101,10 @@ def _census(function: Any, args: Any, kwargs: Any, counted: dict[str, Census]) -
         return 1.5 if isinstance(value, torch.SymFloat) else size(value)
 
     census = Census()
-    if torch_private.is_higher_order(function):
+    if dispatcher.is_higher_order(function):
         census.refuse(function.name(), safe_ops.REASONS.get(function.name(), safe_ops.FUSED))
         return census
-    with torch_private.real_tensors():
+    with dispatcher.real_tensors():
         args, kwargs = map_arg((args, kwargs), without_values)  # type: ignore[misc]
         if (key := repr((function, args, kwargs))) not in counted:
             counted[key] = census
@@ -132,7 +127,7 @@ def _check_patterns(context: Context, paths: set[str]) -> None:
     """Dynamo reuses a graph for every module of the same form, whatever its path."""
     view, policy = context.view, context.policy
     named = (path for root in view.roots[:1] for path, _ in root.named_modules())
-    everything = [without_wrappers(f"{path}.")[:-1] for path in named]
+    everything = [plain_path(path) for path in named]
     context.warnings += unmatched_body_rules(policy, view.roots)
     here = {family(path): path for path in paths}
     for other in everything if context.strict and not view.whole else ():

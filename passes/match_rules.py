@@ -5,6 +5,7 @@ Nothing in the graph changes here.
 
 from fxprecision.errors import PolicyError
 from fxprecision.passes.context import Context, Found
+from fxprecision.passes.findings import is_ruled
 from fxprecision.passes.graph.view import names_any, tensor_at
 from fxprecision.policy.model import rule_for
 from fxprecision.semantics import selection_bias
@@ -34,14 +35,10 @@ def match_rules(context: Context) -> None:
         site.status, site.reason = "applied", None
         bias = context.stored(found.bias_leaf)
         if bias is not None and site.selection_bias:
-            if complaint := selection_bias.complaint(site.selection_bias, bias, found.rule):
+            if warning := selection_bias.warning(site.selection_bias, bias, found.rule):
                 site.notes.append("its selection bias has already been rounded")
-                context.warnings.append(complaint)
-    context.suspects = [
-        suspect
-        for suspect in context.suspects
-        if rule_for(context.policy, suspect.role, module_path(suspect.weight))
-    ]
+                context.warnings.append(warning)
+    context.suspects = [each for each in context.suspects if is_ruled(context.policy, each)]
     roles, roots = {found.site.role for found in context.found}, context.view.roots
     for rule in context.policy.rules:
         in_sight = rule.role in roles and not context.bound and not context.view.whole
@@ -58,9 +55,8 @@ def _doubt(context: Context, found: Found) -> str | None:
     So a rule that names layers holds only if it treats alike all that this graph may serve.
     """
     view, site = context.view, found.site
-    if view.whole or not any(
-        r.targets or r.ignore for r in context.policy.rules if r.role == site.role
-    ):
+    names_layers = any(r.targets or r.ignore for r in context.policy.rules if r.role == site.role)
+    if view.whole or not names_layers:
         return None
     advice = "bind the policy to the model with fxprecision.apply(model, policy=...)"
     owners = view.owners(found.leaf)

@@ -15,12 +15,12 @@ from fxprecision.passes.fuse_epilogues import fuse_epilogues
 from fxprecision.passes.fuse_log_probs import fuse_log_probs
 from fxprecision.passes.fuse_routing import fuse_routing
 from fxprecision.passes.graph import nodes, verifier
-from fxprecision.passes.graph.snapshot import Snapshot
+from fxprecision.passes.graph.verifier import Snapshot
 from fxprecision.passes.lower import lower
 from fxprecision.passes.lower_body import lower_body
 from fxprecision.passes.match_rules import match_rules
 from fxprecision.policy.model import body_rules
-from fxprecision.report.dumps import Dump
+from fxprecision.report.tables import Dump
 
 Pass = Callable[[Context], None]
 

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import os
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -9,9 +10,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fxprecision.errors import InputError, first_line
+from fxprecision.aliases import Json
+from fxprecision.errors import InputError, first_line, suggest
 from fxprecision.ir import dtypes, steps
-from fxprecision.ir.spec import Spec
+from fxprecision.ir.spec import KERNELS, Spec
 from fxprecision.kernels import dispatch, reference, timing
 from fxprecision.kernels.gpu import tuning
 from fxprecision.kernels.problem import Problem, bucket, buckets
@@ -53,10 +55,10 @@ def shapes_of(context: Context, kernel: str) -> dict[Shape, list[str]]:
     return shapes
 
 
-def _rivals(shape: Shape, x: Tensor, weight: Tensor, named: dict[str, Tensor]) -> dict[str, Any]:
+def _rivals(shape: Shape, x: Tensor, weight: Tensor, named: dict[str, Tensor]) -> Json:
     """Each other way to write the GEMM, followed by the site's steps in eager torch ops."""
 
-    def finished(matmul: Callable[[], Tensor]) -> Any:
+    def finished(matmul: Callable[[], Tensor]) -> Tensor:
         logits = steps.run(shape.spec.steps, matmul(), named.get("bias"))
         if (routing := shape.spec.routing) is None:
             return logits
@@ -91,7 +93,7 @@ def tunes(shape: Shape, device: torch.device) -> bool:
 @torch.no_grad()
 def measure(
     shape: Shape, tokens: Sequence[int], device: torch.device, tune: bool
-) -> Iterator[dict[str, Any]]:
+) -> Iterator[Json]:
     """Yield a row for each token count. Weights are random: only their shapes matter."""
     generator, (n, k) = torch.Generator(device).manual_seed(0), shape.size
 
@@ -129,22 +131,22 @@ def measure(
             }
 
 
-def device_named(name: str | None) -> torch.device:
+def device_for(name: str | None, kernel: str) -> torch.device:
+    if kernel not in KERNELS:
+        raise InputError(f"unknown kernel {kernel!r}; {suggest(kernel, KERNELS)}")
+    default = "cuda" if torch.cuda.is_available() else "cpu"
     try:
-        default = "cuda" if torch.cuda.is_available() else "cpu"
-        return torch.empty(0, device=name or default).device
+        device = torch.empty(0, device=name or default).device
     except (RuntimeError, AssertionError) as error:
         raise InputError(f"cannot use the device {name!r}: {first_line(error)}") from None
+    if kernel == "triton" and device.type != "cuda" and os.environ.get("TRITON_INTERPRET") != "1":
+        raise InputError("--kernel triton needs a CUDA device, or TRITON_INTERPRET=1")
+    return device
 
 
 def run(
-    name: str,
-    context: Context,
-    device: torch.device,
-    tokens: Sequence[int],
-    tune: bool,
-    kernel: str,
-) -> dict[str, Any]:
+    name: str, context: Context, device: torch.device, tokens: list[int], tune: bool, kernel: str
+) -> Json:
     shapes = shapes_of(context, kernel)
     if not shapes:
         raise InputError(f"{name} has no router or head under this policy")
@@ -162,16 +164,11 @@ def run(
         notes.append(f"The winners are stored in {table}.")
     elif tune:
         notes.append("Nothing was stored: only the Triton kernels have tiles to choose among.")
-    return {
-        "model": name,
-        "device": timing.machine(device.type),
-        "rows": rows,
-        "table": table,
-        "notes": notes,
-    }
+    machine = timing.machine(device.type)
+    return {"model": name, "device": machine, "rows": rows, "table": table, "notes": notes}
 
 
-def shown(result: dict[str, Any], as_json: bool) -> str:
+def shown(result: Json, as_json: bool) -> str:
     from tabulate import tabulate  # here, so that the GPU check runs where it is missing
 
     if as_json:

@@ -1,24 +1,23 @@
 """`gap`: how far cached decoding, as a sampler runs it, lies from a trainer's one forward pass."""
 
 import contextlib
-import json
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
-from tabulate import tabulate
 from torch import Tensor, nn
 
-from fxprecision import torch_private
+from fxprecision._torch import nn_modules
+from fxprecision.aliases import Json, PreTrainedModel
 from fxprecision.audit import comparison, whole_model
+from fxprecision.audit.comparison import ENOUGH, percent
+from fxprecision.audit.loading import Batch
 from fxprecision.audit.measurement import UNCHANGED
-from fxprecision.audit.metrics import LogitErrors, Rate, Share
-from fxprecision.audit.text import Batch
-from fxprecision.audit.verdict import ENOUGH, percent
-from fxprecision.binding import placement
-from fxprecision.binding.invariance_check import cache_argument
+from fxprecision.audit.metrics import Figures, LogitErrors, Rate, Share, Table, shown
+from fxprecision.binding.plan import placement
+from fxprecision.binding.plan.invariance_check import cache_argument
+from fxprecision.binding.runtime.wrapper import Planned
 from fxprecision.body import differences
 from fxprecision.errors import InputError
 from fxprecision.passes import runner
@@ -29,6 +28,7 @@ from fxprecision.report.bound import policy_of
 from fxprecision.tracing import recording
 
 CLIP = 0.2  # PPO's usual range for the importance ratio
+_KL, _TAILS = "{:.1e} [{:.1e}, {:.1e}]", ("min", "p1", "p99", "max")
 _TRACED = 24  # tokens; a layer that rounds to 16 bits hides most of its differences
 
 
@@ -39,7 +39,7 @@ class _Tally:
     kls: list[Tensor] = field(default_factory=list)  # of each token
     any_layer: Rate = field(default_factory=Rate)
     identical: Rate = field(default_factory=Rate)
-    cause: dict[str, Any] | None = None
+    cause: Json | None = None
     by_layer: dict[int, Rate] = field(default_factory=lambda: defaultdict(Rate))
 
     def add(self, trainer: whole_model.Run, sampler: whole_model.Run, labels: Tensor) -> None:
@@ -54,7 +54,7 @@ class _Tally:
             for layer, flags in enumerate(differs.unbind(1)):
                 self.by_layer[layer].add(flags)
 
-    def summary(self, unchanged: "_Tally") -> dict[str, Any]:
+    def summary(self, unchanged: "_Tally") -> Json:
         kls, gaps = torch.cat(self.kls), torch.cat(self.log_ratios).abs()
         errors, ratios = self.logits.summary(), torch.cat(self.log_ratios).exp()
         tails = ratios.quantile(ratios.new_tensor([0, 0.01, 0.99, 1])).tolist()
@@ -66,7 +66,7 @@ class _Tally:
             "identical_logits": self.identical.summary(),
             "first_difference": self.cause,
             "importance_ratio": {
-                **dict(zip(("min", "p1", "p99", "max"), tails, strict=True)),
+                **dict(zip(_TAILS, tails, strict=True)),
                 "clipped": float(((ratios - 1).abs() > CLIP).double().mean()),
             },
             "other_experts": self.any_layer.summary() if self.by_layer else None,
@@ -74,7 +74,7 @@ class _Tally:
         }
 
 
-def _share(part: Tensor, whole: Tensor | None = None) -> dict[str, Any]:
+def _share(part: Tensor, whole: Tensor | None = None) -> Json:
     """Return the mean of `part`, or its ratio to that of `whole` on the same tokens."""
     share = Share()
     share.add(part, torch.ones_like(part) if whole is None else whole)
@@ -90,14 +90,16 @@ def _log_probs(logits: Tensor, labels: Tensor) -> Tensor:
 class Gap:
     """Both sides read the same text, so they score the same tokens in the same context."""
 
-    def __init__(self, model: Any, policies: dict[str, Policy], step: Callable[[int], Any]) -> None:
+    def __init__(
+        self, model: PreTrainedModel, policies: dict[str, Policy], step: Callable[[int], object]
+    ) -> None:
         self._cache = cache_argument(model)
         if not self._cache or getattr(getattr(model, "config", None), "is_encoder_decoder", False):
             raise InputError("gap needs a decoder-only model with a KV cache")
         self.model, self.policies, self._step = model, policies, step
         self.tokens, self.routers, self.notes = 0, list[str](), list[str]()
         self._tallies: dict[tuple[str, bool], _Tally] = defaultdict(_Tally)
-        self._bindings: dict[str, Any] = {}
+        self._bindings: dict[str, Planned] = {}
 
     def add(self, batch: Batch) -> None:
         if batch.ids is None:
@@ -112,8 +114,9 @@ class Gap:
             ):
                 sampler = self._recorded(lambda: self._decoded(ids))
                 for replays in (False, True)[: 1 + (sampler.ids is not None)]:
-                    steered = replay_routing(self.model, sampler.ids)
-                    with steered if replays else contextlib.nullcontext():
+                    with contextlib.ExitStack() as stack:
+                        if replays and sampler.ids is not None:
+                            stack.enter_context(replay_routing(self.model, sampler.ids))
                         trainer = self._recorded(lambda: self.model(ids, use_cache=False).logits)
                     tally = self._tallies[name, replays]
                     tally.add(trainer, sampler, labels)
@@ -122,7 +125,7 @@ class Gap:
                         tally.cause = self._cause(ids, int(differs.int().argmax()))
         self.tokens += labels.numel()
 
-    def _cause(self, ids: Tensor, token: int) -> dict[str, Any] | None:
+    def _cause(self, ids: Tensor, token: int) -> Json | None:
         """Run both sides again, a little beyond the first `token` that differs, and find where."""
         with differences.traced(self.model) as trainer:
             self.model(ids, use_cache=False)
@@ -131,7 +134,7 @@ class Gap:
         found = differences.first_difference(sampler, trainer)
         return found and {"module": found.module, "op": found.op, "token": self.tokens + found.call}
 
-    def _planned(self, name: str, ids: Tensor) -> Any:
+    def _planned(self, name: str, ids: Tensor) -> Planned:
         if name not in self._bindings:
             policy, inputs = self.policies[name], ((ids[:, :8],), {"use_cache": False})
             recorder, _ = recording.record(self.model, inputs, policy)
@@ -173,18 +176,12 @@ class Gap:
         return GapReport({**head, "rows": rows, "notes": self.notes})
 
 
-def label(row: dict[str, Any]) -> str:
+def label(row: Json) -> str:
     return row["policy"] + " + replay" * row["replay"]
 
 
-@dataclass
-class GapReport:
+class GapReport(Figures):
     """The figures of one measurement. `str()` gives tables and a verdict."""
-
-    data: dict[str, Any]
-
-    def to_json(self) -> str:
-        return json.dumps(self.data, indent=1)
 
     def verdict(self) -> str:
         own, best = self.data["rows"][0], min(self.data["rows"], key=lambda row: row["kl"])
@@ -200,19 +197,15 @@ class GapReport:
         figure = "{:.0%} [{:.0%}, {:.0%}]".format(found["share"], *found["interval"])
         return f"Verdict: with {label(best)}, the KL is {figure} of the unchanged model's."
 
-    def tables(self) -> list[tuple[str, list[str], list[list[str]]]]:
+    def tables(self) -> list[Table]:
         rows = self.data["rows"]
         summary = [
             [
                 label(row),
                 f"{row['log_prob_gap']['mean']:.1e} / {row['log_prob_gap']['p99']:.1e}",
-                "{:.1e} [{:.1e}, {:.1e}]".format(row["kl"], *row["kl_interval"])
-                if row["kl"]
-                else "0",
+                _KL.format(row["kl"], *row["kl_interval"]) if row["kl"] else "0",
                 percent(row["identical_logits"]["rate"]),
-                " / ".join(
-                    f"{row['importance_ratio'][k]:.3f}" for k in ("min", "p1", "p99", "max")
-                ),
+                " / ".join(f"{row['importance_ratio'][tail]:.3f}" for tail in _TAILS),
                 percent(row["importance_ratio"]["clipped"]),
                 percent(row["other_experts"]["rate"]) if row["other_experts"] else "",
             ]
@@ -238,15 +231,14 @@ class GapReport:
         return [table for table in tables if table[2]]
 
     def __str__(self) -> str:
-        parts = [
-            f"{title}\n{tabulate(rows, header, disable_numparse=True)}"
-            for title, header, rows in self.tables()[::-1]
-        ]
+        parts = [*map(shown, self.tables()[::-1])]
         ending = [f"{self.data['tokens']} tokens.", *self.data["notes"], self.verdict()]
         return "\n\n".join([*parts, "\n".join(ending)])
 
 
-def gap(model: nn.Module, input_ids: Tensor, *, policies: Any = None) -> GapReport:
+def gap(
+    model: nn.Module, input_ids: Tensor, *, policies: "comparison.Policies | None" = None
+) -> GapReport:
     """Measure cached decoding against one forward pass, and find where the two first differ.
 
     Both sides run eagerly, unchanged and then under each policy.
@@ -270,7 +262,7 @@ def gap(model: nn.Module, input_ids: Tensor, *, policies: Any = None) -> GapRepo
     """
     if not isinstance(input_ids, Tensor) or input_ids.dim() != 2 or input_ids.is_floating_point():
         raise InputError("gap needs input_ids as a tensor of integers, [sequences, tokens]")
-    model = torch_private.uncompiled(model)
+    model = nn_modules.uncompiled(model)
     chosen = (policy_of(model) or "accurate") if policies is None else policies
     measured = Gap(model, comparison.named(chosen), lambda _: None)
     measured.add(Batch(((input_ids,), {}), input_ids))

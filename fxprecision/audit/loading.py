@@ -1,17 +1,25 @@
-"""Turning the MODEL of a command into a model."""
+"""Turning a command's MODEL into a model, and its text into windows of tokens."""
 
 import importlib
+import inspect
+import itertools
+import json
+import math
 import os
 import pkgutil
 import re
 import sys
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from types import ModuleType
+from typing import Any, NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
+from fxprecision._torch.dispatcher import tree_leaves, tree_map
+from fxprecision.aliases import PreTrainedConfig, PreTrainedModel, Tokenizer
 from fxprecision.errors import InputError, first_line, suggest
 from fxprecision.ir import dtypes
 from fxprecision.tracing import recording
@@ -23,10 +31,10 @@ _AUTO_CLASSES = ("AutoModelForCausalLM", "AutoModelForSeq2SeqLM", "AutoModelForI
 class Loaded:
     model: nn.Module
     inputs: recording.Inputs | None = None  # a factory's own
-    tokenizer: Any = None
+    tokenizer: Tokenizer = None  # if the model has one
 
 
-def need(module: str, extra: str) -> Any:
+def need(module: str, extra: str) -> ModuleType:
     """Import an optional dependency."""
     try:
         return importlib.import_module(module)
@@ -53,9 +61,8 @@ def from_factory(name: str) -> Loaded:
     if hasattr(rest[0], "decode"):
         return Loaded(model, tokenizer=rest[0])
     kwargs = rest.pop() if hasattr(rest[-1], "keys") else {}
-    return Loaded(
-        model, recording.example_inputs(model, rest[0] if len(rest) == 1 else rest, kwargs)
-    )
+    args = rest[0] if len(rest) == 1 else rest
+    return Loaded(model, recording.example_inputs(model, args, kwargs))
 
 
 def base_and_adapter(name: str) -> tuple[str, Any]:
@@ -72,7 +79,9 @@ def base_and_adapter(name: str) -> tuple[str, Any]:
     return config.base_model_name_or_path, config
 
 
-def _configure(name: str, dtype: str | None, trust: bool) -> tuple[Any, Any, torch.dtype]:
+def _configure(
+    name: str, dtype: str | None, trust: bool
+) -> tuple[PreTrainedConfig, type[PreTrainedModel], torch.dtype]:
     """Return the config, the class that builds it, and the dtype to build it in.
 
     A folder that holds a classifier or bare layers is built as that, and gets no head.
@@ -126,7 +135,9 @@ def without_weights(name: str, dtype: str | None, trust: bool) -> nn.Module:
     return model
 
 
-def loaded_dtype(model: Any, key: str, built: torch.dtype, chosen: torch.dtype) -> torch.dtype:
+def loaded_dtype(
+    model: nn.Module, key: str, built: torch.dtype, chosen: torch.dtype
+) -> torch.dtype:
     kept = list(getattr(model, "_keep_in_fp32_modules_strict", None) or ())
     if chosen == torch.float16:
         kept += getattr(model, "_keep_in_fp32_modules", None) or ()
@@ -153,3 +164,107 @@ def with_weights(name: str, dtype: str | None, device: str | None, trust: bool) 
     except Exception as error:
         raise _unloadable(name, error) from None
     return Loaded(model.eval(), tokenizer=tokenizer)
+
+
+SAMPLE = Path(__file__).with_name("sample.txt")
+_BLOCK = 1 << 14  # characters
+
+
+class Batch(NamedTuple):
+    inputs: recording.Inputs
+    ids: Tensor | None = None  # [sequences, tokens], where the inputs are text
+    decode: Callable[[list[int]], str] | None = None
+
+
+class _Bytes:
+    """The tokenizer of a model that has none: UTF-8 bytes."""
+
+    def encode(self, text: str, **_: object) -> list[int]:
+        return list(text.encode())
+
+    def decode(self, ids: list[int]) -> str:
+        return bytes(i % 256 for i in ids).decode(errors="replace")
+
+
+def blocks(path: Path) -> Iterator[str]:
+    """Yield the text in pieces that end at a line's end where they can."""
+    try:
+        with path.open("rb") as raw:
+            encoding = json.detect_encoding(raw.read(4))
+        with path.open(encoding=encoding) as file:
+            while block := file.read(_BLOCK) + file.readline(_BLOCK):
+                if "\0" in block:
+                    raise InputError(f"{path} is not text: it holds NUL bytes")
+                yield block
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from None
+    except UnicodeError:
+        raise InputError(f"{path} is neither UTF-8 nor UTF-16 text") from None
+
+
+def check_readable(path: Path) -> None:
+    """Fail now, before a model is loaded."""
+    if not any(block.strip() for block in blocks(path)):
+        raise InputError(f"{path} is empty")
+
+
+def batches(loaded: Loaded, path: Path | None, tokens: int, window: int) -> Iterator[Batch]:
+    """Yield at most `tokens` tokens of the text, or else the factory's own inputs."""
+    if loaded.inputs is not None and path is None:
+        yield of_inputs(loaded.inputs)
+        return
+    model = loaded.model
+    tables = [m for m in model.modules() if isinstance(m, torch.nn.Embedding)]
+    if not tables:
+        raise InputError("the model has no embedding to read text; its factory must return inputs")
+    table = max(tables, key=lambda m: m.num_embeddings)
+    tokenizer, config = loaded.tokenizer or _Bytes(), getattr(model, "config", None)
+    window = min(window, getattr(config, "max_position_embeddings", None) or window)
+
+    def batch(ids: list[int]) -> Batch:
+        row = torch.tensor([ids], device=table.weight.device) % table.num_embeddings
+        if "use_cache" not in inspect.signature(model.forward).parameters:
+            return Batch(((row,), {}), row, tokenizer.decode)
+        inputs = {"input_ids": row, "use_cache": False}
+        if getattr(config, "is_encoder_decoder", False):
+            inputs["decoder_input_ids"] = row
+        return Batch(((), inputs), row, tokenizer.decode)
+
+    pending: list[int] = []
+    seen = False
+    for block in blocks(path or SAMPLE):
+        pending += tokenizer.encode(block, add_special_tokens=False)
+        while tokens > 0 and len(pending) >= min(window, tokens):
+            size, seen = min(window, tokens), True
+            yield batch(pending[:size])
+            pending, tokens = pending[size:], tokens - size
+        if tokens <= 0:
+            return
+    if pending:
+        yield batch(pending)
+    elif not seen:
+        raise InputError(f"the model's tokenizer makes no tokens of {path or 'the sample text'}")
+
+
+def of_inputs(inputs: recording.Inputs) -> Batch:
+    """Wrap a caller's inputs, noting their token ids if they have any."""
+    args, kwargs = inputs
+    ids = kwargs.get("decoder_input_ids", kwargs.get("input_ids", args[0] if args else None))
+    is_text = isinstance(ids, Tensor) and not ids.is_floating_point() and ids.dim() == 2
+    return Batch(inputs, ids if is_text else None)
+
+
+def half_of(
+    loaded: Loaded, path: Path | None, tokens: int, window: int, index: int
+) -> Iterable[Batch]:
+    """Return every other window of the text from `index` on, or one half of a factory's batch."""
+    if loaded.inputs and path is None:
+        halves = tree_map(
+            lambda v: v.tensor_split(2)[index] if isinstance(v, Tensor) and v.dim() else v,
+            loaded.inputs,
+        )
+        whole = all(v.numel() for v in tree_leaves(halves) if isinstance(v, Tensor))
+        return [of_inputs(halves)] if whole else []
+    start = batches(loaded, path, min(tokens, window), window)
+    window = math.ceil(sum(batch.ids.numel() for batch in start if batch.ids is not None) / 2)
+    return itertools.islice(batches(loaded, path, tokens, window), index, None, 2)

@@ -1,23 +1,127 @@
-"""Running batches through a model, and tallying what each policy gets wrong."""
+"""Running batches through a model and its sites, and tallying what each policy gets wrong."""
 
+import copy
 import gc
 from collections import defaultdict
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.fx import Graph, Node
 
-from fxprecision import torch_private
+from fxprecision._torch import nn_modules
 from fxprecision.audit import whole_model
+from fxprecision.audit.loading import Batch
 from fxprecision.audit.metrics import LogitErrors, Rate, Share, Spread, refuse_nan
-from fxprecision.audit.rerun import Outcome, Rerun, modules_of
-from fxprecision.audit.text import Batch
-from fxprecision.binding import placement
+from fxprecision.binding.plan import placement
+from fxprecision.binding.runtime.wrapper import Planned
 from fxprecision.errors import InputError, first_line
-from fxprecision.passes.context import Found
-from fxprecision.policy.model import ROLES, Policy, rule_for
+from fxprecision.kernels import timing
+from fxprecision.passes import apply_policy, runner
+from fxprecision.passes.context import Context, Found
+from fxprecision.passes.graph import nodes
+from fxprecision.passes.graph.boundaries import choices_of
+from fxprecision.passes.graph.nodes import call_of
+from fxprecision.policy.model import ROLES, Policy, Rule, rule_for
+from fxprecision.semantics import region
+from fxprecision.semantics.matmuls import Gemm
 from fxprecision.tracing import recording
+from fxprecision.tracing.recording import RecordedView, Recorder
+
+
+class Outcome(NamedTuple):
+    logits: Tensor | None = None  # a head's
+    ids: Tensor | None = None  # a router's, as [tokens, chosen]
+    ranked: Tensor | None = None  # the numbers that the ids were chosen by
+
+
+def modules_of(found: Found) -> set[str]:
+    """Return the modules whose values a rerun of this site needs."""
+    members = (*found.region, *found.selections)
+    return {node.meta["modules"][-1] for node in members if node.meta.get("modules")}
+
+
+class Rerun:
+    """One site, cut out of a recorded run: under one rule, or with None as the model has it."""
+
+    def __init__(
+        self, recorder: Recorder, found: Found, policy: Policy, rule: Rule | None, fused: bool
+    ) -> None:
+        assert found.parts is not None
+        self._graph, self._inputs = Graph(), dict[Node, Tensor]()
+        self._router = found.site.role == "router"
+        picks = choices_of(found) if self._router else []
+        phase = region.WEIGHTS if self._router else region.LOGITS
+        ends = [n for n, p in found.region.items() if p == phase and nodes.is_float(n)]
+        self._count = len(picks)
+        ranks = bool(picks) and call_of(picks[0][0]).name in ("topk", "sort", "argsort")
+        self._chosen = (nodes.width(picks[0][1]) or 1) if ranks else 1
+        results = [*(ids for _, ids in picks), *ends[-1:]]
+        copies = self._copy(recorder, found, results)
+        self._graph.output([copies[node] for node in results])
+        self._selection = copies[picks[0][0]] if picks and not fused else None
+        if rule is None:
+            return
+        own = Found(
+            copy.deepcopy(found.site),
+            copies[found.gemm],
+            Gemm._make(torch.fx.map_arg(tuple(found.parts), copies.__getitem__)),
+            copies.get(found.leaf, found.leaf),
+            {copies[n]: p for n, p in found.region.items() if n in copies},
+            bias=copies.get(found.bias) if found.bias else None,
+            rule=rule,
+        )
+        context = Context(RecordedView(self._graph, self._inputs, None, {}), policy, found=[own])
+        apply_policy.rewrite(context, own)
+        if fused:
+            runner.run(context, runner.FUSIONS)
+
+    def _copy(self, recorder: Recorder, found: Found, results: list[Node]) -> dict[Node, Node]:
+        last = max(results, default=found.gemm)
+        inside = {found.gemm, *nodes.downstream(found.gemm, lambda node: node < last)}
+        values = {**recorder.values, **recorder.inputs}
+        for operand in (*found.gemm.all_input_nodes, *filter(None, [found.bias])):
+            source = nodes.operand(operand, found.gemm)
+            inside.update(source.path if source.base in values else ())
+        needed, pending = set(), [found.gemm, *results]
+        while pending:
+            if (node := pending.pop()) not in needed:
+                needed.add(node)
+                pending += node.all_input_nodes if node in inside or node not in values else ()
+        copies: dict[Node, Node] = {}
+        given = {node for node in needed if node not in inside and node in values}
+        for node in sorted(given):
+            copies[node] = self._graph.placeholder(node.name)
+            copies[node].meta["example_value"] = nodes.value_of(node)
+            self._inputs[copies[node]] = values[node]
+        for node in sorted(needed - given):
+            copies[node] = self._graph.node_copy(node, copies.__getitem__)
+        return copies
+
+    def _evaluate(self) -> dict[Node, Any]:
+        interpreter = torch.fx.Interpreter(nn.Module(), False, self._graph)
+        interpreter.run(initial_env=dict(self._inputs), enable_io_processing=False)
+        return interpreter.env
+
+    @torch.no_grad()
+    def run(self) -> Outcome:
+        values = self._evaluate()
+        results = values[self._graph.output_node()]
+        if not self._router:
+            return Outcome(logits=results[-1])
+        if not self._count:
+            return Outcome()  # its experts are given, not chosen
+        picks = [ids.reshape(-1, self._chosen) for ids in results[: self._count]]
+        ranked = None if self._selection is None else values[self._selection.args[0]]  # type: ignore[index]
+        ranked = None if ranked is None else ranked.reshape(-1, ranked.shape[-1])
+        return Outcome(None, torch.cat(picks, 1), ranked)
+
+    @torch.no_grad()
+    def milliseconds(self) -> float:
+        device = "cuda" if any(value.is_cuda for value in self._inputs.values()) else "cpu"
+        return timing.wall_times({"": self._evaluate}, device, 0)[""] / 1e3
+
 
 UNCHANGED = "unchanged"
 _WIDE = dict.fromkeys(("compute_dtype", "output_dtype", "bias_dtype"), "float64")
@@ -43,7 +147,7 @@ class Measurement:
     """
 
     def __init__(self, model: nn.Module, policies: dict[str, Policy], end_to_end: bool) -> None:
-        self.model, self.end_to_end = torch_private.uncompiled(model), end_to_end
+        self.model, self.end_to_end = nn_modules.uncompiled(model), end_to_end
         self.policies = policies
         self.tokens = self.timed_tokens = 0
         self.found: dict[str, Found] = {}  # by weight name, from the first batch
@@ -59,7 +163,7 @@ class Measurement:
         self.shares: dict[str, Share] = defaultdict(Share)  # of the KL, that an exact role removes
         self.examples: dict[str, list[dict[str, str]]] = defaultdict(list)
         self._modules: set[str] = set()
-        self._bindings: dict[str, Any] = {}
+        self._bindings: dict[str, Planned] = {}
 
     @torch.no_grad()
     def add(self, batch: Batch) -> None:
@@ -67,9 +171,8 @@ class Measurement:
         if first:
             self._prepare(batch)
         gc.collect()  # old graphs are cycles, and their scattered nodes make the heap grow
-        recorder, output = recording.record(
-            self.model, batch.inputs, FLOAT64, self._modules.__contains__
-        )
+        keeps = self._modules.__contains__
+        recorder, output = recording.record(self.model, batch.inputs, FLOAT64, keeps)
         labels = None
         if batch.ids is not None:
             labels = nn.functional.pad(batch.ids[:, 1:], (0, 1), value=-1).flatten()
@@ -164,7 +267,7 @@ class Measurement:
                 {**where, "token": batch.decode(ids[at : at + 1]), "float64": right, "got": taken}
             )
 
-    def _add_drift(self, batch: Batch, unchanged: Any, labels: Tensor | None) -> None:
+    def _add_drift(self, batch: Batch, unchanged: object, labels: Tensor | None) -> None:
         widths = {f.site.shape[0] for f in self.found.values() if f.site.role == "lm_head"}
 
         def run(name: str, wide: bool = False) -> whole_model.Run:

@@ -1,16 +1,32 @@
-"""Running statistics of constant size."""
+"""Running statistics of constant size, and what a command makes of them."""
 
+import json
 import math
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
+from tabulate import tabulate
 from torch import Tensor
 
+from fxprecision.aliases import Json
 from fxprecision.errors import InputError
 
+Table = tuple[str, list[str], list[list[str]]]  # its title, header and rows
 _BINS_PER_OCTAVE, _LOWEST, _HIGHEST = 32, -64, 32  # powers of two
 _BLOCK = 1 << 18  # logits widened to float64 at one time
+
+
+@dataclass
+class Figures:
+    data: Json
+
+    def to_json(self) -> str:
+        return json.dumps(self.data, indent=1)
+
+
+def shown(table: Table) -> str:
+    title, header, rows = table
+    return f"{title}\n{tabulate(rows, header, disable_numparse=True)}"
 
 
 def refuse_nan(reference: Tensor, what: str) -> Tensor:
@@ -27,7 +43,7 @@ class Rate:
     def add(self, flags: Tensor) -> None:
         self.count, self.total = self.count + int(flags.sum()), self.total + flags.numel()
 
-    def summary(self) -> dict[str, Any]:
+    def summary(self) -> Json:
         """The rate with its 95% Wilson interval."""
         n, z = max(1, self.total), 1.96
         rate = self.count / n
@@ -48,7 +64,7 @@ class Share:
         rows = torch.stack([torch.ones_like(part), part, whole]).double().cpu()
         self._moments += rows @ rows.T
 
-    def summary(self) -> dict[str, Any]:
+    def summary(self) -> Json:
         """The share with its 95% interval, by the delta method."""
         (n, part, whole), (_, parts, both), (*_, wholes) = self._moments.tolist()
         if whole <= 0:
@@ -127,7 +143,7 @@ class LogitErrors:
         self.changed.add(flags)
         return flags
 
-    def summary(self) -> dict[str, Any]:
+    def summary(self) -> Json:
         error = {"mean": self.error.mean(), "p99": self.error.quantile(0.99), "max": self.error.max}
         perplexity = math.exp(min(700, self.surprise / self.labelled)) if self.labelled else None
         return {

@@ -2,15 +2,16 @@
 
 import json
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import yaml
 from torch import nn
 
+from fxprecision.aliases import Json
+from fxprecision.audit.comparison import percent
+from fxprecision.audit.loading import Batch
 from fxprecision.audit.measurement import Measurement
-from fxprecision.audit.text import Batch
-from fxprecision.audit.verdict import percent
 from fxprecision.errors import InputError
 from fxprecision.ir import dtypes
 from fxprecision.policy.model import ROLES, Policy
@@ -18,7 +19,7 @@ from fxprecision.semantics.names import shared_name
 
 _HALF = {"weight_dtype": "bfloat16", "compute_dtype": "bfloat16"}
 # Cheapest first: each moves fewer bytes than the next, and needs no more passes of the matrix unit.
-TIERS: dict[str, dict[str, Any]] = {
+TIERS: dict[str, Json] = {
     "bf16 throughout": {**_HALF, "output_dtype": "bfloat16"},
     "bf16 operands with fp32 logits": _HALF,
     "exact": {},
@@ -56,17 +57,13 @@ def _choose(measured: Measurement, budget: Budget) -> dict[str, str]:
             site = measured.found[weight].site
             if site.role == "router":
                 routers = [w for w in chosen if measured.found[w].site.role == "router"]
-                total = sum(
-                    _error(measured, w, tier if w == weight else chosen[w]) for w in routers
-                )
+                total = sum(_error(measured, w, (chosen | {weight: tier})[w]) for w in routers)
                 # Hashed experts cannot change, so nothing here would show their weights' error.
                 allowed = total <= budget.wrong_experts and weight in measured.margins
             else:
                 allowed = _error(measured, weight, tier) <= budget.log_prob_error
             narrow = {site.before["input"], site.before["weight"]} <= {"bfloat16", "float16"}
-            if allowed and not (
-                narrow and "output_dtype" not in TIERS[tier]
-            ):  # else nothing is saved
+            if allowed and (not narrow or "output_dtype" in TIERS[tier]):  # else nothing is saved
                 chosen[weight] = tier
     return chosen
 
@@ -103,7 +100,7 @@ def _write(measured: Measurement, chosen: dict[str, str]) -> str:
                 lines.append(
                     "  # loses nothing: apply(convert_weights=True). Tune again after training."
                 )
-            rule: dict[str, Any] = {"role": role}
+            rule: Json = {"role": role}
             if len(groups) > 1:
                 paths = [measured.found[weight].site.module for weight in weights]
                 rule["targets"] = [path.replace("[", "[[]") for path in paths]
@@ -141,9 +138,7 @@ def tune(
             "router": wrong["rate"] > budget.wrong_experts,
             "lm_head": error > budget.log_prob_error,
         }
-        cheap = [
-            w for w, tier in chosen.items() if tier != "exact" and over[tuned.found[w].site.role]
-        ]
+        cheap = [w for w in chosen if chosen[w] != "exact" and over[tuned.found[w].site.role]]
         if not cheap:
             break
         notes.append("# A cheaper choice passed in tuning but failed on the held-out text.")

@@ -8,17 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fxprecision import torch_private
+from fxprecision._torch import dispatcher, nn_modules
+from fxprecision._torch.dispatcher import OpOverload
+from fxprecision.aliases import Args, Json, Kwargs, PreTrainedModel
 from fxprecision.audit import loading
 from fxprecision.errors import InputError, PolicyError, first_line
 from fxprecision.ir import dtypes
+from fxprecision.passes import findings
 from fxprecision.passes.context import Context
-from fxprecision.passes.findings import (
-    rounded_biases,
-    unmatched_body_rules,
-    unmatched_rules,
-    unmet_contracts,
-)
 from fxprecision.policy.model import Policy
 from fxprecision.report.sites import NO_RULE
 from fxprecision.report.tables import Report
@@ -31,12 +28,13 @@ _SMALL_MODEL = 50_000_000  # parameters; such a model simply gets zeros for weig
 _SMALL_TENSOR = 1 << 20
 
 
-class _WithoutWeights(torch_private.TorchDispatchMode):
+class _WithoutWeights(dispatcher.TorchDispatchMode):
     """Runs a meta model with real, zero activations, so that code which reads values works."""
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = dict(kwargs or {})
-        tensors = [v for v in torch_private.tree_leaves((args, kwargs)) if isinstance(v, Tensor)]
+    def __torch_dispatch__(
+        self, func: OpOverload, types: object, args: Args, kwargs: Kwargs
+    ) -> Any:
+        tensors = [v for v in dispatcher.tree_leaves((args, kwargs)) if isinstance(v, Tensor)]
         if not any(tensor.is_meta for tensor in tensors):
             return func(*args, **{**kwargs, "device": "cpu"} if kwargs.get("device") else kwargs)
         if func.is_view:
@@ -48,8 +46,8 @@ class _WithoutWeights(torch_private.TorchDispatchMode):
         return args[0] if meta_args and result is meta_args[0] else _each(_zeros, result)
 
 
-def _each(change: Callable[[Tensor], Tensor], values: Any) -> Any:
-    return torch_private.tree_map(lambda v: change(v) if isinstance(v, Tensor) else v, values)
+def _each(change: Callable[[Tensor], Tensor], values: object) -> Any:
+    return dispatcher.tree_map(lambda v: change(v) if isinstance(v, Tensor) else v, values)
 
 
 def _zeros(tensor: Tensor) -> Tensor:
@@ -77,7 +75,7 @@ def sites_of(
         loaded = loading.Loaded(loading.without_weights(name, dtype, trust))
         if sum(p.numel() for p in loaded.model.parameters()) <= _SMALL_MODEL:
             _fill_with_zeros(loaded.model)
-    model = torch_private.uncompiled(loaded.model)
+    model = nn_modules.uncompiled(loaded.model)
     on_meta = any(p.is_meta for p in model.parameters())
     say("finding its sites")
     try:
@@ -106,11 +104,8 @@ def survey(
     model, inputs, whole = sites_of(name, policy, dtype, trust, say)
     say("tracing it with Dynamo")
     try:
-        return (
-            model,
-            whole,
-            explanation.combine(model, whole, explanation.in_graphs(model, inputs, policy)),
-        )
+        reached = explanation.in_graphs(model, inputs, policy)
+        return model, whole, explanation.combine(model, whole, reached)
     except Exception as error:
         if not any(p.is_meta for p in model.parameters()):
             raise InputError(f"Dynamo cannot trace {name}: {first_line(error)}") from None
@@ -121,26 +116,42 @@ def survey(
         return model, whole, whole.report()
 
 
-def findings(name: str, model: nn.Module, whole: Context, report: Report) -> list[str]:
-    """Return what `check` objects to."""
+def check(
+    name: str, source: str, dtype: str | None, trust: bool, say: Callable[[str], None]
+) -> tuple[list[str], list[str]]:
+    """Return findings and notes. A policy that is there but is wrong is a finding, not bad use."""
+    policy = None
+    try:
+        policy = Policy.load(source)
+        model, whole, report = survey(name, policy, dtype, trust, say)
+    except PolicyError as error:
+        if policy is None and not Path(source).is_file():
+            raise
+        return [str(error)], []
+    found = _findings(name, model, whole, report)
+    notes = [str(report).splitlines()[0], *([report.body.summary()] if report.body else [])]
+    return found, notes + [note for note in report.notes if note not in found]
+
+
+def _findings(name: str, model: nn.Module, whole: Context, report: Report) -> list[str]:
     unreached: dict[tuple[str, str], list[str]] = {}
     for site in report.sites:
         if site.status == "skipped" and site.reason != NO_RULE:
             unreached.setdefault((family(site.weight), site.reason or ""), []).append(site.weight)
-    lines = unmatched_rules(whole.policy, report.sites)
-    lines += unmatched_body_rules(whole.policy, [model])
-    lines += unmet_contracts([whole]).values()
+    lines = findings.unmatched_rules(whole.policy, report.sites)
+    lines += findings.unmatched_body_rules(whole.policy, [model])
+    lines += findings.unmet_contracts([whole]).values()
     lines += [
         f"{shared_name(names)} is skipped: {reason}" for (_, reason), names in unreached.items()
     ]
     lines += map(str, report.body.findings if report.body else ())
     if loading.is_factory(name):
-        return lines + rounded_biases(whole)
+        return lines + findings.rounded_biases(whole)
     stored = _checkpoint(loading.base_and_adapter(name)[0], report)
     return lines + _heads_not_stored(model, report, stored) + _rounded_by_loading(model, stored)
 
 
-def _heads_not_stored(model: nn.Module, report: Report, stored: dict[str, Any]) -> list[str]:
+def _heads_not_stored(model: nn.Module, report: Report, stored: Json) -> list[str]:
     """Loading renames tensors, so a head counts as stored if enough of its shape are."""
     own = Counter(likeness(key, tensor.shape) for key, tensor in model.named_parameters())
     kept = Counter(likeness(key, shape) for key, (_, shape) in stored.items())
@@ -171,7 +182,9 @@ def _checkpoint(name: str, report: Report) -> dict[str, tuple[str, tuple[int, ..
     return stored
 
 
-def _rounded_by_loading(model: Any, stored: dict[str, tuple[str, tuple[int, ...]]]) -> list[str]:
+def _rounded_by_loading(
+    model: PreTrainedModel, stored: dict[str, tuple[str, tuple[int, ...]]]
+) -> list[str]:
     own = model.state_dict()
     alike = {likeness(key, tensor.shape): tensor for key, tensor in own.items()}
     families: dict[tuple[str, torch.dtype], list[str]] = {}
@@ -179,11 +192,8 @@ def _rounded_by_loading(model: Any, stored: dict[str, tuple[str, tuple[int, ...]
         if kind != "F32" or key.endswith(("_scale_inv", "_scale", "inv_freq")):
             continue  # a quantiser keeps its scales, and rotary tables are computed again
         tensor = own.get(key, alike.get(likeness(key, shape)))
-        dtype = (
-            loading.loaded_dtype(model, key, model.dtype, model.dtype)
-            if tensor is None
-            else tensor.dtype
-        )
+        dtype = loading.loaded_dtype(model, key, model.dtype, model.dtype)
+        dtype = dtype if tensor is None else tensor.dtype
         if dtype in dtypes.HALVES:
             families.setdefault((family(key), dtype), []).append(key)
     return [

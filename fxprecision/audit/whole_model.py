@@ -9,7 +9,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from fxprecision import torch_private
+from fxprecision._torch import dispatcher, patches
+from fxprecision._torch.dispatcher import OpOverload
+from fxprecision.aliases import Args, Kwargs
 from fxprecision.binding.runtime import wrapper
 from fxprecision.ir import dtypes
 from fxprecision.replay.routing import record_routing
@@ -17,25 +19,26 @@ from fxprecision.tracing import recording
 
 
 class Run(NamedTuple):
-    logits: Any
+    logits: Tensor
     ids: Tensor | None  # as `record_routing` gives them, where it can
 
 
-class InFloat32(torch_private.TorchDispatchMode):
+class InFloat32(dispatcher.TorchDispatchMode):
     """Run a half model in fp32. Each op widens what it reads, so no fp32 copy outlives it."""
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
+    def __torch_dispatch__(
+        self, func: OpOverload, types: object, args: Args, kwargs: Kwargs
+    ) -> Any:
         if func.is_view:
             return func(*args, **kwargs)
         if func is torch.ops.aten.embedding.default:  # it reads a few rows of a large table
             return _widened(func(*args, **kwargs))
         kept = int(func.overloadpacket.__name__.endswith("_"))  # what it writes to
-        rest, kwargs = torch_private.tree_map(_widened, (args[kept:], kwargs))
+        rest, kwargs = dispatcher.tree_map(_widened, (args[kept:], kwargs))
         return func(*args[:kept], *rest, **kwargs)
 
 
-def _widened(value: Any) -> Any:
+def _widened(value: object) -> Any:
     if isinstance(value, Tensor):
         return value.float() if value.dtype in dtypes.HALVES else value
     return torch.float32 if isinstance(value, torch.dtype) and value in dtypes.HALVES else value
@@ -62,18 +65,18 @@ def in_float32(model: nn.Module) -> Iterator[None]:
             yield
 
 
-def _store(weight: Tensor, values: Tensor | None, *_: Any) -> None:
+def _store(weight: Tensor, values: Tensor | None, *_: object) -> None:
     weight.data = _widened(weight.data) if values is None else values
 
 
 @contextlib.contextmanager
 def eagerly_under(model: nn.Module, planned: wrapper.Planned) -> Iterator[None]:
-    with wrapper.installed(model, planned), torch_private.stance_of_this_thread("force_eager"):
+    with wrapper.installed(model, planned), patches.stance_of_this_thread("force_eager"):
         yield
 
 
-def logits_in(output: Any, widths: set[int]) -> Any:
-    leaves = torch_private.tree_leaves(getattr(output, "logits", output))
+def logits_in(output: object, widths: set[int]) -> Any:
+    leaves = dispatcher.tree_leaves(getattr(output, "logits", output))
     tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor) and leaf.dim()]
     return next((tensor for tensor in tensors if tensor.shape[-1] in widths), None)
 

@@ -10,8 +10,7 @@ from typing import Any, NoReturn, cast
 
 from torch import nn
 
-from fxprecision.binding.runtime import forwards
-from fxprecision.binding.runtime.metadata import Choice, Selection, SiteMetadata
+from fxprecision.binding.runtime import forwards, sites
 from fxprecision.binding.runtime.sites import BoundSite, Owner, Path
 from fxprecision.binding.runtime.wrapper import Binding
 
@@ -29,7 +28,7 @@ def old_forward(*_: object, **__: object) -> NoReturn:
     raise RuntimeError("this module was unpickled without the binding that it was stored with")
 
 
-def _become(old: object, kind: Any, state: State) -> None:
+def _become(old: Any, kind: Any, state: State) -> None:
     """Change an object in place, since the pickle may already have handed it to others."""
     old.__class__ = kind
     names = {each.name for each in dataclasses.fields(kind) if each.init}
@@ -46,14 +45,15 @@ class OldSite:
 
 
 def _before_0_3(state: State) -> State:
-    known = {name: state[name] for name in SiteMetadata._fields if name in state}
+    known = {name: state[name] for name in sites.SiteMetadata._fields if name in state}
     if state.get("reads_dtype") or state["weights_follow_logits"]:
         known["dtype_arguments"] = _by_name(state.get("asks") or {})
     choice = state.get("choice", "it was bound by fxprecision 0.1.0; call apply again")
-    if isinstance(choice, Choice):
+    if isinstance(choice, sites.Choice):
         named = _by_name(choice.selections).items()  # type: ignore[arg-type]
-        choice = choice._replace(selections=tuple(Selection(n, None, None, t) for n, t in named))
-    return {"facts": SiteMetadata(**known), "choice": choice}
+        selections = tuple(sites.Selection(name, None, None, turns) for name, turns in named)
+        choice = choice._replace(selections=selections)
+    return {"facts": sites.SiteMetadata(**known), "choice": choice}
 
 
 def _by_name(calls: dict[str, tuple[Any, ...]]) -> dict[str, tuple[Any, ...]]:

@@ -7,49 +7,46 @@ length of the call, from the moment that the method calls it.
 import contextlib
 import functools
 import threading
-import warnings
 import weakref
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator
+from types import MethodType
+from typing import Any, cast
 
 from torch import nn
 
-from fxprecision import torch_private
-from fxprecision.binding.handle import Handle, Prepared
-from fxprecision.errors import PrecisionWarning
+from fxprecision._torch import nn_modules
+from fxprecision.aliases import Args, Function, Kwargs
+from fxprecision.binding.applying import Handle, Prepared
+from fxprecision.errors import warn
 from fxprecision.policy.model import resolve
 from fxprecision.report.bound import policy_of
 from fxprecision.tracing import recording
 
 # For each wrapper: its model's weights as they were, and the binding that was prepared for them.
-_prepared: weakref.WeakKeyDictionary[nn.Module, tuple[object, Prepared]] = (
-    weakref.WeakKeyDictionary()
-)
+_prepared = weakref.WeakKeyDictionary[nn.Module, tuple[object, Prepared]]()
 
 _running: dict[nn.Module, tuple[contextlib.ExitStack, list[Handle], int]] = {}
 _lock = threading.Lock()
 
 
-def under_the_policy(
-    wrapper: nn.Module, options: dict[str, Any], method: Any
-) -> Callable[..., Any]:
-    model = method.__self__
+def under_the_policy(wrapper: nn.Module, options: Kwargs, method: MethodType) -> Function:
+    model = cast(nn.Module, method.__self__)
     if policy_of(model) is not None and model not in _running:
         return method
 
     @functools.wraps(method)
-    def call(*arguments: Any, **named: Any) -> Any:
+    def call(*arguments: object, **named: object) -> Any:
         with _shared_by_threads(model) as (stack, handles, is_first):
 
-            def bind(args: Any, kwargs: Any) -> None:
+            def bind(args: Args, kwargs: Kwargs) -> None:
                 handles.append(stack.enter_context(_ready(wrapper, options, args, kwargs).bind()))
 
             if is_first:
-                stack.enter_context(torch_private.before_next_call(model, bind))
+                stack.enter_context(nn_modules.before_next_call(model, bind))
             result = method(*arguments, **named)
         if not handles and method.__name__.startswith("generate"):
             message = f"{method.__name__}() has run outside the policy; fxprecision.apply covers it"
-            warnings.warn(f"fxprecision: {message}", PrecisionWarning, stacklevel=2)
+            warn(message)
         return result
 
     return call
@@ -74,13 +71,12 @@ def _shared_by_threads(
                 stack.close()
 
 
-def _ready(wrapper: nn.Module, options: dict[str, Any], args: Any, kwargs: Any) -> Prepared:
-    model, policy = torch_private.uncompiled(wrapper), resolve(options.get("policy"))
+def _ready(wrapper: nn.Module, options: Kwargs, args: Args, kwargs: Kwargs) -> Prepared:
+    model, policy = nn_modules.uncompiled(wrapper), resolve(options.get("policy"))
     form = policy, [(id(p), p.dtype, p.device) for p in model.parameters()]
     if wrapper not in _prepared or _prepared[wrapper][0] != form:
-        given = (
-            ((), None) if getattr(model, "main_input_name", "") == "input_ids" else (args, kwargs)
-        )
+        takes_text = getattr(model, "main_input_name", "") == "input_ids"
+        given = ((), None) if takes_text else (args, kwargs)
         inputs = recording.example_inputs(model, *given)
         _prepared[wrapper] = form, Prepared(model, inputs, policy, convert=False)
     return _prepared[wrapper][1]

@@ -7,13 +7,17 @@ of summation. `watch` and other dispatch modes see it too, in place of the kerne
 import functools
 import json
 import pkgutil
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fxprecision import __version__, torch_private
-from fxprecision.body import attention, matmuls, reductions, table
+from fxprecision import __version__
+from fxprecision._torch import dispatcher, dynamo_hints
+from fxprecision._torch.dispatcher import OpOverload
+from fxprecision.aliases import Args, Kwargs
+from fxprecision.body import matmuls, reductions, table
 from fxprecision.body.lowering import Job, Malformed, require
 from fxprecision.body.table import Row
 from fxprecision.kernels.body import choice
@@ -23,15 +27,17 @@ AS_IS = ""  # in place of a kernel: torch's own
 
 
 @functools.cache
-def functional(op: Any) -> Any:
+def functional(op: OpOverload) -> OpOverload:
     """Return the form of an op that does not work in place. Its overload may have another name."""
-    packet = getattr(torch.ops.aten, table.entry_of(op).name)
+    packet = getattr(torch.ops.aten, table.info_of(op).name)
     forms = (getattr(packet, overload) for overload in packet.overloads())
-    wanted = torch_private.argument_types(op)
-    return next(form for form in forms if torch_private.argument_types(form) == wanted)
+    wanted = dispatcher.argument_types(op)
+    return next(form for form in forms if dispatcher.argument_types(form) == wanted)
 
 
-def compute(row: Row, op: Any, kernel: str, ordered: bool, args: Any, kwargs: Any) -> Any:
+def compute(
+    row: Row, op: OpOverload, kernel: str, ordered: bool, args: Args, kwargs: Kwargs
+) -> Tensor | Sequence[Tensor]:
     """Run a call that qualifies for `row`, on real tensors."""
     device = None
     for value in args:
@@ -39,7 +45,7 @@ def compute(row: Row, op: Any, kernel: str, ordered: bool, args: Any, kwargs: An
             if not value.numel() or value.is_meta:
                 return op(*args, **kwargs)
             device = device or value.device
-    name, _, in_place = table.entry_of(op)
+    name, _, in_place = table.info_of(op)
     own = functional(op) if in_place and name != "index_add" else op
     job = Job(own, choice.kernels_for(kernel, device), ordered)  # type: ignore[arg-type]
     try:
@@ -51,9 +57,11 @@ def compute(row: Row, op: Any, kernel: str, ordered: bool, args: Any, kwargs: An
     return args[0].copy_(result) if in_place and result is not args[0] else result
 
 
-def call(op: Any, kernel: str, ordered: bool, args: Any, kwargs: Any) -> Any:
+def call(
+    op: OpOverload, kernel: str, ordered: bool, args: Args, kwargs: Kwargs
+) -> Tensor | Sequence[Tensor]:
     """Run `op` as `fxprecision::body`."""
-    in_place = table.entry_of(op).in_place
+    in_place = table.info_of(op).in_place
     results = BODY(*encode(f"{functional(op) if in_place else op}", kernel, ordered, args, kwargs))
     if in_place:
         return args[0].copy_(results[0])
@@ -61,19 +69,19 @@ def call(op: Any, kernel: str, ordered: bool, args: Any, kwargs: Any) -> Any:
 
 
 def encode(
-    name: str, kernel: str, ordered: bool, args: Any, kwargs: Any
-) -> tuple[str, list[Tensor], list[Any]]:
+    name: str, kernel: str, ordered: bool, args: Args, kwargs: Kwargs
+) -> tuple[str, list[Tensor], list[torch.SymInt]]:
     """Return a call as an op's arguments. The text holds all but its tensors and symbolic sizes."""
     tensors: list[Tensor] = []
-    sizes: list[Any] = []
+    sizes: list[torch.SymInt] = []
 
-    def held(value: Any) -> Any:
+    def held(value: object) -> Any:
         if isinstance(value, Tensor | torch.SymInt):
             kind, values = ("tensor", tensors) if isinstance(value, Tensor) else ("size", sizes)
             values.append(value)  # type: ignore[arg-type]
             return {kind: len(values) - 1}
         if isinstance(value, torch.SymFloat | torch.SymBool):
-            return torch_private.specialised(value)
+            return dynamo_hints.specialised(value)
         if isinstance(value, complex):
             return {"complex": [value.real, value.imag]}
         return {"device" if isinstance(value, torch.device) else "torch": str(value)}
@@ -83,16 +91,18 @@ def encode(
 
 
 @functools.lru_cache(maxsize=4096)
-def _parsed(text: str) -> tuple[Any, ...]:
+def _parsed(text: str) -> Args:
     """A name is an op's, or else `module:function`."""
     name, *rest = json.loads(text)
     return pkgutil.resolve_name(name if ":" in name else f"torch:ops.{name}"), *rest[:-1]
 
 
-def decode(text: str, tensors: list[Tensor], sizes: list[int]) -> tuple[Any, str, bool, Any, Any]:
+def decode(
+    text: str, tensors: list[Tensor], sizes: list[int]
+) -> tuple[OpOverload, str, bool, Args, Kwargs]:
     """Undo `encode`. The first value is the op or the function that was named."""
 
-    def filled(value: Any) -> Any:
+    def filled(value: object) -> Any:
         if isinstance(value, list):
             return [filled(item) for item in value]
         if not isinstance(value, dict):
@@ -108,7 +118,7 @@ def decode(text: str, tensors: list[Tensor], sizes: list[int]) -> tuple[Any, str
     return op, kernel, ordered, filled(args), {key: filled(v) for key, v in kwargs.items()}
 
 
-def _listed(result: Any) -> list[Tensor]:
+def _listed(result: Tensor | Sequence[Tensor]) -> list[Tensor]:
     return [result] if isinstance(result, Tensor) else list(result)
 
 
@@ -116,7 +126,7 @@ def run(*encoded: Any) -> list[Tensor]:
     op, kernel, ordered, args, kwargs = decode(*encoded)
     if kernel == AS_IS:
         return _listed(op(*args, **kwargs))
-    row = table.entry_of(op).verdict
+    row = table.info_of(op).verdict
     results = _listed(compute(row, op, kernel, ordered, args, kwargs))  # type: ignore[arg-type]
     if row is table.ATTENTION or op is torch.ops.aten.convolution.default:
         return results
@@ -125,9 +135,8 @@ def run(*encoded: Any) -> list[Tensor]:
     if all(t.is_contiguous() for t in encoded[1]):
         return results
     forms = [_like_an_operand(result, encoded[1]) for result in results]
-    return [
-        r if r.stride() == f.stride() else f.copy_(r) for r, f in zip(results, forms, strict=True)
-    ]
+    pairs = zip(results, forms, strict=True)
+    return [own if own.stride() == form.stride() else form.copy_(own) for own, form in pairs]
 
 
 def _like_an_operand(result: Tensor, operands: list[Tensor]) -> Tensor:
@@ -140,9 +149,9 @@ def _like_an_operand(result: Tensor, operands: list[Tensor]) -> Tensor:
 
 def fake(*encoded: Any) -> list[Tensor]:
     op, kernel, _, args, kwargs = decode(*encoded)
-    row = table.entry_of(op).verdict
+    row = table.info_of(op).verdict
     if row is table.ATTENTION:
-        return [attention.empty_result(*args, **kwargs)]
+        return [matmuls.empty_result(*args, **kwargs)]
     results = _listed(op(*args, **kwargs))
     if op is torch.ops.aten.convolution.default:
         layout = matmuls.convolution_format(*args[:2])

@@ -7,7 +7,6 @@ run also occurs in the larger one, in the same module.
 
 import contextlib
 import functools
-import threading
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -15,10 +14,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from fxprecision import torch_private
+from fxprecision._torch import dispatcher
+from fxprecision._torch.dispatcher import OpOverload
+from fxprecision.aliases import Args, Kwargs
 from fxprecision.body import custom_op, table
 from fxprecision.body.safe_ops import Safe
-from fxprecision.semantics.names import without_wrappers
+from fxprecision.patching import around_each_forward
+from fxprecision.semantics.names import plain_path
 
 _INPUT, _OUTPUT = "its input", "its output"
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -49,26 +51,34 @@ def _multipliers(width: int, device: torch.device) -> Tensor:
     return torch.randint(1 << 62, (width,), generator=generator, device="cpu").to(device) | 1
 
 
-class _Tracer(torch_private.TorchDispatchMode):
+class _Tracer(dispatcher.TorchDispatchMode):
     supports_higher_order_operators = True
 
     def __init__(self) -> None:
         super().__init__()
         self.events, self.stack = list[Event](), tuple[str, ...]()
 
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result, name = op(*args, **(kwargs or {})), torch_private.op_name(op) or op.name()
+    def __torch_dispatch__(self, op: OpOverload, types: object, args: Args, kwargs: Kwargs) -> Any:
+        result, name = op(*args, **kwargs), dispatcher.op_name(op) or op.name()
         if name == "fxprecision::body":
             self.note(custom_op.decode(*args)[0].name().partition(".")[0], result)
-        elif name.startswith("fxprecision::") or table.entry_of(op).verdict is not Safe.MOVES:
+        elif name.startswith("fxprecision::") or table.info_of(op).verdict is not Safe.MOVES:
             self.note(name, result)
         return result
 
-    def note(self, op: str, values: Any) -> None:
-        first = next((v for v in torch_private.tree_leaves(values) if isinstance(v, Tensor)), None)
-        if first is None or not self.stack or torch_private.is_wrapper(first):
+    def enter(self, path: str, args: Args, kwargs: Kwargs) -> None:
+        self.stack += (plain_path(path),)
+        self.note(_INPUT, args[:1] or kwargs.get("hidden_states"))
+
+    def leave(self, output: object) -> None:
+        self.note(_OUTPUT, output)
+        self.stack = self.stack[:-1]
+
+    def note(self, op: str, values: object) -> None:
+        first = next((v for v in dispatcher.tree_leaves(values) if isinstance(v, Tensor)), None)
+        if first is None or not self.stack or dispatcher.is_wrapper(first):
             return
-        with torch_private.real_tensors(), torch_private.no_function_modes():
+        with dispatcher.real_tensors(), dispatcher.no_function_modes():
             if first.is_floating_point() and first.dim() and first.numel() and not first.is_meta:
                 width = first.shape[-1]
                 bits = (first + 0).view(_INTEGERS[first.itemsize]).reshape(-1, width)  # -0 is 0
@@ -80,25 +90,8 @@ class _Tracer(torch_private.TorchDispatchMode):
 @contextlib.contextmanager
 def traced(model: nn.Module) -> Iterator[list[Event]]:
     """Collect the events of this thread's eager calls of `model`."""
-    tracer, thread = _Tracer(), threading.get_ident()
-
-    def enter(path: str, module: nn.Module, args: Any, kwargs: Any) -> None:
-        if threading.get_ident() == thread:
-            tracer.stack += (path,)
-            tracer.note(_INPUT, args[:1] or kwargs.get("hidden_states"))
-
-    def leave(module: nn.Module, args: Any, output: Any) -> None:
-        if threading.get_ident() == thread:
-            tracer.note(_OUTPUT, output)
-            tracer.stack = tracer.stack[:-1]
-
-    with contextlib.ExitStack() as stack:
-        for path, module in model.named_modules():
-            if not isinstance(module, getattr(torch.jit, "ScriptModule", ())):
-                hook = functools.partial(enter, without_wrappers(f"{path}.")[:-1])
-                stack.enter_context(module.register_forward_pre_hook(hook, with_kwargs=True))
-                stack.enter_context(module.register_forward_hook(leave))
-        stack.enter_context(tracer)
+    tracer = _Tracer()
+    with around_each_forward(model, tracer.enter, tracer.leave), tracer:
         yield tracer.events
 
 
@@ -108,7 +101,7 @@ def first_difference(smaller: list[Event], larger: list[Event]) -> Difference | 
     A result that differs proves nothing yet: it may hold masked scores, or padding. It counts only
     if the output of every module around it differs too, up to the model's own.
     """
-    known: defaultdict[Any, set[int]] = defaultdict(set)
+    known: defaultdict[tuple[str, str, int], set[int]] = defaultdict(set)
     for event in larger:
         known[event.key()].update(event.hashes.tolist())
     places = {key: place for place, key in enumerate(known)}

@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fxprecision._torch.dispatcher import OpOverload
+from fxprecision.aliases import Args, Kwargs
 from fxprecision.body.lowering import Job
 from fxprecision.body.safe_ops import Safe
 from fxprecision.ir import dtypes
@@ -20,6 +22,7 @@ NAMES = calls.words(
     log_sigmoid_forward sinh cosh asin acos asinh acosh atanh atan2 erfinv lerp addcmul
     addcdiv logaddexp xlogy hypot _prelu_kernel add sub rsub mul div"""
 )
+CallTest = Callable[[Args, Kwargs], bool]
 _RESHAPING = (torch.ops.aten.glu.default, torch.ops.aten.log_sigmoid_forward.default)
 _AT_ONCE = 1 << 22  # float64 values
 
@@ -44,7 +47,7 @@ _FORMULAS: dict[str, Callable[..., Tensor]] = {
 }
 
 
-def _is_real(args: Any, kwargs: Any) -> bool:
+def _is_real(args: Args, kwargs: Kwargs) -> bool:
     for value in args:  # noqa: SIM110, as a generator costs several times more
         if isinstance(value, Tensor) and value.is_complex():
             return False
@@ -52,7 +55,7 @@ def _is_real(args: Any, kwargs: Any) -> bool:
 
 
 # Whether a call is correctly rounded as it is, by the arguments of the op or of its function.
-IS_PLAIN: dict[str, Callable[[Any, Any], bool]] = {
+IS_PLAIN: dict[str, CallTest] = {
     **dict.fromkeys(("add", "sub", "rsub"), lambda _, named: not named or "alpha" not in named),
     **dict.fromkeys(("mul", "div"), _is_real),
     "pow": lambda args, _: len(args) == 2 and type(args[1]) in (int, float) and args[1] == 2,
@@ -60,18 +63,22 @@ IS_PLAIN: dict[str, Callable[[Any, Any], bool]] = {
 }
 
 
-def unsupported_reason(name: str, *args: Any, **kwargs: Any) -> Safe | None:
+def unsupported_reason(name: str, *args: object, **kwargs: object) -> Safe | None:
     on_cpu = all(value.is_cpu for value in args if isinstance(value, Tensor))
     plain = name in IS_PLAIN and IS_PLAIN[name](args, kwargs)
     return None if on_cpu and not plain else Safe.ROUNDS
 
 
-def _in_float64(op: Any, x: Tensor, rest: tuple[Any, ...], named: Any) -> Tensor:
+def _in_float64(
+    op: OpOverload, x: Tensor, rest: Args, named: tuple[tuple[str, object], ...]
+) -> Tensor:
     return _FORMULAS.get(op.name(), op)(x.double(), *rest, **dict(named)).to(x.dtype)
 
 
 @functools.lru_cache(maxsize=64)
-def _table(op: Any, dtype: torch.dtype, rest: tuple[Any, ...], named: Any) -> Tensor:
+def _table(
+    op: OpOverload, dtype: torch.dtype, rest: Args, named: tuple[tuple[str, object], ...]
+) -> Tensor:
     every = torch.arange(1 << 16, dtype=torch.int32, device="cpu").to(torch.uint16).view(dtype)
     return _in_float64(op, every, rest, named)
 
@@ -93,14 +100,14 @@ def lower(job: Job, x: Any, *rest: Any, **kwargs: Any) -> Any:
     return out if in_order else torch.empty_like(x).copy_(out)  # torch keeps the layout
 
 
-def _result_type(op: Any, args: Any, kwargs: Any) -> torch.dtype:
+def _result_type(op: OpOverload, args: Args, kwargs: Kwargs) -> torch.dtype:
     """Ask torch, on a few values of each operand. It raises for dtypes that do not mix."""
     small = [v.new_ones([min(n, 2) for n in v.shape]) if isinstance(v, Tensor) else v for v in args]
     result = op(*small, **kwargs)
     return (result[0] if isinstance(result, tuple) else result).dtype
 
 
-def _of_many(op: Any, args: Any, kwargs: Any) -> Any:
+def _of_many(op: OpOverload, args: Args, kwargs: Kwargs) -> Tensor | tuple[Tensor, ...]:
     """Run any such op in float64. Complex products are exact there, but for their one sum."""
     dtype = _result_type(op, args, kwargs)
     wide = torch.complex128 if dtype.is_complex else torch.float64

@@ -1,14 +1,13 @@
-"""Every form of a matmul, lowered to kernels that give one row the same bits in each."""
+"""Every form of a matmul, and attention, lowered to kernels that keep one row's bits in each."""
 
 import math
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fxprecision import torch_private
-from fxprecision.body.lowering import Job, require
+from fxprecision._torch import dispatcher
+from fxprecision.body.lowering import Dtype, Job, require
 from fxprecision.kernels.dispatch import check_storage
 
 
@@ -33,15 +32,15 @@ def linear(job: Job, x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torc
     return job.kernels.matmul(x, weight, bias, dtype)
 
 
-def mm(job: Job, a: Tensor, b: Tensor, out_dtype: torch.dtype | None = None) -> Tensor:
+def mm(job: Job, a: Tensor, b: Tensor, out_dtype: Dtype = None) -> Tensor:
     require(b.dim() == 2)
-    base = torch_private.base_of(a)
+    base = dispatcher.base_of(a)
     if isinstance(a if base is None else base, nn.Parameter):  # the tokens are b's columns
         return linear(job, b.T, a, None, out_dtype or a.dtype).T.contiguous()
     return linear(job, a, b.T, None, out_dtype or a.dtype)
 
 
-def mv(job: Job, a: Tensor, vector: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+def mv(job: Job, a: Tensor, vector: Tensor, dtype: Dtype = None) -> Tensor:
     return linear(job, vector[None], a, None, dtype or a.dtype).squeeze_(0)
 
 
@@ -49,7 +48,7 @@ def dot(job: Job, a: Tensor, b: Tensor) -> Tensor:
     return mv(job, a[None], b).squeeze_(0)
 
 
-def bmm(job: Job, a: Tensor, b: Tensor, out_dtype: torch.dtype | None = None) -> Tensor:
+def bmm(job: Job, a: Tensor, b: Tensor, out_dtype: Dtype = None) -> Tensor:
     require(b.dim() == 3 and a.shape[:1] == b.shape[:1])
     weight, dtype = b.mT, out_dtype or a.dtype
     _check(a, weight, (3, 3))
@@ -63,38 +62,54 @@ def bmm(job: Job, a: Tensor, b: Tensor, out_dtype: torch.dtype | None = None) ->
     return job.kernels.grouped(a.flatten(0, 1), weight, None, dtype).resize_(shape)
 
 
-def _added(sums: Tensor, addend: Tensor, dtype: torch.dtype, beta: Any = 1, alpha: Any = 1) -> Any:
+def _added(
+    sums: Tensor, addend: Tensor, dtype: torch.dtype, beta: float = 1, alpha: float = 1
+) -> Tensor:
     sums = sums if alpha == 1 else sums.mul_(alpha)
     if beta != 0:  # as in torch, the addend's NaNs do not count then
         sums += addend if beta == 1 else addend.to(sums.dtype) * beta
     return sums.to(dtype)
 
 
-def addmm(job: Job, addend: Tensor, a: Tensor, b: Tensor, out_dtype: Any = None, **by: Any) -> Any:
+def addmm(
+    job: Job, addend: Tensor, a: Tensor, b: Tensor, out_dtype: Dtype = None, **by: float
+) -> Tensor:
     require(b.dim() == 2 and addend.dtype in (a.dtype, out_dtype))
     if addend.shape == b.shape[1:] and not job.ordered and all(v == 1 for v in by.values()):
         return linear(job, a, b.T, addend, out_dtype or a.dtype)
     return _added(mm(job, a, b, job.kernels.wide), addend, out_dtype or a.dtype, **by)
 
 
-def baddbmm(job: Job, addend: Tensor, a: Tensor, b: Tensor, dtype: Any = None, **by: Any) -> Any:
+def baddbmm(
+    job: Job, addend: Tensor, a: Tensor, b: Tensor, dtype: Dtype = None, **by: float
+) -> Tensor:
     require(addend.dtype in (a.dtype, dtype))
     return _added(bmm(job, a, b, job.kernels.wide), addend, dtype or a.dtype, **by)
 
 
-def addmv(job: Job, addend: Tensor, a: Tensor, vector: Tensor, **by: Any) -> Tensor:
+def addmv(job: Job, addend: Tensor, a: Tensor, vector: Tensor, **by: float) -> Tensor:
     return _added(mv(job, a, vector, job.kernels.wide), addend, a.dtype, **by)
 
 
-def grouped_unsupported_reason(
-    name: str, a: Tensor, b: Tensor, offs: Any = None, bias: Any = None, *_: Any
+def why_not_grouped(
+    name: str,
+    a: Tensor,
+    b: Tensor,
+    offs: Tensor | None = None,
+    bias: Tensor | None = None,
+    *_: object,
 ) -> str | None:
     plain = b.dim() == 3 and bias is None and (offs is None) == (a.dim() == 3)
     return None if plain else "only groups of rows, each with its own matrix, have a kernel"
 
 
 def grouped_mm(
-    job: Job, a: Tensor, b: Tensor, offs: Any = None, bias: None = None, out_dtype: Any = None
+    job: Job,
+    a: Tensor,
+    b: Tensor,
+    offs: Tensor | None = None,
+    bias: None = None,
+    out_dtype: Dtype = None,
 ) -> Tensor:
     if offs is None:
         return bmm(job, a, b, out_dtype)
@@ -103,7 +118,7 @@ def grouped_mm(
     return job.kernels.grouped(a, weight, offs, out_dtype or a.dtype)
 
 
-def convolution_unsupported_reason(name: str, *arguments: Any) -> str | None:
+def why_not_convolution(name: str, *arguments: object) -> str | None:
     return "a transposed convolution has no kernel" if arguments[6] else None
 
 
@@ -142,5 +157,65 @@ def convolution(
 
 def convolution_format(x: Tensor, weight: Tensor) -> torch.memory_format:
     """As in torch, the result has its channels last if either operand has."""
-    formats = [torch_private.memory_format_of(tensor) for tensor in (x, weight)]
+    formats = [dispatcher.memory_format_of(tensor) for tensor in (x, weight)]
     return formats[formats[0] == torch.contiguous_format]
+
+
+def empty_result(
+    q: Tensor, k: Tensor, v: Tensor, *_: object, enable_gqa: bool, **__: object
+) -> Tensor:
+    """Return the result's tensor. As in torch's fused kernels, it lies in memory as q does."""
+    batch, end = q.shape[:-2], -3 if enable_gqa else -2
+    if not q.shape[:end] == k.shape[:end] == v.shape[:end]:
+        batch = torch.broadcast_shapes(batch, *(t.shape[:end] + (1,) * enable_gqa for t in (k, v)))
+    if len(batch) == q.dim() - 2 == 2 and q.stride(1) < q.stride(2):
+        size, width = (*batch, q.shape[2], v.shape[-1]), v.shape[-1]
+        return q.new_empty_strided(size, (size[1] * size[2] * width, width, size[1] * width, 1))
+    return q.new_empty((*batch, q.shape[-2], v.shape[-1]))
+
+
+def _as_heads(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """Broadcast to `shape`, and return that as [batch, head, position, last] with dense rows."""
+    if len(shape) == 4 and tensor.shape == shape and tensor.stride(3) == 1:
+        return tensor
+    if tensor.dim() < 1 or tensor.stride(-1) != 1 or tensor.shape[-1] != shape[-1]:
+        tensor = tensor.expand(*tensor.shape[:-1], shape[-1]).contiguous()
+    tensor = tensor if tensor.shape == shape else tensor.expand(shape)
+    return tensor if len(shape) == 4 else tensor.reshape(-1, *(1, *shape)[-3:])
+
+
+def attention(
+    job: Job,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    dropout: float,
+    is_causal: bool,
+    *,
+    scale: float | None,
+    enable_gqa: bool,
+) -> Tensor:
+    require(q.dtype == k.dtype == v.dtype and q.device == k.device == v.device)
+    require(min(q.dim(), k.dim(), v.dim()) >= 2 + enable_gqa)
+    require(q.shape[-1] == k.shape[-1] and k.shape[-2] == v.shape[-2])
+    out = empty_result(q, k, v, enable_gqa=enable_gqa)
+    batch = shared = out.shape[:-2]
+    if enable_gqa:
+        require(batch[-1] % k.shape[-3] == 0 and batch[-1] % v.shape[-3] == 0)
+        if k.shape[-3] != v.shape[-3]:
+            k, v = (t.repeat_interleave(batch[-1] // t.shape[-3], -3) for t in (k, v))
+        shared = (*batch[:-1], k.shape[-3])  # type: ignore[assignment]
+    seen: Tensor | bool = bool(is_causal)
+    if mask is not None:
+        require(mask.dtype in (torch.bool, torch.float32, q.dtype) and mask.device == q.device)
+        sizes = (q.shape[-2], k.shape[-2])
+        if is_causal:
+            earlier = torch.ones(sizes, dtype=torch.bool, device=q.device).tril_()
+            mask = mask.where(earlier, False if mask.dtype == torch.bool else -torch.inf)
+        seen = _as_heads(mask, (*batch, *sizes))
+    k, v = _as_heads(k, (*shared, *k.shape[-2:])), _as_heads(v, (*shared, *v.shape[-2:]))
+    scale = q.shape[-1] ** -0.5 if scale is None else scale
+    q = _as_heads(q, (*batch, *q.shape[-2:]))
+    job.kernels.attention(q, k, v, seen, scale, _as_heads(out, out.shape))
+    return out

@@ -5,26 +5,29 @@ for the length of one torch call, which `body.torch_calls` makes.
 """
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fxprecision import torch_private
+from fxprecision._torch import dispatcher
+from fxprecision._torch.dispatcher import OpOverload
+from fxprecision.aliases import Args, Kwargs
 from fxprecision.body import custom_op, findings, table
 from fxprecision.body.safe_ops import Safe
 from fxprecision.body.table import Row
 from fxprecision.kernels.body.reference import without_masked_nan
 
 _ADDS = (torch.ops.aten.add.Tensor, torch.ops.aten.add_.Tensor)
-_decomposition_of = functools.cache(torch_private.decomposition_of)
+_decomposition_of = functools.cache(dispatcher.decomposition_of)
 
 
-def _is_traced(args: Any) -> bool:
-    return any(isinstance(value, torch_private.TRACED_TENSORS) for value in args)
+def _is_traced(args: Args) -> bool:
+    return any(isinstance(value, dispatcher.TRACED_TENSORS) for value in args)
 
 
-class Override(torch_private.ThreadsOwnMode):
+class Override(dispatcher.ThreadsOwnMode):
     """Runs ops under the table.
 
     Args:
@@ -38,35 +41,36 @@ class Override(torch_private.ThreadsOwnMode):
         super().__init__()
         self.kernel, self.ordered = kernel, ordered
 
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
+    def __torch_dispatch__(
+        self, op: OpOverload, types: Sequence[type[Tensor]], args: Args, kwargs: Kwargs
+    ) -> Any:
         for kind in types:
             own = kind.__torch_dispatch__ is not Tensor.__torch_dispatch__
-            if own and not issubclass(kind, torch_private.TRACED_TENSORS):
+            if own and not issubclass(kind, dispatcher.TRACED_TENSORS):
                 return NotImplemented  # a DTensor, say, which comes back with its shards
-        known = table.entry_of(op).verdict
+        known = table.info_of(op).verdict
         if known is Safe.MOVES:
             return op(*args, **kwargs)
         # Autograd takes such ops apart, but inference mode does not.
         fused = isinstance(known, Row) and known.name == "norm" and args[0].is_cuda
-        if not torch_private.is_higher_order(op) and not fused and _decomposition_of(op):
+        if not dispatcher.is_higher_order(op) and not fused and _decomposition_of(op):
             with self:
                 return _decomposition_of(op)(*args, **kwargs)  # type: ignore[misc]
         return self.run(op, args, kwargs)
 
-    def run(self, op: Any, args: Any, kwargs: Any) -> Any:
+    def run(self, op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
         if self.ordered and op in _ADDS:  # in here, so that autograd still sees a plain addition
             scores = without_masked_nan(*args[:2])
             args = (args[0].copy_(scores) if op is _ADDS[1] else scores, *args[1:])
         verdict = table.judge(op, args, kwargs)
         if isinstance(verdict, Row):
-            if torch_private.has_dispatch_mode() or _is_traced(args):
+            if dispatcher.has_dispatch_mode() or _is_traced(args):
                 return custom_op.call(op, self.kernel, self.ordered, args, kwargs)
             return custom_op.compute(verdict, op, self.kernel, self.ordered, args, kwargs)
         if verdict is Safe.ROUNDS and _is_traced(args):
             return custom_op.call(op, custom_op.AS_IS, False, args, kwargs)
         if isinstance(verdict, str):
-            self.refuse(torch_private.op_name(op) or op.name(), verdict)
+            self.refuse(dispatcher.op_name(op) or op.name(), verdict)
         return op(*args, **kwargs)
 
     def refuse(self, name: str, why: str) -> None:
@@ -85,12 +89,12 @@ class Census(Override):
         super().__init__("torch", False)
         self.rows, self.refused = list[str](), list[tuple[str, str]]()
 
-    def run(self, op: Any, args: Any, kwargs: Any) -> Any:
+    def run(self, op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
         verdict = table.judge(op, args, kwargs)
         if isinstance(verdict, Row):
             self.rows.append(verdict.name)
         elif isinstance(verdict, str):
-            self.refuse(torch_private.op_name(op) or op.name(), verdict)
+            self.refuse(dispatcher.op_name(op) or op.name(), verdict)
         with torch.no_grad():
             return op(*args, **kwargs)
 

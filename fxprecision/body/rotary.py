@@ -1,11 +1,11 @@
 """Rotary embeddings: their frequencies, and when those follow the batch's longest sequence."""
 
 import contextlib
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from fxprecision.aliases import Args, Kwargs
 from fxprecision.body import findings
 
 RESCALES = "it rescales by the longest sequence of the batch"
@@ -16,14 +16,14 @@ def frequencies(module: nn.Module) -> dict[str, Tensor]:
     return {name: b for name, b in module.named_buffers(recurse=False) if "inv_freq" in name}
 
 
-def from_config(module: Any) -> dict[str, Tensor]:
+def from_config(module: nn.Module) -> dict[str, Tensor]:
     """Return the `frequencies` that `from_pretrained` gives such a module, if it has a config."""
     with contextlib.suppress(AttributeError, TypeError), torch.device("cpu"):
         return frequencies(type(module)(module.config))
     return {}
 
 
-def rescales_beyond(module: Any) -> int | None:
+def rescales_beyond(module: object) -> int | None:
     """Return the length at which a `dynamic` or `longrope` embedding begins to rescale."""
     kinds, limits = vars(module).get("rope_type"), []
     for layer_type, kind in kinds.items() if isinstance(kinds, dict) else [(None, kinds)]:
@@ -47,11 +47,9 @@ def limit(path: str, longest: int) -> str:
     )
 
 
-def check_call(longest: int, args: Any, kwargs: Any) -> None:
+def check_call(longest: int, args: Args, kwargs: Kwargs) -> None:
     """Warn if a call of such an embedding has a position beyond `longest`."""
-    positions = args[1] if len(args) > 1 else kwargs.get("position_ids")
-    if not isinstance(positions, Tensor) or not positions.numel() or positions.is_meta:
-        return
-    readable = not (positions.is_cuda and torch.cuda.is_current_stream_capturing())
+    positions = args[1] if len(args) > 1 else kwargs.get("position_ids", ())
+    readable = isinstance(positions, Tensor) and positions.numel() and findings.can_read(positions)
     if readable and int(positions.max()) >= longest:
         findings.report("its frequencies", f"beyond {longest} tokens {RESCALES}")

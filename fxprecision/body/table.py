@@ -5,17 +5,19 @@ kernel when it is given C++ or Triton, and its reference when it is given float6
 """
 
 import functools
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from fxprecision import torch_private
-from fxprecision.body import attention, elementwise, matmuls, reductions, safe_ops, topk_scatter
+from fxprecision._torch import dispatcher
+from fxprecision._torch.dispatcher import OpOverload
+from fxprecision.aliases import Args, Function, Kwargs
+from fxprecision.body import elementwise, matmuls, reductions, safe_ops
 from fxprecision.body.safe_ops import Safe
 from fxprecision.ir import dtypes
-from fxprecision.report.body import RANDOM
+from fxprecision.report.sites import RANDOM
 from fxprecision.semantics import calls
 
 
@@ -25,45 +27,42 @@ class Row(NamedTuple):
     Attributes:
         name: What reports call them.
         lowerings: For each op's name, a function of a `Job` and the op's own arguments.
-        objection: Takes that name and those arguments. Returns None if the call qualifies, a
-            `Safe` if torch's own kernel will do, and else why nothing will.
+        unsupported_reason: Takes that name and those arguments. Returns None if the call qualifies,
+            a `Safe` if torch's own kernel will do, and else why nothing will.
     """
 
     name: str
-    lowerings: Mapping[str, Callable[..., Any]]
+    lowerings: Mapping[str, Function]
     unsupported_reason: Callable[..., Safe | str | None] = lambda name, *args, **kwargs: None
 
 
-def _all(names: str, lowering: Callable[..., Any]) -> dict[str, Callable[..., Any]]:
+def _all(names: str, lowering: Function) -> dict[str, Function]:
     return dict.fromkeys(names.split(), lowering)
 
 
 _MATMULS = ("mm", "addmm", "bmm", "baddbmm", "mv", "addmv", "dot")
 _SCATTERS = "scatter scatter_add scatter_reduce index_put _unsafe_index_put"
-MATMUL = Row("matmul", {name: getattr(matmuls, name) for name in _MATMULS})
-ATTENTION = Row("attention", {"scaled_dot_product_attention": attention.attention})
+ATTENTION = Row("attention", {"scaled_dot_product_attention": matmuls.attention})
 ELEMENTWISE = Row(
     "elementwise",
     dict.fromkeys(elementwise.NAMES, elementwise.lower),
     elementwise.unsupported_reason,
 )
 ROWS = (
-    MATMUL,
-    Row("grouped GEMM", {"_grouped_mm": matmuls.grouped_mm}, matmuls.grouped_unsupported_reason),
+    Row("matmul", {name: getattr(matmuls, name) for name in _MATMULS}),
+    Row("grouped GEMM", {"_grouped_mm": matmuls.grouped_mm}, matmuls.why_not_grouped),
     # What transformers calls in its place when it compiles experts that are not in bf16.
     Row("grouped GEMM", {"transformers::grouped_mm_fallback": matmuls.grouped_mm}),
-    Row(
-        "convolution", {"convolution": matmuls.convolution}, matmuls.convolution_unsupported_reason
-    ),
+    Row("convolution", {"convolution": matmuls.convolution}, matmuls.why_not_convolution),
     ATTENTION,
     Row("sum", {"sum": reductions.sum_, "mean": reductions.mean}),
     Row("sum", {"logsumexp": reductions.logsumexp}),
-    Row("sum", {"cumsum": reductions.cumsum}, reductions.scan_unsupported_reason),
+    Row("sum", {"cumsum": reductions.cumsum}, reductions.why_not_scan),
     Row("sum", _all("var std var_mean std_mean", reductions.variance)),
     Row(
         "sum",
         {"linalg_vector_norm": reductions.vector_norm},
-        reductions.vector_norm_unsupported_reason,
+        reductions.why_not_vector_norm,
     ),
     Row("norm", {"native_layer_norm": reductions.layer_norm}),
     Row("norm", {"_fused_rms_norm": reductions.rms_norm}),
@@ -71,15 +70,15 @@ ROWS = (
     Row(
         "softmax",
         {"_log_softmax": reductions.log_softmax},
-        reductions.log_softmax_unsupported_reason,
+        reductions.why_not_log_softmax,
     ),
-    Row("top-k", {"topk": topk_scatter.top_k}, topk_scatter.top_k_unsupported_reason),
-    Row("top-k", {"sort": topk_scatter.sort}, topk_scatter.sort_unsupported_reason),
-    Row("sum by index", {"index_add": topk_scatter.index_add}),
+    Row("top-k", {"topk": reductions.top_k}, reductions.why_not_top_k),
+    Row("top-k", {"sort": reductions.sort}, reductions.why_not_sort),
+    Row("sum by index", {"index_add": reductions.index_add}),
     Row(
         "sum by index",
-        _all(_SCATTERS, topk_scatter.scatter),
-        topk_scatter.scatter_unsupported_reason,
+        _all(_SCATTERS, reductions.scatter),
+        reductions.why_not_scatter,
     ),
     ELEMENTWISE,
 )
@@ -89,7 +88,7 @@ _WHOLE_NUMBERS = calls.words("add sub rsub mul pow _to_copy remainder fmod floor
 Verdict = Row | Safe | str  # our kernel runs it, or torch's does, or this is why neither will do
 
 
-class Entry(NamedTuple):
+class OpInfo(NamedTuple):
     """What can be said of an op before its arguments are known."""
 
     name: str  # without `aten::`, and without the `_` of an op that works in place
@@ -98,25 +97,25 @@ class Entry(NamedTuple):
 
 
 @functools.cache
-def entry_of(op: Any) -> Entry:
-    namespace, _, full = (torch_private.op_name(op) or f"higher_order::{op.name()}").partition("::")
+def info_of(op: OpOverload) -> OpInfo:
+    namespace, _, full = (dispatcher.op_name(op) or f"higher_order::{op.name()}").partition("::")
     name = full.removesuffix("_")
     if namespace != "aten":
         own = f"{namespace}::{name}"
-        return Entry(own, _BY_NAME.get(own) or safe_ops.judge_foreign(namespace, name))
+        return OpInfo(own, _BY_NAME.get(own) or safe_ops.judge_foreign(namespace, name))
     if op.is_view or name in safe_ops.MOVES:
-        return Entry(name, Safe.MOVES)
+        return OpInfo(name, Safe.MOVES)
     if "out" in op.__name__.partition(".")[2]:
-        return Entry(name, None)
+        return OpInfo(name, None)
     known = Safe.ROUNDS if name in safe_ops.ROUNDS else _BY_NAME.get(name)
-    return Entry(name, known, name != full)
+    return OpInfo(name, known, name != full)
 
 
-def _dtypes_in(args: Any, kwargs: Any) -> set[torch.dtype]:
-    found: set[Any] = set()
+def _dtypes_in(args: Sequence[object], kwargs: Kwargs) -> set[torch.dtype]:
+    found: set[torch.dtype] = set()
     for value in (*args, *kwargs.values()):
         if isinstance(value, Tensor | torch.dtype):
-            found.add(getattr(value, "dtype", value))
+            found.add(value.dtype if isinstance(value, Tensor) else value)
         elif isinstance(value, float | torch.SymFloat):
             found.add(torch.float32)
         elif isinstance(value, list | tuple):
@@ -124,9 +123,9 @@ def _dtypes_in(args: Any, kwargs: Any) -> set[torch.dtype]:
     return found
 
 
-def judge(op: Any, args: Any, kwargs: Any) -> Verdict:
+def judge(op: OpOverload, args: Args, kwargs: Kwargs) -> Verdict:
     """Say how one call of an op gets the same bits in any batch, or why it cannot."""
-    name, verdict, _ = entry_of(op)
+    name, verdict, _ = info_of(op)
     if verdict is Safe.MOVES or isinstance(verdict, str):
         return verdict
     held = _dtypes_in(args, kwargs)
@@ -152,7 +151,7 @@ def judge(op: Any, args: Any, kwargs: Any) -> Verdict:
     return verdict if floats <= set(dtypes.FLOATS) else f"no kernel takes {args[0].dtype}"
 
 
-def _judge_unknown(op: Any, name: str, args: Any, on_floats: bool) -> Verdict:
+def _judge_unknown(op: OpOverload, name: str, args: Args, on_floats: bool) -> Verdict:
     if torch.Tag.nondeterministic_seeded in op.tags and "attention" not in name:
         return RANDOM
     if name == "cumprod" and not on_floats and args[1] in (-1, args[0].dim() - 1):

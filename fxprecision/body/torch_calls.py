@@ -16,13 +16,14 @@ from torch import Tensor
 from torch.nn.attention.bias import CausalBias, CausalVariant
 from torch.overrides import TorchFunctionMode
 
-from fxprecision import torch_private
+from fxprecision._torch import autograd, dispatcher, dynamo_hints
+from fxprecision.aliases import Args, Function, Kwargs
 from fxprecision.body import custom_op, elementwise, safe_ops
 from fxprecision.body.override import Override
 from fxprecision.body.written_out import Shares
 from fxprecision.errors import PolicyError
 from fxprecision.ops.library import BODY_CALL
-from fxprecision.report.body import RANDOM
+from fxprecision.report.sites import RANDOM
 from fxprecision.semantics import calls
 
 # By the names that `calls.name_of` gives them. A compiler cannot change these either.
@@ -32,17 +33,15 @@ MOVES = (safe_ops.MOVES | calls.QUERIES | calls.VIEWS | calls.JOINS | calls.GATH
     format repr deepcopy _set_grad_enabled _is_view
     _enter_autocast _exit_autocast dim_order"""
 )
-_OFTEN_PLAIN: dict[str, Callable[[Any, Any], bool]] = {
+_OFTEN_PLAIN: dict[str, elementwise.CallTest] = {
     **elementwise.IS_PLAIN,
     "sort": lambda args, _: bool(args) and not args[0].is_floating_point(),
     "cumsum": lambda args, _: bool(args) and args[0].dim() == 1,
-    "dropout": lambda _, named: (
-        bool(named) and not (named.get("training", 1) and named.get("p", 1))
-    ),
+    "dropout": lambda _, kw: bool(kw) and not (kw.get("training", 1) and kw.get("p", 1)),
 }
 _COMPUTE_AS_OUT = calls.words("sum mean cumsum")  # their `out=` stands for a `dtype=`
 _ATTENTION = torch.ops.aten.scaled_dot_product_attention.default
-_functions: dict[str, Callable[..., Any]] = {}
+_functions: dict[str, Function] = {}
 
 
 def moves(name: str) -> bool:
@@ -52,25 +51,26 @@ def moves(name: str) -> bool:
     return name in MOVES or name.startswith("is_")
 
 
-def plainness(name: str) -> bool | Callable[[Any, Any], bool]:
+def plainness(name: str) -> bool | elementwise.CallTest:
     """Whether eager code needs no override for a call, or a test of its args and kwargs."""
     if moves(name) or name in safe_ops.ROUNDS | calls.CASTS | {"floordiv", "mod"}:
         return True
     return _OFTEN_PLAIN.get(name, False)
 
 
-def is_the_models(function: Any) -> bool:
+@dynamo_hints.constant
+def is_the_models(function: Function) -> bool:
     """Whether a function in a graph is a model's own Python, which `allow_in_graph` kept whole."""
     package = str(getattr(function, "__module__", "")).partition(".")[0]
     return isinstance(function, types.FunctionType) and package not in ("torch", "fxprecision")
 
 
-@torch_private.constant
-def key_of(function: Any) -> str:
+@dynamo_hints.constant
+def key_of(function: Function | str) -> str:
     """Return the name by which a graph hands `function`, or a method of that name, to `call`."""
     if isinstance(function, str):
-        function = getattr(Tensor, function)
-    key = torch_private.op_name(function) or getattr(function, "__name__", "call")
+        return key_of(getattr(Tensor, function))
+    key = dispatcher.op_name(function) or getattr(function, "__name__", "call")
     if getattr(Tensor, key, None) is function:
         key = f"Tensor.{key}"
     while _functions.setdefault(key, function) != function:
@@ -78,13 +78,13 @@ def key_of(function: Any) -> str:
     return key
 
 
-def function_of(key: str) -> Callable[..., Any]:
+def function_of(key: str) -> Function:
     return _functions[key]
 
 
 @torch.fx.node.has_side_effect  # the call may work in place
 @torch.compiler.allow_in_graph
-def call(key: str, kernel: str, ordered: bool, /, *args: Any, **kwargs: Any) -> Any:
+def call(key: str, kernel: str, ordered: bool, /, *args: object, **kwargs: object) -> Any:
     """A node of a graph: `run` of the function that `key_of` named.
 
     Dynamo keeps it whole. AOTAutograd traces it, and finds `fxprecision::body` for each op.
@@ -96,7 +96,7 @@ def call(key: str, kernel: str, ordered: bool, /, *args: Any, **kwargs: Any) -> 
 class _Exporting(Override):
     """Has each call recorded as `fxprecision::body_call`. Exporting sees nothing below autograd."""
 
-    def record(self, function: Any, args: Any, kwargs: Any) -> Any:
+    def record(self, function: Function, args: Args, kwargs: Kwargs) -> Any:
         encoded = custom_op.encode(_public_name(function), self.kernel, self.ordered, args, kwargs)
         results, parsed = BODY_CALL(*encoded), calls.parse(function, args, kwargs)
         if parsed.in_place:
@@ -105,9 +105,9 @@ class _Exporting(Override):
         return results[0] if len(results) == 1 else pair(results)
 
 
-def _public_name(function: Any) -> str:
+def _public_name(function: Function) -> str:
     """Return the `module:function` by which another process finds a torch call."""
-    if op := torch_private.op_name(function):
+    if op := dispatcher.op_name(function):
         return f"torch:ops.{op.replace('::', '.')}"
     if listed := torch.overrides.resolve_name(function):
         return listed.replace(".", ":", 1)
@@ -126,7 +126,7 @@ def run_exported(*encoded: Any) -> list[Tensor]:
     return [result] if isinstance(result, Tensor) else list(result)
 
 
-def run(override: Override, function: Any, args: Any, kwargs: Any) -> Any:
+def run(override: Override, function: Function, args: Args, kwargs: Kwargs) -> Any:
     """Call `function` under the override."""
     if is_the_models(function):
         with _Within(override):
@@ -134,9 +134,9 @@ def run(override: Override, function: Any, args: Any, kwargs: Any) -> Any:
     return _run_whole(override, function, args, kwargs)
 
 
-def _run_whole(override: Override, function: Any, args: Any, kwargs: Any) -> Any:
+def _run_whole(override: Override, function: Function, args: Args, kwargs: Kwargs) -> Any:
     name = calls.name_of(function)
-    if kwargs.get("out") is not None and not torch_private.op_name(function):
+    if kwargs.get("out") is not None and not dispatcher.op_name(function):
         return _into_out(override, function, args, dict(kwargs))
     if isinstance(override, _Exporting) and name != "multi_head_attention_forward":
         return override.record(function, args, kwargs)
@@ -148,7 +148,7 @@ def _run_whole(override: Override, function: Any, args: Any, kwargs: Any) -> Any
         return function(*args, **kwargs)
 
 
-def _into_out(override: Override, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def _into_out(override: Override, function: Function, args: Args, kwargs: Kwargs) -> Any:
     """Run a call that has `out=` without it, and copy the result."""
     out = kwargs.pop("out")
     targets = [out] if isinstance(out, Tensor) else list(out)
@@ -166,11 +166,13 @@ def _into_out(override: Override, function: Any, args: Any, kwargs: dict[str, An
 
 
 def _is_plain(tensor: Tensor) -> bool:
-    traced = isinstance(tensor, torch_private.TRACED_TENSORS)
-    return traced or not (torch_private.is_wrapper(tensor) or tensor.is_nested)
+    traced = isinstance(tensor, dispatcher.TRACED_TENSORS)
+    return traced or not (dispatcher.is_wrapper(tensor) or tensor.is_nested)
 
 
-def _linear(override: Override, input: Tensor, weight: Tensor, bias: Any = None) -> Tensor:
+def _linear(
+    override: Override, input: Tensor, weight: Tensor, bias: Tensor | None = None
+) -> Tensor:
     """torch adds the bias before or after it rounds, by the input's strides. This is before."""
     with override:
         if bias is None or input.dim() == 2 or weight.dim() != 2 or not _is_plain(input):
@@ -183,11 +185,11 @@ class _WithValues(torch.autograd.Function):
     """Our result, with the gradient of torch's."""
 
     @staticmethod
-    def forward(ctx: Any, theirs: Tensor, ours: Callable[[], Tensor]) -> Tensor:
+    def forward(ctx: object, theirs: Tensor, ours: Callable[[], Tensor]) -> Tensor:
         return ours()
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+    def backward(ctx: object, grad: Tensor) -> tuple[Tensor, None]:
         return grad, None
 
 
@@ -217,8 +219,8 @@ def _attention(
     if isinstance(attn_mask, CausalBias):  # it holds no values, and on CUDA picks torch's kernels
         attn_mask = _written_out(attn_mask, query.device)
     tensors = [query, key, value, *([] if attn_mask is None else [attn_mask])]
-    options: dict[str, Any] = {"scale": scale, "enable_gqa": enable_gqa}
-    if kinds := [type(tensor) for tensor in tensors if torch_private.has_own_functions(tensor)]:
+    options: Kwargs = {"scale": scale, "enable_gqa": enable_gqa}
+    if kinds := [type(tensor) for tensor in tensors if dispatcher.has_own_functions(tensor)]:
         given = (query, key, value, attn_mask, dropout_p, is_causal)
         with _Within(override):  # the subclass comes back here with the tensors that it stands for
             return kinds[0].__torch_function__(
@@ -234,7 +236,7 @@ def _attention(
             given = [t.to(dtype) if t.is_floating_point() else t for t in given]
         return override.run(_ATTENTION, (*(*given, None)[:4], dropout_p, is_causal), options)
 
-    if dropout_p or torch_private.transforms_active() or not all(map(_is_plain, tensors)):
+    if dropout_p or autograd.transforms_active() or not all(map(_is_plain, tensors)):
         why = RANDOM if dropout_p else "its operands are no plain tensors"
         override.refuse("aten::scaled_dot_product_attention", why)
         return theirs()
@@ -249,7 +251,9 @@ class _Within(TorchFunctionMode):
     def __init__(self, override: Override) -> None:
         self._override, self._shares = override, Shares()
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: Function, types: object, args: Args = (), kwargs: Kwargs | None = None
+    ) -> Any:
         name, kwargs = calls.name_of(func), kwargs or {}
         self._override.ordered = self._shares.orders(name, args)
         if moves(name):
@@ -261,18 +265,20 @@ class _Within(TorchFunctionMode):
 
 
 @functools.cache
-def _unannounced(function: Any) -> Any:
+def _unannounced(function: Function) -> Function:
     """Return a copy of a function of `torch.nn.functional` that does not hand itself to a mode."""
     names = {**function.__globals__, "has_torch_function": lambda _: False}
     return types.FunctionType(function.__code__, names, None, function.__defaults__)
 
 
-def _multi_head_attention(override: Override, *args: Any, **kwargs: Any) -> Any:
+def _multi_head_attention(
+    override: Override, *args: object, **kwargs: object
+) -> tuple[Tensor, Tensor | None]:
     with _Within(override):
         return _unannounced(F.multi_head_attention_forward)(*args, **kwargs)
 
 
-_WHOLE: dict[str, Callable[..., Any]] = {
+_WHOLE: dict[str, Function] = {
     "linear": _linear,
     "scaled_dot_product_attention": _attention,
     "multi_head_attention_forward": _multi_head_attention,

@@ -57,9 +57,8 @@ class Shares:
             self._scores = [_held(result)] if is_scores else []
             self._prune()
         elif self.follows and name in _FOLLOWED and isinstance(result, Tensor):
-            sources = (
-                operands[:1] if name in _KEEPERS else [v for v in operands if _is_like(v, result)]
-            )
+            keeps = name in _KEEPERS
+            sources = operands[:1] if keeps else [v for v in operands if _is_like(v, result)]
             if _among(self._shares, sources):
                 self._add_shares(result)
             elif _among(self._scores, sources):
@@ -111,11 +110,11 @@ def _activations(operands: Sequence[Any]) -> list[Tensor] | None:
     return None if any([isinstance(t, nn.Parameter) for t in factors]) else factors  # noqa: C419
 
 
-def _masks(scores: Tensor, other: Any) -> bool:
+def _masks(scores: Tensor, other: object) -> bool:
     """Whether `other` could be a mask on these scores. Experts' products have two axes by then."""
     return isinstance(other, Tensor) and scores.dim() >= 3 and other.dim() >= 2
 
 
-def _is_like(value: Any, result: Tensor) -> bool:
+def _is_like(value: object, result: Tensor) -> bool:
     """Whether an operand spans the result's last axis, as top-k weights do not."""
     return isinstance(value, Tensor) and value.shape[-1:] == result.shape[-1:]

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from torch.fx import Graph
 
-from fxprecision import torch_private
+from fxprecision._torch import compilation
 from fxprecision.compiler import dynamo, views
 from fxprecision.passes.context import Context
 from fxprecision.passes.graph import nodes
@@ -23,7 +23,7 @@ def _sources_digest() -> bytes:
     return hashlib.sha256(b"\0".join(contents)).digest()
 
 
-class InductorPass(torch_private.CustomGraphPass):
+class InductorPass(compilation.CustomGraphPass):
     """The backend's passes, for stock Inductor to run as its `pre_grad_custom_pass`.
 
     Inductor does not call it on a cache hit, so it neither warns nor dumps then. It can also be
@@ -49,13 +49,13 @@ class InductorPass(torch_private.CustomGraphPass):
     def __call__(self, graph: Graph) -> None:
         module = graph.owning_module
         graphs = nodes.graphs_in(module) if module is not None else [graph]
-        if any(torch_private.real_input(n) is not None for n in graph.find_nodes(op="placeholder")):
+        if any(compilation.real_input(n) is not None for n in graph.find_nodes(op="placeholder")):
             context = dynamo.context_for(graphs, self._named)
             if not context.bound:
                 context.policy = self.policy
             dynamo.run_passes(context)
             dynamo.warn_of_eager_code(context)
-        elif torch_private.graph_being_compiled() is None:  # else it was rewritten with its parent
+        elif compilation.graph_being_compiled() is None:  # else it was rewritten with its parent
             dynamo.run_passes(Context(views.ExportedView(graph), self.policy))
 
     def uuid(self) -> str:
@@ -65,11 +65,9 @@ class InductorPass(torch_private.CustomGraphPass):
         passes depend on them, and Inductor's own key leaves them out.
         """
         digest = hashlib.sha256(_sources_digest() + self.policy.fingerprint.encode())
-        if (graph := torch_private.graph_being_compiled()) is not None:
+        if (graph := compilation.graph_being_compiled()) is not None:
             context = dynamo.context_for([graph], self._named)
-            names = [
-                owner.name for node in context.view.tensors for owner in context.view.owners(node)
-            ]
+            names = [own.name for n in context.view.tensors for own in context.view.owners(n)]
             marks = [node.meta.get("custom", {}).get(annotation.KEY) for node in graph.nodes]
             digest.update(repr((names, marks, context.view.broken)).encode())
         return digest.hexdigest()

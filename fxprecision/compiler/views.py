@@ -8,12 +8,12 @@ from typing import Any
 from torch import Tensor
 from torch.fx import Graph, GraphModule, Node, map_arg
 
-from fxprecision import torch_private
+from fxprecision._torch import compilation, dispatcher
 from fxprecision.passes.graph import nodes
 from fxprecision.passes.graph.view import GraphView, names_any
 from fxprecision.policy.model import Policy
 from fxprecision.semantics import calls
-from fxprecision.semantics.names import without_wrappers
+from fxprecision.semantics.names import plain_path
 
 _NARROW_READERS = calls.GEMMS | calls.SCATTERS | {"@", "binary_cross_entropy", "lerp", "dot"}
 
@@ -23,40 +23,32 @@ class DynamoView(GraphView):
 
     def __init__(self, graphs: list[Graph], policy: Policy) -> None:
         inputs = graphs[0].find_nodes(op="placeholder")
-        real = {id(nodes.value_of(node)): torch_private.real_input(node) for node in inputs}
-        tensors = {
-            node: real[
-                id(nodes.value_of(node))
-            ]  # a nested graph's inputs are the same fake tensors
-            for graph in graphs
-            for node in graph.find_nodes(op="placeholder")
-            if isinstance(real.get(id(nodes.value_of(node))), Tensor)
-        }
-        roots = torch_private.modules_around(inputs)
+        real = {id(nodes.value_of(node)): compilation.real_input(node) for node in inputs}
+        # A nested graph's inputs are the same fake tensors.
+        every = [node for graph in graphs for node in graph.find_nodes(op="placeholder")]
+        found = {node: real.get(id(nodes.value_of(node))) for node in every}
+        tensors = {node: value for node, value in found.items() if isinstance(value, Tensor)}
+        roots = compilation.modules_around(inputs)
         patterns = [pattern for rule in policy.rules for pattern in (*rule.targets, *rule.ignore)]
         if patterns:  # paths start at the outermost module in which the patterns mean something
             roots.sort(key=lambda root: not names_any(root, patterns))
         super().__init__(graphs, tensors, roots)
-        self.broken = torch_private.ends_in_graph_break()
-        self.partial = self.broken or torch_private.runs_eager_code()
+        self.broken = compilation.ends_in_graph_break()
+        self.partial = self.broken or compilation.runs_eager_code()
 
     @functools.cached_property
     def _paths(self) -> dict[int, str]:
         named = (pair for root in self.roots[::-1] for pair in root.named_modules())
-        return {id(module): without_wrappers(f"{path}.")[:-1] for path, module in named}
+        return {id(module): plain_path(path) for path, module in named}
 
     def path_of(self, node: Node) -> str:
-        return self._paths.get(torch_private.module_id_of(node), "")
+        return self._paths.get(compilation.module_id_of(node), "")
 
     def later_code_needs_narrow(self) -> bool:
         """Whether the code after the graph break multiplies, scatters or names a weight."""
-        weighty = {
-            part
-            for root in self.roots
-            for name, tensor in root.named_parameters(remove_duplicate=False)
-            for part in name.split(".") * (tensor.dim() > 1)
-        }
-        words = {word.rstrip("_") for word in torch_private.words_after_break()}
+        named = (pair for r in self.roots for pair in r.named_parameters(remove_duplicate=False))
+        weighty = {part for name, tensor in named if tensor.dim() > 1 for part in name.split(".")}
+        words = {word.rstrip("_") for word in compilation.words_after_break()}
         return bool(words & (_NARROW_READERS - {"copy"} | weighty))
 
 
@@ -93,12 +85,11 @@ class ExportedView(GraphView):
 
     def _propagate(self, graph: Graph, described: list[Node]) -> None:
         """Run the graph on fake tensors, since exporting keeps no gradients or aliasing."""
-        mode: Any = torch_private.faking([nodes.value_of(node) for node in described])
+        mode: Any = dispatcher.faking([nodes.value_of(node) for node in described])
         for node in graph.nodes:
             if node in self.tensors:
-                node.meta["example_value"] = mode.from_tensor(
-                    self.tensors[node], static_shapes=True
-                )
+                fake = mode.from_tensor(self.tensors[node], static_shapes=True)
+                node.meta["example_value"] = fake
             elif node.op == "call_function" and nodes.carries_floats(node):
                 args, kwargs = map_arg((node.args, node.kwargs), nodes.value_of)  # type: ignore[misc]
                 with mode, contextlib.suppress(Exception):  # a nested graph keeps what it had

@@ -7,6 +7,7 @@ So a view, a slice or a cast of a weight, an `autograd.Function` and a recomputa
 import threading
 import weakref
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -14,7 +15,9 @@ import torch
 import torch.fx.traceback
 from torch import Tensor, nn
 
-from fxprecision import torch_private
+from fxprecision._torch import autograd, dispatcher, dynamo_hints
+from fxprecision._torch.dispatcher import OpOverload
+from fxprecision.aliases import Args, Function, Kwargs
 from fxprecision.body import custom_op, table
 from fxprecision.ir import dtypes
 from fxprecision.ir.spec import Spec, decode
@@ -55,7 +58,7 @@ class Held(NamedTuple):
     hidden_stride: int | None  # in the weight's own storage: that of its last axis
 
 
-class Observer(torch_private.TorchDispatchMode):
+class Observer(dispatcher.TorchDispatchMode):
     """A dispatch mode that notes each matmul of one of the model's weights.
 
     Compiled code stays compiled under it, and shows the library calls that it makes.
@@ -75,8 +78,8 @@ class Observer(torch_private.TorchDispatchMode):
         self.ours: list[tuple[str | None, tuple[int, ...], Spec, list[str]]] = []
         self.called: set[str] = set()  # ops, and the functions that contracts name
         self.body_calls, self.body_kernels = Counter[str](), set[str]()
-        self._held: Any = weakref.WeakKeyDictionary()  # for each storage, its `Held` parts
-        self._results: Any = weakref.WeakKeyDictionary()  # and the `Use`s that it comes from
+        self._held = weakref.WeakKeyDictionary[torch.UntypedStorage, list[Held]]()
+        self._results = weakref.WeakKeyDictionary[torch.UntypedStorage, list[Use]]()
         self._learn()
 
     def _learn(self) -> None:
@@ -87,7 +90,7 @@ class Observer(torch_private.TorchDispatchMode):
         """
         for owners in owners_in(self._model).values():
             tensor, name = tensor_at(owners[0]), owners[0].name
-            self.weights[name], shard = tuple(tensor.shape), torch_private.local_shard(tensor)
+            self.weights[name], shard = tuple(tensor.shape), dispatcher.local_shard(tensor)
             if (storage := _storage(shard)) is not None and shard.dim():
                 start = int(shard.storage_offset()) * shard.itemsize
                 stride = shard.stride(-1) if shard.dim() == 2 else None
@@ -104,8 +107,10 @@ class Observer(torch_private.TorchDispatchMode):
         at = tensor.storage_offset() * tensor.itemsize
         return next((h for h in self._held.get(storage, ()) if h.start <= at < h.stop), None)
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, full = kwargs or {}, torch_private.op_name(func) or ""
+    def __torch_dispatch__(
+        self, func: OpOverload, types: Sequence[type], args: Args, kwargs: Kwargs
+    ) -> Any:
+        full = dispatcher.op_name(func) or ""
         if any(kind.__name__ == "DTensor" for kind in types):
             return NotImplemented  # it comes back with its shards
         namespace, _, name = full.partition("::")
@@ -116,7 +121,7 @@ class Observer(torch_private.TorchDispatchMode):
         result = func(*args, **kwargs)
         if in_body:  # from here on it counts as the op that it stands for
             func, kernel, _, args, _ = custom_op.decode(*args)
-            name, row, _ = table.entry_of(func)
+            name, row, _ = table.info_of(func)
             if kernel != custom_op.AS_IS and row is not table.ELEMENTWISE:
                 self.body_calls[row.name] += 1  # type: ignore[union-attr]
                 self.body_kernels.add(choice.kernels_for(kernel, result[0].device).name)
@@ -131,7 +136,7 @@ class Observer(torch_private.TorchDispatchMode):
             self._follow(name, torch.Tag.pointwise in getattr(func, "tags", ()), tensors, made)
         return result
 
-    def _run_ours(self, func: Any, name: str, args: Any, kwargs: Any) -> Any:
+    def _run_ours(self, func: Function, name: str, args: Args, kwargs: Kwargs) -> Any:
         with dispatch.observed() as served:
             result = func(*args, **kwargs)
         if name in ("linear", "route", "token_stats", "total_log_prob"):
@@ -151,7 +156,7 @@ class Observer(torch_private.TorchDispatchMode):
         storage = _storage(tensor)
         return [] if storage is None else self._results.get(storage, [])
 
-    def _note_matmul(self, name: str, args: Any, result: Tensor, in_body: bool) -> None:
+    def _note_matmul(self, name: str, args: Args, result: Tensor, in_body: bool) -> None:
         left, right = (args[i] for i in _MATMULS.get(name, (0, 1)))
         axes = (-1, -1 if name in _LINEARS or right.dim() == 1 else -2)
         sources = [self.source_of(left), self.source_of(right)]
@@ -165,34 +170,31 @@ class Observer(torch_private.TorchDispatchMode):
         held, factor, axis = sources[side], (left, right)[side], axes[side]
         assert held is not None
         depth = factor.shape[axis]
-        if (
-            factor.dim() < 2
-            or len(self.weights[held.name]) > 2
-            or not self._is_forward(held, factor, axis)
-        ):
+        is_a_matrix = factor.dim() >= 2 and len(self.weights[held.name]) <= 2
+        if not is_a_matrix or not self._is_forward(held, factor, axis):
             return
         if held.name not in self.uses:
-            file, line = torch_private.user_line()
+            file, line = dynamo_hints.user_line()
             marked = torch.fx.traceback.get_current_meta().get("custom", {}).get(annotation.KEY)
             size = torch.Size(self.weights[held.name]).numel()
             self.uses[held.name] = Use(
                 (size // max(1, depth), depth), result.dtype, f"{file}:{line}", marked
             )
         if not in_body and self.uses[held.name].on_torchs_kernel is None:
-            self.uses[held.name].on_torchs_kernel = ":".join(map(str, torch_private.user_line()))
+            self.uses[held.name].on_torchs_kernel = ":".join(map(str, dynamo_hints.user_line()))
         if storage is not None:
             self._results[storage] = [self.uses[held.name]]
 
     def _is_forward(self, held: Held, factor: Tensor, axis: int) -> bool:
         """Whether the matmul sums over the weight's hidden axis, as no backward one does."""
         shape, depth = self.weights[held.name], factor.shape[axis]
-        if held.name not in self._hidden and not torch_private.in_backward():
+        if held.name not in self._hidden and not autograd.in_backward():
             self._hidden[held.name] = depth
         if (hidden := self._hidden.get(held.name)) is None:
             return False
         if held.hidden_stride is None or 1 in factor.shape[-2:]:
             square = len(set(shape)) < len(shape)
-            return depth == hidden and not (square and torch_private.in_backward())
+            return depth == hidden and not (square and autograd.in_backward())
         along_last = factor.stride(axis) == held.hidden_stride
         return along_last == (shape[-1] == hidden) and depth <= hidden
 
@@ -225,7 +227,7 @@ class Observer(torch_private.TorchDispatchMode):
             self._results[storage] = list(dict.fromkeys(uses))[-_RECENT:]
 
 
-def _tensors_in(values: Any) -> list[Tensor]:
+def _tensors_in(values: Sequence[object]) -> list[Tensor]:
     opened = (value if isinstance(value, tuple | list) else [value] for value in values)
     return [item for items in opened for item in items if isinstance(item, Tensor)]
 
@@ -234,6 +236,6 @@ def _is_spread(tensor: Tensor) -> bool:
     return any(size > 1 and not tensor.stride(axis) for axis, size in enumerate(tensor.shape))
 
 
-def _storage(tensor: Tensor) -> Any:
-    plain = tensor.layout == torch.strided and not torch_private.is_wrapper(tensor)
+def _storage(tensor: Tensor) -> torch.UntypedStorage | None:
+    plain = tensor.layout == torch.strided and not dispatcher.is_wrapper(tensor)
     return tensor.untyped_storage() if plain and not tensor.is_nested else None

@@ -2,28 +2,29 @@
 
 import contextlib
 import dataclasses
-import warnings
 from collections import Counter
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor, nn
 
-from fxprecision import events, torch_private
-from fxprecision.coverage.body import body_as_run
+from fxprecision import events
+from fxprecision._torch import nn_modules
+from fxprecision.binding.runtime.body_parts import BodyState
 from fxprecision.coverage.observer import Observer, Use
-from fxprecision.errors import CoverageError, PrecisionWarning
+from fxprecision.errors import CoverageError, warn
 from fxprecision.ir import dtypes
 from fxprecision.ir.spec import decode
 from fxprecision.passes import findings
 from fxprecision.passes.context import Context
 from fxprecision.passes.graph.view import owners_in
+from fxprecision.policy import model as policies
 from fxprecision.policy.model import ROLES, Policy, PolicySource, resolve, rule_for
-from fxprecision.report import compile_state
-from fxprecision.report.bound import bindings_in, policy_of, sites_in, weights_in
-from fxprecision.report.sites import NO_RULE, Site, Suspect
+from fxprecision.report.bound import bindings_in, policy_of, sites_in, states_in, weights_in
+from fxprecision.report.sites import NO_RULE, Body, Finding, Site, Suspect, merged
 from fxprecision.report.tables import Report
 from fxprecision.semantics import annotation, contracts, names
+from fxprecision.semantics.names import module_path, plain_path
 from fxprecision.tracing import recording, rounded
 
 _UNBOUND = "fxprecision.apply(model) covers eager code, other backends and graph breaks"
@@ -51,7 +52,7 @@ class Watch:
     def __init__(self, model: nn.Module, policy: "PolicySource | None") -> None:
         if not isinstance(model, nn.Module):
             raise TypeError(f"expected a torch.nn.Module, got {type(model).__name__}")
-        self._model = torch_private.uncompiled(model)
+        self._model = nn_modules.uncompiled(model)
         self._policy = None if policy is None else resolve(policy)
         self._stack = contextlib.ExitStack()
 
@@ -59,7 +60,7 @@ class Watch:
         self.start()
         return self
 
-    def __exit__(self, kind: Any, *_: Any) -> None:
+    def __exit__(self, kind: object, *_: object) -> None:
         self.stop()
         if kind is None:
             self.judge(None)
@@ -79,9 +80,7 @@ class Watch:
 
     def policy(self) -> Policy:
         """Return the policy to check: the one that was named, or is bound, or was compiled with."""
-        compiled = [
-            e.policy for _, e in compile_state.entries_in(self._model) if e.policy is not None
-        ]
+        compiled = [e.policy for _, e in states_in(self._model) if e.policy is not None]
         ran = {spec.policy for _, _, spec, _ in self._observer.ours}
         compiled.sort(key=lambda policy: policy.fingerprint not in ran)
         return self._policy or policy_of(self._model) or (compiled or [resolve(None)])[0]
@@ -90,7 +89,7 @@ class Watch:
         """The sites that compiling or binding has found, under their names in this model."""
         sites = {
             names.without_wrappers(prefix + name): site
-            for prefix, entry in compile_state.entries_in(self._model)
+            for prefix, entry in states_in(self._model)
             for name, site in entry.sites.items()
         }
         bound = weights_in(self._model)
@@ -106,7 +105,7 @@ class Watch:
         """Set `report`, and raise for any finding. A `survey` tells what a run should have met."""
         policy, seen = self.policy(), self._observer
         sites = self._known() | {f.site.weight: f.site for f in (survey.found if survey else ())}
-        ran, kernels, lines = Counter[Any](), dict[str, list[str]](), list[_Finding]()
+        ran, kernels, lines = Counter[object](), dict[str, list[str]](), list[_Finding]()
         for name, shape, spec, served in seen.ours:
             if spec.role in ROLES and spec.policy == policy.fingerprint:
                 ran[name or (spec.role, shape[1])] += 1
@@ -118,7 +117,7 @@ class Watch:
                 kernels.setdefault(name, []).extend(served)
         suspects = {suspect.weight: suspect for suspect in (survey.suspects if survey else ())}
         dismissed = set(survey.dismissed if survey else ())
-        for prefix, entry in compile_state.entries_in(self._model):
+        for prefix, entry in states_in(self._model):
             dismissed |= {prefix + name for name in entry.dismissed}
         for name, use in seen.uses.items():
             if use.marked == annotation.NEVER or (name in dismissed and name not in sites):
@@ -130,45 +129,38 @@ class Watch:
                     why = f"it ran in {dtypes.name(use.dtype)}, and is no site"
                     suspects.setdefault(name, Suspect(role, name, why, use.line))
             if name in sites and self._covers(policy, sites[name]):
-                lines.append(
-                    self._outside(sites[name], f" ({dtypes.name(use.dtype)} at {use.line})")
-                )
-        others = [
-            str(s)
-            for s in suspects.values()
-            if rule_for(policy, s.role, names.module_path(s.weight))
-        ]
+                where = f" ({dtypes.name(use.dtype)} at {use.line})"
+                lines.append(self._outside(sites[name], where))
+        others = [str(s) for s in suspects.values() if findings.is_ruled(policy, s)]
         if survey is not None:
             lines += self._not_run(survey, ran, lines)
             others += findings.unmatched_rules(policy, list(sites.values()))
             others += findings.unmatched_body_rules(policy, [self._model])
             others += findings.rounded_biases(survey)
-            others += [each.complaint() for each in rounded.in_model(self._model, [survey])]
+            others += [each.warning() for each in rounded.in_model(self._model, [survey])]
             others += map(str, findings.out_of_sight(self._model, survey))
-        met = seen.called.union(*(entry.met for _, entry in compile_state.entries_in(self._model)))
+        met = seen.called.union(*(entry.met for _, entry in states_in(self._model)))
         for _, binding in bindings_in(self._model):
             met.update(binding.met)
         others += contracts.unmet(policy, met, "it has not run under the policy").values()
-        governed = {name for name, site in sites.items() if self._covers(policy, site)}
-        body = body_as_run(self._model, policy, seen, self._heard, governed)
+        ruled = {name for name, site in sites.items() if self._covers(policy, site)}
+        body = body_as_run(self._model, policy, seen, self._heard, ruled)
         lines += [_Finding(None, str(each)) for each in (*others, *(body.findings if body else ()))]
-        reported = [
-            self._as_run(policy, site, kernels.get(name), lines) for name, site in sites.items()
-        ]
+        reported = [self._as_run(policy, sites[name], kernels.get(name), lines) for name in sites]
         self.report = Report(policy, reported, list(survey.notes) if survey else [], body)
         if lines:
             raise CoverageError(dict.fromkeys(map(str, lines)))
         if not sites and not (body and body.calls):
-            warnings.warn("fxprecision: no router or head ran", PrecisionWarning, stacklevel=3)
+            warn("no router or head ran", 3)
 
     def _covers(self, policy: Policy, site: Site) -> bool:
         """Whether the policy has a rule for this site.
 
         A bound site keeps the rule that it got, although a wrapper may since have changed its path.
         """
-        for bound in sites_in(self._model):
-            if bound.policy == policy and site.weight.endswith(bound.name):
-                return bound.rule is not None
+        for own in sites_in(self._model):
+            if own.policy == policy and site.weight.endswith(own.name):
+                return own.rule is not None
         return rule_for(policy, site.role, site.module) is not None
 
     def _role_of(self, name: str, use: Use) -> str | None:
@@ -176,9 +168,7 @@ class Watch:
         path, (outputs, hidden) = names.module_path(name), use.shape
         if use.marked in ROLES or outputs < 2 or "lora" in path.lower():
             return use.marked
-        tables = [
-            tuple(m.weight.shape) for m in self._model.modules() if isinstance(m, nn.Embedding)
-        ]
+        tables = [(*m.weight.shape,) for m in self._model.modules() if isinstance(m, nn.Embedding)]
         vocabulary = max(tables, default=(0,))
         if "matmul" not in use.reached:
             if use.shape == vocabulary or names.like_a_head(path, outputs, vocabulary[0]):
@@ -197,7 +187,9 @@ class Watch:
         remedy = _BOUND if bound else _UNBOUND
         return _Finding(site.weight, f"did not run under the policy{where}; {remedy}")
 
-    def _not_run(self, survey: Context, ran: Counter[Any], told: list[_Finding]) -> list[_Finding]:
+    def _not_run(
+        self, survey: Context, ran: Counter[object], told: list[_Finding]
+    ) -> list[_Finding]:
         """Return a finding for each expected call of a site that our ops did not serve.
 
         A compiler may hide a matmul in code of its own, so it is not enough to have seen no other.
@@ -228,8 +220,46 @@ class Watch:
         return site
 
 
-def _plain_site(role: str, name: str, shape: Any, evidence: str) -> Site:
+def _plain_site(role: str, name: str, shape: tuple[int, int], evidence: str) -> Site:
     return Site(role, name, names.module_path(name), [evidence], shape, {})
+
+
+def body_as_run(
+    model: nn.Module,
+    policy: Policy,
+    seen: Observer,
+    heard: list[tuple[BodyState, Finding]],
+    sites: set[str],
+) -> Body | None:
+    """Return the body's report, or None if the policy has no rule for it.
+
+    Args:
+        model: The watched module.
+        policy: The policy to check.
+        seen: Has each weight's matmuls, and so shows those that the override never saw.
+        heard: What the override has refused meanwhile, in any model.
+        sites: The weights that rules for sites cover, and that are judged as sites.
+    """
+    if not policies.body_rules(policy):
+        return None
+    bound = {module: b.body for module, b in bindings_in(model) if b.body and b.policy == policy}
+    records = {id(part.record): part.record for part in bound.values()}
+    findings = [finding for record, finding in heard if id(record) in records]
+    findings += [finding for record in records.values() for finding in record.lasting.values()]
+    for _, entry in states_in(model):
+        findings += entry.body_findings if entry.policy == policy and not bound else []
+    # A module keeps the rule that it got, although a wrapper may since have changed its path.
+    named = ((plain_path(path), module) for path, module in model.named_modules())
+    kernels = {path: bound[module].kernel for path, module in named if module in bound}
+    for name, use in seen.uses.items():
+        path = module_path(name)
+        covered = kernels.get(name.rpartition(".")[0], policies.kernel_at(policy, path))
+        if use.on_torchs_kernel and covered and name not in sites:
+            why = f"it ran on torch's own kernel ({use.on_torchs_kernel}), outside the policy"
+            remedy = "call the module instead" if bound else "fxprecision.apply covers it"
+            findings.append(Finding(path, "its matmul", f"{why}; {remedy}"))
+    tried = bool(records) and all(record.tried for record in records.values())
+    return Body(", ".join(sorted(seen.body_kernels)), seen.body_calls, merged(findings), tried)
 
 
 def watch(model: nn.Module, *, policy: "PolicySource | None" = None) -> Watch:
@@ -264,8 +294,8 @@ def watch(model: nn.Module, *, policy: "PolicySource | None" = None) -> Watch:
 
 def verify(
     model: nn.Module,
-    args: Any = (),
-    kwargs: Mapping[str, Any] | None = None,
+    args: object = (),
+    kwargs: Mapping[str, object] | None = None,
     *,
     policy: "PolicySource | None" = None,
 ) -> Report:
@@ -297,7 +327,7 @@ def verify(
         1
     """
     watched, inputs = Watch(model, policy), recording.example_inputs(model, args, kwargs)
-    inner = torch_private.uncompiled(model)
+    inner = nn_modules.uncompiled(model)
     with recording.rehearsal(inner, inputs) as (own_args, own_kwargs):
         watched.start()
         try:

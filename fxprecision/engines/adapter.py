@@ -1,25 +1,25 @@
 """The policy in one process of a serving engine: its sites, its findings and its report."""
 
 import functools
-from collections.abc import Callable
+from logging import Logger
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from fxprecision.binding import storage
+from fxprecision.aliases import Args, Function, Kwargs, Layer
+from fxprecision.binding.plan import storage
 from fxprecision.engines import layers
-from fxprecision.engines.engine_site import QUANTISED, EngineSite, site_under_policy
+from fxprecision.engines.layers import QUANTISED, EngineSite, site_under_policy
 from fxprecision.engines.settings import Settings
 from fxprecision.errors import CoverageError, PolicyError
 from fxprecision.ir import dtypes
 from fxprecision.kernels import dispatch
 from fxprecision.passes.findings import unmatched_rules
 from fxprecision.policy.model import body_rules, rule_for
-from fxprecision.report.dumps import Dump
 from fxprecision.report.sites import Site
-from fxprecision.report.tables import Report
-from fxprecision.semantics import calls, contracts, functions, names, selection_bias
+from fxprecision.report.tables import Dump, Report
+from fxprecision.semantics import calls, contracts, names, selection_bias
 from fxprecision.tracing import checkpoints, rounded
 
 
@@ -31,7 +31,7 @@ class EngineAdapter:
         findings: What will stop the engine.
     """
 
-    def __init__(self, settings: Settings, engine: str, log: Any) -> None:
+    def __init__(self, settings: Settings, engine: str, log: Logger) -> None:
         self.settings, self.policy, self.engine, self._log = settings, settings.policy, engine, log
         self.sites: dict[nn.Module, tuple[Site, EngineSite | None]] = {}
         self.notes, self.findings = list[str](), list[str]()
@@ -45,10 +45,10 @@ class EngineAdapter:
         contracts.intercept_functions(self.policy)
         for op in contracts.by_op(self.policy).values():
             if op.contract.is_function:
-                functions.intercepted[op.contract.op].everywhere[:] = [
+                contracts.intercepted[op.contract.op].everywhere[:] = [
                     functools.partial(self._under_contract, op)
                 ]
-        self.judge_contracts(set(functions.intercepted))  # so far, only that they exist
+        self.judge_contracts(set(contracts.intercepted))  # so far, only that they exist
 
     def say(self, note: str) -> None:
         if note not in self.notes:
@@ -56,7 +56,7 @@ class EngineAdapter:
             self._log.warning("fxprecision: %s", note)
 
     def _under_contract(
-        self, op: contracts.OpContract, function: Callable[..., Any], args: Any, kwargs: Any
+        self, op: contracts.OpContract, function: Function, args: Args, kwargs: Kwargs
     ) -> Any:
         call, eager = calls.Call(op.contract.op, args, kwargs), not torch.compiler.is_compiling()
         self._met.add(op.contract.op)
@@ -75,7 +75,7 @@ class EngineAdapter:
             self.say(line)
 
     def match_rule(
-        self, role: str, path: str, layer: Any, dtype: torch.dtype, result: torch.dtype | None
+        self, role: str, path: str, layer: Layer, dtype: torch.dtype, result: torch.dtype | None
     ) -> tuple[Site, EngineSite | None]:
         """Match a layer to its rule. `dtype` is the model's, and `result` the layer's if any."""
         quantised = layers.is_quantised(layer)
@@ -85,19 +85,19 @@ class EngineAdapter:
         before = {part: dtypes.name(each) for part, each in held.items()}
         evidence = [f"{self.engine}'s {type(layer).__name__}"]
         site = Site(role, f"{path}.weight", path, evidence, shape, before)
-        governed = site_under_policy(site, self.settings, self.engine, quantised)
-        if governed is not None and role == "router":
-            self.fit_for_experts(governed)
-            site.after["logits"] = dtypes.name(governed.chain[-1])
-        return site, governed
+        engine_site = site_under_policy(site, self.settings, self.engine, quantised)
+        if engine_site is not None and role == "router":
+            self.fit_for_experts(engine_site)
+            site.after["logits"] = dtypes.name(engine_site.chain[-1])
+        return site, engine_site
 
-    def fit_for_experts(self, governed: EngineSite) -> None:
-        if governed.chain[-1] == torch.float64:
+    def fit_for_experts(self, engine_site: EngineSite) -> None:
+        if engine_site.chain[-1] == torch.float64:
             raise PolicyError(
-                f"{governed.site.module}: {self.engine}'s expert kernels take no float64 logits"
+                f"{engine_site.site.module}: {self.engine}'s expert kernels take no float64 logits"
             )
-        if governed.rule.batch_invariant:
-            governed.site.notes.append(
+        if engine_site.rule.batch_invariant:
+            engine_site.site.notes.append(
                 f"batch invariance covers its logits, but not {self.engine}'s routing after them"
             )
 
@@ -113,9 +113,9 @@ class EngineAdapter:
                 "rule for routers, or name it under `ignore`"
             )
 
-    def store_bias(self, model: nn.Module, bias: Tensor, governed: EngineSite) -> None:
+    def store_bias(self, model: nn.Module, bias: Tensor, engine_site: EngineSite) -> None:
         """Before loading, give a selection bias its rule's dtype."""
-        site, dtype = governed.site, governed.bias_dtype
+        site, dtype = engine_site.site, engine_site.bias_dtype
         state = {} if bias.is_meta else model.state_dict(keep_vars=True)
         owners = [(name, tensor) for name, tensor in state.items() if tensor.is_set_to(bias)]
         if dtype is not None and bias.dtype != dtype:
@@ -127,16 +127,16 @@ class EngineAdapter:
             for tensor in (bias, *(tensor for _, tensor in owners)):
                 tensor.data = values
         site.selection_bias = owners[0][0] if owners else "e_score_correction_bias"
-        self._biases.append((governed, bias))
+        self._biases.append((engine_site, bias))
 
     def unround_routers(self, checkpoint: str, revision: str | None) -> list[nn.Module]:
         """Give each gate that loading has rounded its fp32 weight back, and return those gates."""
         gates = {m: own for m, (site, own) in self.sites.items() if own and site.role == "router"}
         stored, found = checkpoints.index_of(checkpoint, revision) if gates else {}, {}
-        for gate, governed in gates.items():
-            weight: Any = gate.weight
-            if each := rounded.router(stored, governed.site.weight, weight, governed.rule):
-                found[gate], governed.site.after["weight"] = each, "float32"
+        for gate, engine_site in gates.items():
+            weight = gate.get_parameter("weight")
+            if each := rounded.router(stored, engine_site.site.weight, weight, engine_site.rule):
+                found[gate], engine_site.site.after["weight"] = each, "float32"
         storage.unround(list(found.values()))
         self.notes += rounded.notes_on(list(found.values()))
         return list(found)
@@ -144,7 +144,7 @@ class EngineAdapter:
     def check_loaded(self, stages: Any) -> None:
         """Stop for what is already known to be wrong. `stages` is the pipeline's process group."""
         sites = [site for site, _ in self.sites.values()]
-        every: list[Any] = [sites] * stages.world_size
+        every: list[list[Site]] = [sites] * stages.world_size
         if stages.world_size > 1:  # a stage holds only some of the layers
             torch.distributed.all_gather_object(every, sites, group=stages.cpu_group)
         found = self.findings + unmatched_rules(self.policy, [s for each in every for s in each])
@@ -152,21 +152,21 @@ class EngineAdapter:
             raise CoverageError(dict.fromkeys(found))
         for site in (site for site in sites if site.reason == QUANTISED):
             self.say(f"{site.weight} is skipped: {site.reason}")
-        for governed, bias in self._biases:
-            name = governed.site.selection_bias or ""
-            complaint = selection_bias.complaint(name, bias, governed.rule)
-            if complaint and bias.dtype in dtypes.HALVES:
-                self.say(complaint)
+        for engine_site, bias in self._biases:
+            name = engine_site.site.selection_bias or ""
+            warning = selection_bias.warning(name, bias, engine_site.rule)
+            if warning and bias.dtype in dtypes.HALVES:
+                self.say(warning)
 
     def unseen(self, model: nn.Module) -> list[Site]:
         """Return the model's sites that have not yet run under the policy."""
         pairs = [self.sites[module] for module in model.modules() if module in self.sites]
-        return [site for site, governed in pairs if governed is not None and not governed.kernels]
+        return [site for site, own in pairs if own is not None and not own.kernels]
 
     def report(self) -> Report:
-        for site, governed in self.sites.values():
-            if governed is not None:
-                site.kernel = "; ".join(dict.fromkeys(governed.kernels)) or "not run yet"
+        for site, engine_site in self.sites.values():
+            if engine_site is not None:
+                site.kernel = "; ".join(dict.fromkeys(engine_site.kernels)) or "not run yet"
         return Report(self.policy, [site for site, _ in self.sites.values()], self.notes)
 
     def conclude(self, model: nn.Module, most_tokens: int) -> None:
@@ -180,7 +180,7 @@ class EngineAdapter:
         publish(self.report(), self.settings, most_tokens, self._log)
 
 
-def publish(report: Report, settings: Settings, most_tokens: int, log: Any) -> None:
+def publish(report: Report, settings: Settings, most_tokens: int, log: Logger) -> None:
     """Build the kernels of every token count, so that no request waits, and log the report."""
     with torch.inference_mode():
         dispatch.warm_up(most_tokens)
@@ -189,7 +189,9 @@ def publish(report: Report, settings: Settings, most_tokens: int, log: Any) -> N
         Dump(settings.dump).report(report)
 
 
-def head_beside(model: nn.Module, processor: str, table: type) -> tuple[str, Any] | None:
+def head_beside(
+    model: nn.Module, processor: str, table: type[nn.Module]
+) -> tuple[str, nn.Module] | None:
     """Return the path and the layer of the head that a logits processor is given, if it has one.
 
     A tied head is the embedding, and for `targets` it is still called `lm_head`.

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from fxprecision import __version__
+from fxprecision.aliases import Json
 from fxprecision.errors import PolicyError, suggest
 from fxprecision.ir.spec import KERNELS
 from fxprecision.policy.model import ROLES, Policy, body_rules, resolve
@@ -55,7 +56,7 @@ class Settings(NamedTuple):
         ]
         return self._replace(policy=Policy(tuple(rules), policy.contracts, policy.name))
 
-    def resolved(self) -> dict[str, Any]:
+    def resolved(self) -> Json:
         """Return options that mean the same on a worker which lacks the policy's file."""
         policy = self.policy
         own = {"name": policy.name, "fingerprint": policy.fingerprint, "version": __version__}

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from fxprecision import __version__
+from fxprecision.aliases import Json
 from fxprecision.errors import suggest
 from fxprecision.ir import dtypes, steps
 from fxprecision.ir.steps import BIAS, Step, Steps
@@ -154,7 +155,7 @@ class Spec:
         return "float64" in outputs or Step("cast", "float64") in self.all_steps()
 
 
-def _changed(record: Spec | Routing) -> dict[str, Any]:
+def _changed(record: Spec | Routing) -> Json:
     values = {f.name: (getattr(record, f.name), f.default) for f in dataclasses.fields(record)}
     return {
         name: _changed(value) if isinstance(value, Routing) else value
@@ -163,13 +164,10 @@ def _changed(record: Spec | Routing) -> dict[str, Any]:
     }
 
 
-def _frozen(fields: dict[str, Any]) -> dict[str, Any]:
-    return {
-        name: tuple(Step(*v) if isinstance(v, list) else v for v in value)
-        if isinstance(value, list)
-        else value
-        for name, value in fields.items()
-    }
+def _frozen(fields: Json) -> Json:
+    lists = {name: value for name, value in fields.items() if isinstance(value, list)}
+    as_steps = {k: tuple(Step(*v) if isinstance(v, list) else v for v in lists[k]) for k in lists}
+    return fields | as_steps
 
 
 @functools.lru_cache(maxsize=1024)

@@ -27,9 +27,8 @@ class Step(NamedTuple):
 
     def reads(self) -> str | None:
         """Return `TOKEN` or `COLUMN` if this step takes an operand."""
-        return (
-            COLUMN if self.op == "bias" else self.value if self.value in (TOKEN, COLUMN) else None
-        )
+        value = COLUMN if self.op == "bias" else self.value
+        return value if value in (TOKEN, COLUMN) else None
 
 
 Steps = tuple[Step, ...]
@@ -58,7 +57,7 @@ def _total(x: Tensor) -> Tensor:
     return x.sum(-1, keepdim=True)
 
 
-def _unchanged(g: Tensor, x: Any, y: Any, c: Any) -> Tensor:
+def _unchanged(g: Tensor, x: object, y: object, c: object) -> Tensor:
     return g
 
 

@@ -14,19 +14,23 @@ import torch
 from torch import Tensor
 
 from fxprecision import events
+from fxprecision.aliases import Args
 from fxprecision.errors import KernelWarning, first_line
 from fxprecision.ir import dtypes
 from fxprecision.ir.spec import Spec, decode
-from fxprecision.kernels.cpu.launch import Gemm
-from fxprecision.kernels.cpu.softmax import Softmax
+from fxprecision.kernels import problem as problems
+from fxprecision.kernels.cpu.launch import Gemm, Softmax
 from fxprecision.kernels.gpu import choice, cublas, hardware
-from fxprecision.kernels.problem import LAST_BUCKET, Named, Problem, buckets, geometry
+from fxprecision.kernels.problem import LAST_BUCKET, Kernel, Named, Problem, Result
 from fxprecision.kernels.tails.stats import Stats
 from fxprecision.kernels.tails.table import tail_named
 from fxprecision.kernels.whole_rows import WholeRows
 
 TORCH, CPU, TRITON = "torch ops", "C++", "Triton"
 _LIMIT = 2048  # kinds of call that are remembered; a caller may use new constants without end
+
+
+Key = Args  # the tail, the spec, and all of a call's operands that selects a kernel
 
 
 class Warmed(NamedTuple):
@@ -48,12 +52,12 @@ class TorchKernel:
         self.name = f"{TORCH} ({fallback})" if fallback else TORCH
         self.fallback, self._run = fallback, functools.partial(tail_named(tail).reference, spec)
 
-    def __call__(self, x: Tensor, weight: Tensor, named: Named) -> Any:
+    def __call__(self, x: Tensor, weight: Tensor, named: Named) -> Result:
         return self._run(x, weight, **named)
 
 
 _log = logging.getLogger(__name__)
-_kernels: dict[tuple[Any, ...], Any] = {}
+_kernels: dict[Key, Kernel] = {}
 _warned: set[str] = set()
 _mode = contextvars.ContextVar("mode", default="")
 encode = functools.lru_cache(maxsize=1024)(Spec.encode)
@@ -134,7 +138,7 @@ def run(tail: str, text: str, x: Tensor, weight: Tensor, **operands: Tensor | No
     """Run the spec `text` on a matrix `x`. Kernels take raw pointers, so all is checked here."""
     named: dict[str, Tensor] = {}
     shape, size = x.shape, weight.shape
-    key: tuple[Any, ...] = (tail, text, x.dtype, weight.dtype)
+    key: Key = (tail, text, x.dtype, weight.dtype)
     for name, tensor in operands.items():
         if tensor is not None:
             named[name] = tensor
@@ -153,12 +157,12 @@ def run(tail: str, text: str, x: Tensor, weight: Tensor, **operands: Tensor | No
     return kernel(x, weight, named)
 
 
-def _kernel_for(key: tuple[Any, ...], x: Tensor, weight: Tensor, named: Named) -> Any:
+def _kernel_for(key: Key, x: Tensor, weight: Tensor, named: Named) -> Kernel | None:
     """Check a call, and return its kernel, or None if the tail's reference is to run."""
     tail, spec = key[0], decode(key[1])
     check(tail, spec, x, weight, named)
     if not x.is_cpu or spec.kernel == "triton":
-        key += (x.device, cublas.sums_in_fp32(weight), geometry(spec, x, weight))
+        key += (x.device, cublas.sums_in_fp32(weight), problems.geometry(spec, x, weight))
     else:
         key += (weight.shape,)
     mode, empty = _mode.get(), not x.numel() or not weight.numel()
@@ -194,11 +198,11 @@ def warm_up(max_tokens: int = LAST_BUCKET) -> list[Warmed]:
     """
     if not isinstance(max_tokens, int) or max_tokens < 1:
         raise ValueError(f"max_tokens must be a positive integer, got {max_tokens!r}")
-    problems = [(key[:-1], getattr(k, "problem", None)) for key, k in list(_kernels.items())]
-    sites = dict.fromkeys((kind, problem.with_tokens(1)) for kind, problem in problems if problem)
+    known = [(key[:-1], getattr(k, "problem", None)) for key, k in list(_kernels.items())]
+    sites = dict.fromkeys((kind, problem.with_tokens(1)) for kind, problem in known if problem)
     ready = []
     for (*kind, device, with_cublas), seen in sites:
-        for tokens in buckets(min(max_tokens, tail_named(seen.tail).most_tokens(seen))):
+        for tokens in problems.buckets(min(max_tokens, tail_named(seen.tail).most_tokens(seen))):
             problem = seen.with_tokens(tokens)
             key = (*kind, device, with_cublas, problem.geometry())
             if (kernel := _kernels.get(key)) is None:
@@ -209,13 +213,13 @@ def warm_up(max_tokens: int = LAST_BUCKET) -> list[Warmed]:
     return ready
 
 
-def _remember(key: tuple[Any, ...], kernel: Any) -> None:
+def _remember(key: Key, kernel: Kernel) -> None:
     if len(_kernels) >= _LIMIT:
         _kernels.pop(next(iter(_kernels)), None)
     _kernels[key] = kernel
 
 
-def _choose(tail: str, spec: Spec, x: Tensor, weight: Tensor, named: Named) -> tuple[Any, bool]:
+def _choose(tail: str, spec: Spec, x: Tensor, weight: Tensor, named: Named) -> tuple[Kernel, bool]:
     """Return the kernel, and whether the choice is final."""
     if spec.whole_rows and tail == Stats.name:
         return WholeRows(spec, functools.partial(run, "store", spec.raw().encode())), True
@@ -244,7 +248,7 @@ def check_triton_can_run(device: torch.device) -> None:
 
 def _choose_on_gpu(
     problem: Problem, device: torch.device, with_cublas: bool, operands: choice.Operands | None
-) -> tuple[Any, bool]:
+) -> tuple[Kernel, bool]:
     tail, spec = problem.tail, problem.spec
     if reason := hardware.gpu_of(device).unsupported_reason():
         return _fall_back(tail, spec, f"{TRITON} kernels", reason), True
@@ -268,7 +272,7 @@ def _choose_on_gpu(
         return kernel, final
 
 
-def _of_other_buckets(problem: Problem, kernels: list[Any]) -> Any:
+def _of_other_buckets(problem: Problem, kernels: list[Kernel]) -> Kernel | None:
     """Return a kernel that serves the same work at another token count, or None."""
     site = problem.with_tokens(1)
     known = ((kernel, getattr(kernel, "problem", None)) for kernel in kernels)

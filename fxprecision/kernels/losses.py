@@ -5,6 +5,7 @@ wait to learn their number, hands that number to the kernels, which skip the til
 cuBLAS cannot skip them, and multiplies zeros there.
 """
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -87,7 +88,7 @@ class _Tokens:
     def live(self, rows: slice) -> Tensor | None:
         return None if self._count is None else self._count - (rows.start or 0)
 
-    def run(self, tail: str, rows: slice, span: slice, **named: Tensor | None) -> Tensor:
+    def run(self, tail: str, rows: slice, span: slice, **named: Tensor | None) -> Any:
         """Run a tail of `tails.stats` on some tokens and a span of the vocabulary."""
         head = self.head
         return dispatch.run(
@@ -120,7 +121,9 @@ class _Gradients:
         self.x = tokens.x.new_zeros(tokens.x.shape if wanted[0] else 0, dtype=self.dtype)
         self.bias = tokens.x.new_zeros(len(tokens.head.weight) * wanted[2], dtype=self.dtype)
 
-    def add(self, planes: Any, rows: slice, span: slice, g_weight: Tensor | None) -> Any:
+    def add(
+        self, planes: Sequence[Tensor], rows: slice, span: slice, g_weight: Tensor | None
+    ) -> Tensor | None:
         """Take in one tile's gradient, and return `g_weight`, the weight's rows in `span`.
 
         On a CPU that may be None at first, which saves a pass over memory to write zeros.
@@ -184,11 +187,8 @@ def gradients(
             block = sums.add(planes, rows, span, block)
         g_weight[span] = block
     g_x = tokens.unpacked(sums.x) if wanted[0] else sums.x
-    return (
-        g_x.to(head.x.dtype),
-        g_weight,
-        sums.bias.to((stats if head.bias is None else head.bias).dtype),
-    )
+    g_bias = sums.bias.to((stats if head.bias is None else head.bias).dtype)
+    return g_x.to(head.x.dtype), g_weight, g_bias
 
 
 def _chunk(tokens: _Tokens) -> int:

@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -11,6 +11,7 @@ from torch import Tensor
 from fxprecision.ir import dtypes
 from fxprecision.ir.spec import Spec
 
+Result = Tensor | tuple[Tensor, ...]  # by the tail
 Named = Mapping[str, Tensor]  # a call's operands beside x and the weight
 ALIGNMENT = 16  # Triton builds another binary where a number or an address is no multiple of it
 LAST_BUCKET = 16384  # serves every larger token count too
@@ -135,3 +136,11 @@ def geometry(spec: Spec, x: Tensor, weight: Tensor) -> Geometry:
     if spec.is_backward() and x.stride(1) != 1 and weight.stride(1) != 1:
         return bucket(m), n, bucket(k), IN_COLUMNS, IN_COLUMNS
     return bucket(m), n, k, IN_ROWS, Layout.of(weight)
+
+
+class Kernel(Protocol):
+    """Runs one tail and one spec on x [M, K] and a weight [N, K]."""
+
+    name: str
+
+    def __call__(self, x: Tensor, weight: Tensor, named: Named) -> Result: ...

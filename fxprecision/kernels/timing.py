@@ -1,11 +1,8 @@
-"""Timing and peak memory, on a GPU or a CPU: for tuning, `fxprecision bench` and benchmarks."""
+"""Timing, on a GPU or a CPU: for tuning and for `fxprecision bench`."""
 
-import functools
-import re
 import statistics
 import time
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import TypeVar
 
 import torch
@@ -54,7 +51,7 @@ def capture(run: Run, calls: int = 1) -> torch.cuda.CUDAGraph:
     return graph
 
 
-def _replayed(graph: torch.cuda.CUDAGraph, before: Run, repeats: int) -> float:
+def replay_time(graph: torch.cuda.CUDAGraph, before: Run, repeats: int) -> float:
     events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(repeats)]
     for start, end in events:
         before()
@@ -65,19 +62,9 @@ def _replayed(graph: torch.cuda.CUDAGraph, before: Run, repeats: int) -> float:
     return statistics.median(start.elapsed_time(end) for start, end in events) * 1e3
 
 
-def _warm(run: Run, wall: float) -> float:
+def warm_time(run: Run, wall: float) -> float:
     calls, repeats = (20, 9) if wall < 1e3 else (1, 3)
-    return _replayed(capture(run, calls), lambda: None, repeats) / calls
-
-
-def graph_times(run: Run, wall: float) -> dict[str, float]:
-    """Microseconds a call under CUDA graph replay, with L2 warm and with it flushed.
-
-    The cold time is that of a graph of one call, so it includes the launch of the graph.
-    """
-    flush = torch.empty(256 << 20, dtype=torch.uint8, device="cuda")
-    cold = _replayed(capture(run), flush.zero_, 9 if wall < 1e3 else 3)
-    return {"warm_us": _warm(run, wall), "cold_us": cold}
+    return replay_time(capture(run, calls), lambda: None, repeats) / calls
 
 
 def device_times(
@@ -88,43 +75,7 @@ def device_times(
         return wall_times(runs, "cpu", seconds)
     with torch.cuda.device(device):
         walls = wall_times(runs, "cuda", seconds)
-        return {name: _warm(run, walls[name]) for name, run in runs.items()}
-
-
-def _resident(field: str) -> int:
-    found = re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())
-    return int(found.group(1)) * 1024 if found else 0
-
-
-def peak_bytes(run: Run, device: str) -> int | None:
-    """How far one call raises memory use, its result included; None where that cannot be read."""
-    if device == "cuda":
-        torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated()
-        run()
-        return torch.cuda.max_memory_allocated() - before
-    try:
-        Path("/proc/self/clear_refs").write_text("5")  # resets this process's high-water mark
-        before = _resident("VmRSS")
-        run()
-        return _resident("VmHWM") - before
-    except OSError:
-        return None
-
-
-def ceilings(device: str) -> dict[str, float]:
-    """Measured memory bandwidth and matrix rate, per microsecond.
-
-    A GPU copies and multiplies in bf16. A CPU reads, since its writes cost more, and uses fp32.
-    """
-    size, side = (1 << 30, 8192) if device == "cuda" else (1 << 28, 1024)
-    source, matrix = torch.ones(size // 4, device=device), torch.randn(side, side, device=device)
-    move: Run = source.sum
-    if device == "cuda":
-        move, matrix = functools.partial(torch.empty_like(source).copy_, source), matrix.bfloat16()
-        size *= 2
-    times = wall_times({"move": move, "mm": lambda: matrix @ matrix}, device, 0.1)
-    return {"bytes_per_us": size / times["move"], "flops_per_us": 2 * side**3 / times["mm"]}
+        return {name: warm_time(run, walls[name]) for name, run in runs.items()}
 
 
 def machine(device: str) -> str:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fxprecision._torch.dynamo_hints import constant, specialised
 from fxprecision.errors import suggest
 from fxprecision.ir import dtypes
 from fxprecision.ir.spec import KERNELS, Routing, Spec
@@ -16,7 +17,6 @@ from fxprecision.ops import routing, sharded
 from fxprecision.ops.label_ops import token_log_probs
 from fxprecision.ops.rules import entry
 from fxprecision.ops.token_stats import checked_temperature
-from fxprecision.torch_private import constant, specialised
 
 _SCORING: dict[str, Steps] = {
     "softmax": (Step("softmax"),),
@@ -220,7 +220,9 @@ def log_probs(
     return (picked, spread) if entropy else picked
 
 
-def _for_each_token(temperature: Any, labels: Tensor, ignore_index: int) -> Tensor | None:
+def _for_each_token(
+    temperature: float | Tensor, labels: Tensor, ignore_index: int
+) -> Tensor | None:
     """Return the temperature as an operand, so that a new one needs no new kernel."""
     if not isinstance(temperature, Tensor):
         if not (isinstance(temperature, int | float) and 0 < temperature < math.inf):
@@ -236,7 +238,7 @@ def _for_each_token(temperature: Any, labels: Tensor, ignore_index: int) -> Tens
     return each + entry(checked_temperature)(each.detach())
 
 
-def _fixed(scale: Any) -> Any:
+def _fixed(scale: float | None) -> float | None:
     if isinstance(scale, Tensor) and scale.requires_grad and torch.is_grad_enabled():
         raise TypeError(
             "scale is a constant of the kernel, and gets no gradient; multiply the result by it, "
@@ -263,7 +265,7 @@ def _accumulate(x: Tensor, weight: Tensor) -> str:
 
 
 def _checked(spec: str) -> str:
-    """Return a spec, or raise the complaint that its builder returned in its place.
+    """Return a spec, or raise the problem that its builder returned in its place.
 
     The builders do not raise themselves, because Dynamo would bury their exception.
     """
@@ -272,7 +274,7 @@ def _checked(spec: str) -> str:
     return spec
 
 
-def _complaint(kernel: str, **named: torch.dtype) -> str | None:
+def _bad_option(kernel: str, **named: torch.dtype) -> str | None:
     if kernel not in KERNELS:
         return f"unknown kernel {kernel!r}; {suggest(kernel, KERNELS)}"
     for name, dtype in named.items():
@@ -286,7 +288,7 @@ def _remembered(build: Callable[..., str]) -> Callable[..., str]:
     cached = functools.lru_cache(maxsize=256, typed=True)(build)
 
     @constant
-    def spec(*options: Any) -> str:
+    def spec(*options: object) -> str:
         return (cached if _IMMUTABLE.issuperset(map(type, options)) else build)(*options)
 
     return spec
@@ -306,8 +308,8 @@ def _head_spec(
     whole_rows: bool = False,
     divisor: float | None = None,
 ) -> str:
-    if complaint := _complaint(kernel, out_dtype=out_dtype, grad_dtype=grad_dtype):
-        return complaint
+    if problem := _bad_option(kernel, out_dtype=out_dtype, grad_dtype=grad_dtype):
+        return problem
     if softcap is not None and not (isinstance(softcap, int | float) and 0 < softcap < math.inf):
         return f"softcap must be a positive, finite number, got {softcap!r}"
     steps: Steps = (BIAS,)
@@ -343,8 +345,8 @@ def _route_spec(
     out_dtype: torch.dtype,
     group_top: int = 2,
 ) -> str:
-    if complaint := _complaint(kernel, out_dtype=out_dtype):
-        return complaint
+    if problem := _bad_option(kernel, out_dtype=out_dtype):
+        return problem
     if scoring not in _SCORING:
         return f"unknown scoring {scoring!r}; {suggest(scoring, _SCORING)}"
     counts = {"top_k": top_k, "groups": groups, "top_groups": top_groups, "group_top": group_top}
@@ -365,8 +367,8 @@ def _route_spec(
         out_dtype=dtypes.name(out_dtype),
         keep_logits=False,
     )
-    if complaint := form.unsupported_reason(experts):
-        return complaint
+    if problem := form.unsupported_reason(experts):
+        return problem
     if top_k > (available := experts // groups * top_groups):
         return f"top_k is {top_k}, but the {top_groups} open groups hold only {available} experts"
     return Spec(

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from fxprecision import events
+from fxprecision.aliases import Args
 from fxprecision.ir import dtypes, steps
 from fxprecision.ir.spec import Spec, decode
 from fxprecision.kernels import dispatch
@@ -44,7 +45,7 @@ def _fake(x: Tensor, weight: Tensor, bias: Tensor | None, spec: str) -> Tensor:
     return x.new_empty((*x.shape[:-1], weight.shape[0]), dtype=dtype)
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+def _save(ctx: Any, inputs: Args, output: Tensor) -> None:
     ctx.save_for_backward(*inputs[:3])
     ctx.spec = decode(inputs[3])
 

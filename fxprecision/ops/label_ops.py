@@ -1,16 +1,15 @@
 """Log-probs and losses of labels, composed from `token_stats`. The passes put these in graphs."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
+from fxprecision._torch.dynamo_hints import specialised
 from fxprecision.kernels import softmax_stats
 from fxprecision.ops import gemm, sharded
 from fxprecision.ops.rules import entry
 from fxprecision.ops.token_stats import checked_labels, total_log_prob
-from fxprecision.torch_private import specialised
 
 
 def unsupported_reason(
@@ -31,7 +30,7 @@ def unsupported_reason(
 
 
 def _prepared(
-    weight: Tensor, labels: Any, ignore_index: int | None, per_token: Tensor | None
+    weight: Tensor, labels: Tensor, ignore_index: int | None, per_token: Tensor | None
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
     """Return the labels, which of them count, and `per_token`, each with one value a token."""
     size = specialised(weight.shape[0])
@@ -44,7 +43,7 @@ def token_log_probs(
     x: Tensor,
     weight: Tensor,
     bias: Tensor | None,
-    labels: Any,
+    labels: Tensor,
     ignore_index: int | None,
     spec: str,
     per_token: Tensor | None = None,

@@ -6,10 +6,11 @@ name these schemas: an argument may be added only at the end, and with a default
 
 import functools
 import importlib
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
+
+from fxprecision.aliases import Function
 
 _HEAD = "Tensor x, Tensor weight, Tensor? bias, Tensor labels"
 _MORE = "Tensor? active=None, Tensor? per_token=None"
@@ -22,15 +23,15 @@ _SCHEMAS = {
         " Tensor? given=None) -> (Tensor, Tensor, Tensor)",
     ),
     "begin_call": (
-        "steering",
+        "replay_ops",
         "(Tensor key, Tensor tokens, int axis, SymInt start, Tensor? later=None) -> Tensor",
     ),
     "given_ids": (
-        "steering",
+        "replay_ops",
         "(Tensor x, Tensor key, SymInt offset, int k, bool restart, Tensor? call=None) -> Tensor",
     ),
     "steer": (
-        "steering",
+        "replay_ops",
         "(Tensor own, Tensor given, Tensor key, int slot, Tensor? call=None, SymInt offset=0)"
         " -> Tensor",
     ),
@@ -50,16 +51,16 @@ _SCHEMAS = {
 
 
 class Rules(NamedTuple):
-    compute: Callable[..., Any]
-    fake: Callable[..., Any]
-    differentiate: Callable[..., Any]  # runs the op under autograd
+    compute: Function
+    fake: Function
+    differentiate: Function  # runs the op under autograd
 
 
 RULES: dict[str, Rules] = {}
 _library = torch.library.Library("fxprecision", "FRAGMENT")
 
 
-def _by_rule(name: str, kind: int, *arguments: Any) -> Any:
+def _by_rule(name: str, kind: int, *arguments: object) -> Any:
     if name not in RULES:
         importlib.import_module(f"fxprecision.ops.{_SCHEMAS[name][0]}")
     return RULES[name][kind](*arguments)
@@ -73,7 +74,8 @@ def _register(name: str, signature: str) -> None:
     """
     compute, fake, differentiate = (functools.partial(_by_rule, name, kind) for kind in range(3))
     tags = [torch.Tag.pt2_compliant_tag]
-    tags += [torch.Tag.cudagraph_unsafe] * (_SCHEMAS[name][0] == "steering")  # they run on the host
+    if _SCHEMAS[name][0] == "replay_ops":
+        tags.append(torch.Tag.cudagraph_unsafe)  # they run on the host
     for overload in (name, f"{name}.inference"):
         _library.define(overload + signature, tags=tags)
         _library.impl(overload, compute, "CompositeExplicitAutograd")
@@ -86,7 +88,7 @@ for _name, (_, _signature) in _SCHEMAS.items():
     _register(_name, _signature)
 
 
-def _lazily(module: str, function: str) -> Callable[..., Any]:
+def _lazily(module: str, function: str) -> Function:
     load = functools.cache(lambda: importlib.import_module(f"fxprecision.body.{module}"))
     return lambda *arguments: getattr(load(), function)(*arguments)
 

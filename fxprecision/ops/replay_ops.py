@@ -15,10 +15,10 @@ from torch import Tensor
 from fxprecision.ops.rules import define
 
 _serials = itertools.count()
-_objects: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+_objects: weakref.WeakValueDictionary[int, object] = weakref.WeakValueDictionary()
 
 
-def key_for(value: Any) -> Tensor:
+def key_for(value: object) -> Tensor:
     """Return a key that keeps `value` alive, also as a tensor that autograd has saved."""
     key = torch.tensor([serial := next(_serials)], device="cpu")
     _objects[serial] = key.untyped_storage().value = value  # type: ignore[attr-defined]
@@ -29,7 +29,9 @@ def _found(key: Tensor | None) -> Any:
     return None if key is None else _objects[int(key)]
 
 
-def _begin(key: Tensor, tokens: Tensor, axis: int, start: int, later: Tensor | None = None) -> Any:
+def _begin(
+    key: Tensor, tokens: Tensor, axis: int, start: int, later: Tensor | None = None
+) -> Tensor:
     return key_for(_found(key).begin(tokens, axis, start if later is None else int(later)))
 
 

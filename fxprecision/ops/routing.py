@@ -5,13 +5,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fxprecision import events, torch_private
+from fxprecision import events
+from fxprecision._torch import dispatcher, patches
+from fxprecision.aliases import Args
 from fxprecision.ir import dtypes, steps
 from fxprecision.ir.spec import Spec, decode
 from fxprecision.kernels import dispatch, reference
 from fxprecision.kernels.tails.route import routing_of
 from fxprecision.ops import gemm
 from fxprecision.ops.rules import define
+
+Operand = Tensor | None
 
 
 def faults_in(ids: Tensor, experts: int) -> dict[str, Tensor]:
@@ -27,7 +31,7 @@ def faults_in(ids: Tensor, experts: int) -> dict[str, Tensor]:
 def _check_ids(ids: Tensor, experts: int) -> None:
     for fault, tokens in faults_in(ids, experts).items():
         if not ids.is_cpu:
-            torch_private.assert_on_device(~tokens.any(), f"a token has {fault}")
+            dispatcher.assert_on_device(~tokens.any(), f"a token has {fault}")
         elif tokens.any():
             token = int(tokens.nonzero()[0])
             raise ValueError(f"token {token} has {fault}: {ids[token].tolist()}")
@@ -36,10 +40,10 @@ def _check_ids(ids: Tensor, experts: int) -> None:
 def _compute(
     x: Tensor,
     weight: Tensor,
-    bias: Tensor | None,
-    selection_bias: Tensor | None,
+    bias: Operand,
+    selection_bias: Operand,
     spec: str,
-    given: Tensor | None = None,
+    given: Operand = None,
 ) -> tuple[Tensor, ...]:
     events.note_op(weight, spec)
     if x.dim() == 2 and given is None:
@@ -55,14 +59,8 @@ def _compute(
     return results if x.dim() == 2 else tuple(gemm.with_rows_of(x, r) for r in results)
 
 
-def _fake(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    selection_bias: Tensor | None,
-    spec: str,
-    given: Tensor | None = None,
-) -> tuple[Tensor, ...]:
+def _fake(x: Tensor, weight: Tensor, *rest: Any) -> tuple[Tensor, ...]:
+    bias, selection_bias, spec, *_ = rest
     decoded = gemm.check("route", spec, x, weight, bias=bias, selection_bias=selection_bias)
     lead = x.shape[:-1]
     routing = routing_of(decoded)
@@ -74,13 +72,15 @@ def _fake(
     )
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+def _save(ctx: Any, inputs: Args, output: tuple[Tensor, ...]) -> None:
     # The caller may change its logits or ids in place, as it may those of the ops replaced.
     ctx.save_for_backward(*inputs[:4], output[1].clone())
     ctx.spec = decode(inputs[4])
 
 
-def _backward(ctx: Any, g_weights: Tensor, _: Tensor, g_logits: Tensor) -> tuple[Any, ...]:
+def _backward(
+    ctx: Any, g_weights: Tensor, _: Tensor, g_logits: Tensor
+) -> tuple[Tensor | None, ...]:
     """Return the gradients. The logits are computed again, but the ids are the forward pass's."""
     x, weight, bias, selection_bias, ids = ctx.saved_tensors
     spec: Spec = ctx.spec
@@ -106,14 +106,19 @@ route = define("route", _compute, _fake, _save, _backward)
 
 
 def _directly(
-    x: Tensor, weight: Tensor, bias: Any, selection_bias: Any, spec: str, given: Any = None
+    x: Tensor,
+    weight: Tensor,
+    bias: Operand,
+    selection_bias: Operand,
+    spec: str,
+    given: Operand = None,
 ) -> tuple[Tensor, ...]:
     """Skip the dispatcher, which at a few tokens costs a quarter of the whole router."""
-    if given is not None or events.op_calls or x.dim() != 2 or torch_private.is_intercepted():
+    if given is not None or events.op_calls or x.dim() != 2 or dispatcher.is_intercepted():
         return torch.ops.fxprecision.route.inference(x, weight, bias, selection_bias, spec, given)
     if bias is None and selection_bias is None:
         return dispatch.run("route", spec, x, weight)
     return dispatch.run("route", spec, x, weight, bias=bias, selection_bias=selection_bias)
 
 
-torch_private.call_directly_from_inductor(torch.ops.fxprecision.route.inference, _directly)
+patches.call_directly_from_inductor(torch.ops.fxprecision.route.inference, _directly)

@@ -6,13 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fxprecision import torch_private
+from fxprecision._torch import autograd, dispatcher
+from fxprecision._torch.dispatcher import OpOverload
+from fxprecision.aliases import Function
 from fxprecision.ops.library import RULES, Rules
 
-_eager: dict[Any, Callable[..., Any]] = {}
+_eager: dict[OpOverload, Function] = {}
 
 
-def _refuse_second_derivative(ctx: Any, *_: Any) -> None:
+def _refuse_second_derivative(ctx: object, *_: object) -> None:
     raise NotImplementedError(
         "fxprecision's fused log-probs have no second derivative; take them from "
         "fxprecision.linear and log_softmax instead"
@@ -21,33 +23,34 @@ def _refuse_second_derivative(ctx: Any, *_: Any) -> None:
 
 def define(
     name: str,
-    compute: Callable[..., Any],
-    fake: Callable[..., Any],
+    compute: Function,
+    fake: Function,
     save: Callable[..., None] = lambda ctx, inputs, output: None,
-    backward: Callable[..., Any] = _refuse_second_derivative,
-) -> Any:
+    backward: Function = _refuse_second_derivative,
+) -> OpOverload:
     """Return the op `name`. `backward` may leave out the gradients of trailing arguments."""
     packet = getattr(torch.ops.fxprecision, name)
     op, inference = packet.default, packet.inference
-    count = len(torch_private.op_arguments(f"fxprecision::{name}") or ())
+    count = len(dispatcher.op_arguments(f"fxprecision::{name}") or ())
 
-    def forward(*arguments: Any) -> Any:
-        with torch_private.below_autograd():
+    def forward(*arguments: object) -> Any:
+        with dispatcher.below_autograd():
             return op(*arguments)
 
-    def padded(ctx: Any, *grads: Any) -> tuple[Any, ...]:
+    def padded(ctx: object, *grads: Tensor) -> tuple[Tensor | None, ...]:
         return (*backward(ctx, *grads), *[None] * count)[:count]
 
-    def jvp(ctx: Any, *tangents: Any) -> None:
+    def jvp(ctx: object, *tangents: Tensor) -> None:
         raise NotImplementedError(f"fxprecision's {name} has no forward-mode derivative")
 
+    rules: dict[str, Function]
     rules = {"forward": forward, "setup_context": save, "backward": padded, "jvp": jvp}
     members = {"generate_vmap_rule": True} | {key: staticmethod(f) for key, f in rules.items()}
     function: Any = type(f"FxPrecision_{name}", (torch.autograd.Function,), members)
 
-    def under_autograd(plain: Callable[..., Any]) -> Callable[..., Any]:
-        def call(*arguments: Any) -> Any:
-            if torch_private.transforms_active() or (
+    def under_autograd(plain: Function) -> Function:
+        def call(*arguments: object) -> Any:
+            if autograd.transforms_active() or (
                 torch.is_grad_enabled()
                 and any(isinstance(a, Tensor) and a.requires_grad for a in arguments)
             ):
@@ -61,6 +64,6 @@ def define(
     return op
 
 
-def entry(op: Any) -> Callable[..., Any]:
+def entry(op: OpOverload) -> Function:
     """Return the way to call `op`. `torch.func` must meet its autograd rule before the op."""
-    return op if torch.compiler.is_compiling() or torch_private.is_proxying() else _eager[op]
+    return op if torch.compiler.is_compiling() or dispatcher.is_proxying() else _eager[op]

@@ -1,7 +1,10 @@
-"""The ops on DTensors: each rank runs the kernel on its shard, and placements are kept."""
+"""The ops on DTensors: each rank runs the kernel on its shard, and placements are kept.
+
+The public functions also take plain tensors, so that their callers need not ask.
+"""
 
 import sys
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -10,6 +13,9 @@ from fxprecision.kernels import softmax_stats
 from fxprecision.ops import gemm
 from fxprecision.ops.rules import entry
 from fxprecision.ops.token_stats import token_stats
+
+if TYPE_CHECKING:
+    from torch.distributed.tensor import DeviceMesh, DTensor, Placement
 
 
 def is_sharded(tensor: object) -> bool:
@@ -21,11 +27,11 @@ def is_sharded(tensor: object) -> bool:
     return isinstance(tensor, torch.distributed.tensor.DTensor)  # type: ignore[attr-defined]
 
 
-def whole(tensor: Any) -> Tensor:
+def whole(tensor: "DTensor") -> Tensor:
     return tensor.full_tensor() if is_sharded(tensor) else tensor
 
 
-def replicated(tensor: Any, like: Any) -> Any:
+def replicated(tensor: "DTensor", like: "DTensor") -> Tensor:
     """Return `tensor` whole on every rank of the mesh of `like`."""
     from torch.distributed.tensor import DTensor, Replicate
 
@@ -35,7 +41,7 @@ def replicated(tensor: Any, like: Any) -> Any:
     return DTensor.from_local(tensor, like.device_mesh, everywhere, run_check=False)
 
 
-def unsupported_reason(x: Any, weight: Any, bias: Any) -> str | None:
+def unsupported_reason(x: "DTensor", weight: "DTensor", bias: "DTensor | None") -> str | None:
     """Return why these placements are not supported, if they are not."""
     operands = [t for t in (x, weight, bias) if t is not None]
     if not any(is_sharded(t) for t in operands):
@@ -55,11 +61,13 @@ def unsupported_reason(x: Any, weight: Any, bias: Any) -> str | None:
     return None
 
 
-def _plain_shard(placement: Any) -> bool:
+def _plain_shard(placement: "Placement") -> bool:
     return type(placement) is torch.distributed.tensor.Shard  # type: ignore[attr-defined]
 
 
-def _locals(x: Any, weight: Any, bias: Any) -> tuple[Any, Tensor, Tensor, Tensor | None]:
+def _locals(
+    x: "DTensor", weight: "DTensor", bias: "DTensor | None"
+) -> tuple["DTensor", Tensor, Tensor, Tensor | None]:
     """Return x, gathered where the weight is split, and the local shard of each operand.
 
     An operand that meets only part of the other gets only part of its gradient.
@@ -71,15 +79,14 @@ def _locals(x: Any, weight: Any, bias: Any) -> tuple[Any, Tensor, Tensor, Tensor
     both = list(zip(x.placements, weight.placements, strict=True))
     for_x = [Partial() if w.is_shard() else p for p, w in both]
     for_weight = [Partial() if p.is_shard() else w for p, w in both]
-    return (
-        x,
-        x.to_local(grad_placements=for_x),
-        weight.to_local(grad_placements=for_weight),
-        None if bias is None else bias.to_local(grad_placements=for_weight),
-    )
+    own_bias = None if bias is None else bias.to_local(grad_placements=for_weight)
+    own_weight = weight.to_local(grad_placements=for_weight)
+    return x, x.to_local(grad_placements=for_x), own_weight, own_bias
 
 
-def _from_local(local: Tensor, mesh: Any, placements: list[Any], shape: tuple[int, ...]) -> Any:
+def _from_local(
+    local: Tensor, mesh: "DeviceMesh", placements: "list[Placement]", shape: tuple[int, ...]
+) -> "DTensor":
     from torch.distributed.tensor import DTensor
 
     strides = [1]
@@ -90,7 +97,7 @@ def _from_local(local: Tensor, mesh: Any, placements: list[Any], shape: tuple[in
     )
 
 
-def linear(x: Any, weight: Any, bias: Any, spec: str) -> Tensor:
+def linear(x: "DTensor", weight: "DTensor", bias: "DTensor | None", spec: str) -> Tensor:
     """`fxprecision::linear` for plain tensors and DTensors alike."""
     if not is_sharded(weight):
         return entry(gemm.linear)(x, weight, bias, spec)
@@ -103,7 +110,14 @@ def linear(x: Any, weight: Any, bias: Any, spec: str) -> Tensor:
     return _from_local(gemm.linear(*shards, spec), weight.device_mesh, placements, shape)
 
 
-def stats(x: Any, weight: Any, bias: Any, labels: Tensor, spec: str, *more: Any) -> Tensor:
+def stats(
+    x: "DTensor",
+    weight: "DTensor",
+    bias: "DTensor | None",
+    labels: Tensor,
+    spec: str,
+    *more: Tensor | None,
+) -> Tensor:
     """`fxprecision::token_stats` over the whole vocabulary, as a plain tensor [4, tokens].
 
     Ranks exchange four numbers for each token. Every rank holds all of x and of the labels.

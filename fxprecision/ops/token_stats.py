@@ -5,7 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fxprecision import events, torch_private
+from fxprecision import events
+from fxprecision._torch import dispatcher
+from fxprecision.aliases import Args
 from fxprecision.ir import dtypes
 from fxprecision.ir.spec import Spec
 from fxprecision.kernels import dispatch, losses
@@ -24,20 +26,22 @@ def _checked(spec: str, head: Head) -> Spec:
     return gemm.check("stats", spec, x, weight, bias=bias, labels=labels, per_token=per_token)
 
 
-def _stats(x: Tensor, weight: Tensor, bias: Any, labels: Tensor, spec: str, *more: Any) -> Tensor:
+def _stats(
+    x: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, spec: str, *more: Tensor | None
+) -> Tensor:
     events.note_op(weight, spec)
     head = Head(x, weight, bias, labels, *more)
     return losses.stats(_checked(spec, head), head)
 
 
 def _fake_stats(
-    x: Tensor, weight: Tensor, bias: Any, labels: Tensor, spec: str, *more: Any
+    x: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, spec: str, *more: Tensor | None
 ) -> Tensor:
     decoded = _checked(spec, Head(x, weight, bias, labels, *more))
     return x.new_empty((4, x.shape[0]), dtype=dtype_of(decoded))
 
 
-def _save_stats(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+def _save_stats(ctx: Any, inputs: Args, output: Tensor) -> None:
     ctx.save_for_backward(*inputs[:4], output, *inputs[5:])
     ctx.spec = inputs[4]
 
@@ -74,13 +78,12 @@ def _fake_total(*arguments: Any) -> tuple[Tensor, ...]:
     (wanted, spec), head = arguments[4:6], Head(*arguments[:4], *arguments[6:])
     decoded, shapes = _checked(spec, head), (head.x.shape, head.weight.shape, head.weight.shape[:1])
     wide = dtypes.BY_NAME[decoded.accumulate]
-    grads = [
-        head.x.new_empty(s if w else 0, dtype=wide) for s, w in zip(shapes, wanted, strict=True)
-    ]
+    sizes = [shape if is_wanted else 0 for shape, is_wanted in zip(shapes, wanted, strict=True)]
+    grads = [head.x.new_empty(size, dtype=wide) for size in sizes]
     return head.x.new_empty((), dtype=dtype_of(decoded)), *grads
 
 
-def _save_total(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+def _save_total(ctx: Any, inputs: Args, output: tuple[Tensor, ...]) -> None:
     ctx.save_for_backward(*output[1:])
     ctx.mark_non_differentiable(*output[1:])
     ctx.set_materialize_grads(False)
@@ -88,7 +91,7 @@ def _save_total(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -
     ctx.dtypes = [operand.dtype if wanted else None for operand, wanted in pairs]
 
 
-def _total_backward(ctx: Any, grad: Tensor | None, *_: Any) -> list[Tensor | None]:
+def _total_backward(ctx: Any, grad: Tensor | None, *_: object) -> list[Tensor | None]:
     pairs = zip(ctx.dtypes, ctx.needs_input_grad, strict=False)
     if torch.is_grad_enabled() or any(needed and dtype is None for dtype, needed in pairs):
         raise NotImplementedError(
@@ -108,7 +111,7 @@ def _check_labels(labels: Tensor, size: int, ignore_index: int | None) -> Tensor
     if ignore_index is not None:
         bad &= labels != ignore_index
     if not labels.is_cpu:
-        torch_private.assert_on_device(~bad.any(), f"a label is outside the vocabulary of {size}")
+        dispatcher.assert_on_device(~bad.any(), f"a label is outside the vocabulary of {size}")
     elif bad.any():
         raise IndexError(f"label {int(labels[bad][0])} is outside the vocabulary of {size}")
     return labels
@@ -117,7 +120,7 @@ def _check_labels(labels: Tensor, size: int, ignore_index: int | None) -> Tensor
 def _check_temperature(temperature: Tensor) -> Tensor:
     valid = (temperature > 0) & temperature.isfinite()
     if not temperature.is_cpu:
-        torch_private.assert_on_device(valid.all(), "a temperature is not positive and finite")
+        dispatcher.assert_on_device(valid.all(), "a temperature is not positive and finite")
     elif not valid.all():
         wrong = float(temperature[~valid][0])
         raise ValueError(f"each temperature must be positive and finite, got {wrong}")

@@ -15,6 +15,7 @@ from typing import Any, TypeAlias
 import torch
 
 from fxprecision import serialization
+from fxprecision.aliases import Json, Kwargs
 from fxprecision.errors import PolicyError, suggest
 from fxprecision.ir import dtypes
 from fxprecision.policy.source import Located, read_dict, read_file
@@ -30,6 +31,7 @@ _ALWAYS_HASHED = (
 )
 _PRESETS = Path(__file__).with_name("presets")
 
+Reader = Callable[[Located], object]
 PolicySource: TypeAlias = "Policy | str | os.PathLike[str] | Mapping[str, Any]"
 
 
@@ -135,7 +137,7 @@ class Policy:
         meaning["contracts"].sort(key=lambda each: each.get("op") or each["function"])
         return hashlib.sha256(json.dumps(meaning, sort_keys=True).encode()).hexdigest()[:16]
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> Json:
         """Return the policy with every default filled in, in a form that `load` accepts."""
         rules = []
         for rule in self.rules:
@@ -183,6 +185,14 @@ def body_rules(policy: Policy) -> list[Rule]:
     return [rule for rule in rules if rule.batch_invariant or rule.compute_dtype == "float64"]
 
 
+def kernel_at(policy: Policy, path: str, kernel: str = "auto") -> str | None:
+    """Return the kernels for the module at `path`: `kernel`, "torch" for float64, or None."""
+    rule = rule_for(policy, BODY, path)
+    if rule not in body_rules(policy):
+        return None
+    return "torch" if rule.compute_dtype == "float64" else kernel  # type: ignore[union-attr]
+
+
 def any_match(patterns: Iterable[str], path: str) -> bool:
     """Whether a glob, or a regular expression after `re:`, matches the whole of `path`."""
     return any(
@@ -191,13 +201,11 @@ def any_match(patterns: Iterable[str], path: str) -> bool:
     )
 
 
-def _fields(record: Rule) -> dict[str, Any]:
+def _fields(record: Rule) -> Kwargs:
     return {f.name: getattr(record, f.name) for f in dataclasses.fields(record) if f.compare}
 
 
-def _record(
-    node: Located, what: str, readers: Mapping[str, Callable[[Located], Any]], required: list[str]
-) -> dict[str, Any]:
+def _record(node: Located, what: str, readers: Mapping[str, Reader], required: list[str]) -> Kwargs:
     if not isinstance(node.value, dict):
         raise node.error(f"{what} must be a mapping with the keys {', '.join(readers)}")
     for key, item in node.value.items():
@@ -275,7 +283,7 @@ def _targets(node: Located) -> tuple[str, ...]:
 
 
 def _rule(node: Located) -> Rule:
-    readers: dict[str, Callable[[Located], Any]] = {
+    readers: dict[str, Reader] = {
         "role": _choice("role", *ROLES, BODY),
         "targets": _targets,
         "ignore": _patterns,
@@ -334,7 +342,7 @@ def _arguments(node: Located) -> tuple[tuple[str, str], ...]:
 
 
 def _contract(node: Located) -> Contract:
-    readers: dict[str, Callable[[Located], Any]] = {
+    readers: dict[str, Reader] = {
         "op": _op_name,
         "function": _function_name,
         "arguments": _arguments,
@@ -362,7 +370,7 @@ def _version(node: Located) -> int:
 def _policy(root: Located, name: str) -> Policy:
     if isinstance(root.value, dict) and "version" in root.value:
         _version(root.value["version"])  # first, since a later format may have other keys
-    readers: dict[str, Callable[[Located], Any]] = {
+    readers: dict[str, Reader] = {
         "version": _version,
         "rules": lambda node: tuple(map(_rule, _items(node))),
         "contracts": lambda node: tuple(map(_contract, _items(node))),

@@ -61,11 +61,11 @@ def read_file(path: str | os.PathLike[str]) -> Located:
     return _from_yaml(root, str(path))
 
 
-def read_dict(source: Mapping[str, Any]) -> Located:
+def read_dict(source: Mapping[str, object]) -> Located:
     """Read a policy given as Python values, under the same limits as a file."""
     budget = MAX_VALUES
 
-    def convert(value: Any, where: str, depth: int) -> Located:
+    def convert(value: object, where: str, depth: int) -> Located:
         nonlocal budget
         budget -= 1
         if depth > MAX_DEPTH or budget < 0:

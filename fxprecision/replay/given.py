@@ -1,15 +1,18 @@
 """The ids of one replay: reading them as engines give them, and handing each call its part."""
 
-import itertools
 import re
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from fxprecision.ops.routing import faults_in
 from fxprecision.semantics.names import without_wrappers
+
+Array = Tensor | np.ndarray
+Ids = Array | Sequence[Array]
 
 
 class Column(NamedTuple):
@@ -65,7 +68,9 @@ class Given:
                 )
 
 
-def read(model: nn.Module, ids: Any, columns: list[Column], mask: Any, positions: Any) -> Given:
+def read(
+    model: nn.Module, ids: Ids, columns: list[Column], mask: Array | None, positions: Array | None
+) -> Given:
     """Check the arguments of `replay_routing`, and lay the ids out as the model's input is."""
     is_list = isinstance(ids, list | tuple) and any(getattr(each, "ndim", 0) == 3 for each in ids)
     if not is_list and mask is None and positions is None:
@@ -93,7 +98,7 @@ def read(model: nn.Module, ids: Any, columns: list[Column], mask: Any, positions
 
 
 def _places(
-    sequences: list[Tensor], mask: Any, positions: Any
+    sequences: list[Tensor], mask: Array | None, positions: Array | None
 ) -> tuple[tuple[int, int], Sequence[Tensor]]:
     """Return the shape of the model's input, and where in it each sequence's tokens lie."""
     if mask is None and positions is None:
@@ -116,11 +121,8 @@ def _places(
     if positions is not None:  # a sequence ends where the positions fail to go up by one
         flat = given[-1].flatten()
         cuts = [((flat[row].diff() != 1).nonzero()[:, 0] + 1).tolist() for row in places]
-        places = [
-            *itertools.chain(
-                *(r.tensor_split(c) for r, c in zip(places, cuts, strict=True) if len(r))
-            )
-        ]
+        pairs = zip(places, cuts, strict=True)
+        places = [part for row, at in pairs if len(row) for part in row.tensor_split(at)]
     if len(places) != len(sequences):
         name = "attention_mask" if positions is None else "position_ids"
         raise ValueError(
@@ -130,7 +132,7 @@ def _places(
 
 
 def _of_routers(
-    model: nn.Module, ids: Any, columns: list[Column], ranks: tuple[int, ...]
+    model: nn.Module, ids: Ids, columns: list[Column], ranks: tuple[int, ...]
 ) -> Tensor:
     """Return a copy in int64, without the columns of any layers that have no router."""
     ids = ids if isinstance(ids, Tensor) else torch.tensor(ids, device="cpu")

@@ -1,20 +1,18 @@
 """`record_routing` and `replay_routing`: the experts that a bound model's routers choose."""
 
 import contextlib
-import warnings
 from collections.abc import Iterator
-from typing import Any
 
 from torch import nn
 
-from fxprecision.errors import PrecisionWarning
+from fxprecision.errors import warn
 from fxprecision.replay import given
-from fxprecision.replay.recording import Routing
+from fxprecision.replay.calls import Recording
 from fxprecision.replay.state import opened, routers_of
 
 
 @contextlib.contextmanager
-def record_routing(model: nn.Module) -> Iterator[Routing]:
+def record_routing(model: nn.Module) -> Iterator[Recording]:
     """Record the experts that a bound model uses in a `with` block.
 
     The block holds one batch: a forward pass, or the calls of one `generate`.
@@ -36,9 +34,9 @@ def record_routing(model: nn.Module) -> Iterator[Routing]:
         ...     sequences = model.generate(prompts, max_new_tokens=32)
     """
     sites, columns = routers_of(model)
-    routing = Routing([column.name for column in columns])
+    routing = Recording([column.name for column in columns])
     with opened(model, sites, routing) as state:
-        routing._steering = state
+        routing._state = state
         try:
             yield routing
         finally:
@@ -47,7 +45,11 @@ def record_routing(model: nn.Module) -> Iterator[Routing]:
 
 @contextlib.contextmanager
 def replay_routing(
-    model: nn.Module, ids: Any, *, attention_mask: Any = None, position_ids: Any = None
+    model: nn.Module,
+    ids: given.Ids,
+    *,
+    attention_mask: given.Array | None = None,
+    position_ids: given.Array | None = None,
 ) -> Iterator[None]:
     """Make a bound model's routers choose the given experts in a `with` block.
 
@@ -82,5 +84,4 @@ def replay_routing(
         yield
     block.check_used(columns)
     if not block.ran:
-        message = "fxprecision: the model did not run in this block, so nothing was replayed"
-        warnings.warn(message, PrecisionWarning, stacklevel=3)
+        warn("the model did not run in this block, so nothing was replayed", 3)

@@ -1,18 +1,25 @@
-"""Finding what `apply` has left on a model.
+"""What has been done to a model: what `apply` has left on it, and what compiling has found in it.
 
 The compiler and the tracer need to know that, and `apply` is built on them. So the lookups are
-here, below all three. `runtime.wrapper.Binding` and `runtime.sites.BoundSite` are what they find.
+here, below all three.
 """
 
 import contextlib
 import threading
+import weakref
 from collections.abc import Iterator
-from typing import Any
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from torch import nn
 
-from fxprecision import torch_private
+from fxprecision._torch import nn_modules
 from fxprecision.policy.model import Policy
+from fxprecision.report.sites import Finding, Site
+
+if TYPE_CHECKING:
+    from fxprecision.binding.runtime.sites import BoundSite
+    from fxprecision.binding.runtime.wrapper import Binding
 
 ATTRIBUTE = "_fxprecision_binding"
 
@@ -24,21 +31,21 @@ class _Thread(threading.local):
 thread = _Thread()
 
 
-def bindings_in(model: nn.Module) -> list[tuple[nn.Module, Any]]:
+def bindings_in(model: nn.Module) -> list[tuple[nn.Module, "Binding"]]:
     """Return each module of `model` that has an active binding, with that binding."""
     found = [(module, vars(module).get(ATTRIBUTE)) for module in model.modules()]
     return [(module, binding) for module, binding in found if binding and binding.active]
 
 
-def sites_in(model: nn.Module) -> list[Any]:
+def sites_in(model: nn.Module) -> list["BoundSite"]:
     """Return each bound site once."""
     return list({id(s): s for _, binding in bindings_in(model) for s in binding.sites}.values())
 
 
-def weights_in(model: nn.Module) -> dict[int, Any]:
+def weights_in(model: nn.Module) -> dict[int, "BoundSite"]:
     """Return each bound site by the id of its weight, those without a rule too."""
     return {
-        id(torch_private.own_tensor(*owner)): site
+        id(nn_modules.own_tensor(*owner)): site
         for module, binding in bindings_in(model)
         for i, site in enumerate(binding.sites)
         if (owner := binding.owners(module, i)[0]) is not None
@@ -57,3 +64,29 @@ def unbound() -> Iterator[None]:
         yield
     finally:
         thread.unbound = before
+
+
+@dataclass
+class CompileState:
+    """It is kept beside the model and not on it, so that compiling leaves the model as it was."""
+
+    policy: Policy | None = None  # the last that it was compiled with
+    sites: dict[str, Site] = field(default_factory=dict)  # those found in its graphs, by weight
+    read: set[str] = field(default_factory=set)  # the weights that any of its graphs has read
+    dismissed: set[str] = field(default_factory=set)  # weights under `annotate(None)`
+    met: set[str] = field(default_factory=set)  # the calls of contracts, in its graphs
+    told: set[str] = field(default_factory=set)  # warnings that are given once
+    body_findings: list[Finding] = field(default_factory=list)  # of its graphs
+
+
+_entries: weakref.WeakKeyDictionary[nn.Module, CompileState] = weakref.WeakKeyDictionary()
+
+
+def state_of(model: nn.Module) -> CompileState:
+    return _entries.setdefault(model, CompileState())
+
+
+def states_in(model: nn.Module) -> list[tuple[str, CompileState]]:
+    """Return the entries of the model and of its parts, each with the prefix of its names."""
+    named = [(path, module) for path, module in model.named_modules() if module in _entries]
+    return [(f"{path}." * bool(path), _entries[module]) for path, module in named]

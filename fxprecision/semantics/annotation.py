@@ -1,7 +1,6 @@
 """Telling the detector what a GEMM is."""
 
 import contextlib
-from typing import Any
 
 import torch.fx.traceback
 
@@ -10,7 +9,7 @@ NEVER = "never"
 COPIED = "copied"  # a pass has made a copy of this GEMM, which is judged in its place
 
 
-def annotate(role: str | None) -> contextlib.AbstractContextManager[Any]:
+def annotate(role: str | None) -> contextlib.AbstractContextManager[object]:
     """Tell fxprecision what the matmul in a `with` block is, where it cannot see that itself.
 
     Args:

@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fxprecision import torch_private
+from fxprecision._torch import dispatcher, dynamo_hints
+from fxprecision.aliases import Args, Function, Kwargs
 
 
 def words(text: str) -> frozenset[str]:
@@ -92,15 +93,15 @@ _METHOD_DTYPES = {
 }
 _TYPE_NAMES = {"Float": "float", "Double": "double", "Half": "half", "BFloat16": "bfloat16"}
 
-TensorOf = Callable[[Any], Tensor | None]  # a value's tensor, or a fake tensor with its metadata
+TensorOf = Callable[[object], Tensor | None]  # a value's tensor, or a fake tensor with its metadata
 
 
 class Call(NamedTuple):
     """A call under its one name. A registered op outside ATen is named `namespace::op`."""
 
     name: str
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
+    args: Args
+    kwargs: Kwargs
     in_place: bool = False
 
 
@@ -109,7 +110,7 @@ def _canonical_name(target: Any) -> str:
     """Return the one name of `target`, then `_` if it works in place and else a space."""
     if isinstance(target, types.FunctionType) and "_fxprecision_call" in vars(target):
         return vars(target)["_fxprecision_call"] + " "  # a function that a contract names
-    if (op := torch_private.op_name(target)) and not op.startswith(("aten::", "prims::")):
+    if (op := dispatcher.op_name(target)) and not op.startswith(("aten::", "prims::")):
         return op + " "
     name = target if isinstance(target, str) else getattr(target, "__name__", "")
     name = target.__self__.__name__ if name == "__get__" else name.split(".")[0]
@@ -121,12 +122,12 @@ def _canonical_name(target: Any) -> str:
     return _SYNONYMS.get(name, name) + ("_" if in_place else " ")
 
 
-def name_of(target: Any) -> str:
+def name_of(target: Function | str) -> str:
     """Return a function's name here, quickly. `parse` may refine it from the arguments."""
     return _canonical_name(target)[:-1]
 
 
-def is_an_op(function: Any) -> bool:
+def is_an_op(function: Function) -> bool:
     """Whether this is one of torch's own functions on the values of tensors."""
     module, name = (str(getattr(function, key, "")) for key in ("__module__", "__name__"))
     if module.startswith(("torch.nn.functional", "torch.masked")):
@@ -134,12 +135,12 @@ def is_an_op(function: Any) -> bool:
     return module.partition(".")[0] == "torch" and hasattr(torch.ops.aten, name)
 
 
-@torch_private.constant
-def _constant_name(target: Any) -> str:
+@dynamo_hints.constant
+def _constant_name(target: Function | str) -> str:
     return _canonical_name(target)
 
 
-def parse(target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
+def parse(target: Function | str, args: Args, kwargs: Kwargs) -> Call:
     """Name a call. `target` is a function, an op or the name of a method."""
     if target is getattr:
         target, args = args[1], args[:1]
@@ -158,7 +159,7 @@ def parse(target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
     return Call(name, args, kwargs, in_place)
 
 
-def tensor_of(value: Any) -> Tensor | None:
+def tensor_of(value: object) -> Tensor | None:
     """Return `value` if it is a tensor. This is the `TensorOf` for eager calls."""
     return value if isinstance(value, Tensor) else None
 
@@ -170,7 +171,7 @@ def autocast_dtype(x: Tensor) -> torch.dtype | None:
     return torch.get_autocast_dtype(kind) if on else None
 
 
-def argument(call: Call, position: int, name: str, default: Any = None) -> Any:
+def argument(call: Call, position: int, name: str, default: object = None) -> Any:
     return call.args[position] if position < len(call.args) else call.kwargs.get(name, default)
 
 
@@ -185,7 +186,7 @@ def operands(call: Call) -> list[Any]:
 def with_operands(call: Call, change: Callable[[Any], Any]) -> Call:
     """Return `call` with `change` applied to each of its `operands`."""
 
-    def each(value: Any) -> Any:
+    def each(value: object) -> Any:
         if isinstance(value, list):
             return [change(item) for item in value]
         return tuple([change(item) for item in value]) if type(value) is tuple else change(value)
@@ -194,7 +195,7 @@ def with_operands(call: Call, change: Callable[[Any], Any]) -> Call:
     return Call(call.name, args, {k: each(v) for k, v in call.kwargs.items()}, call.in_place)
 
 
-def cast_target(call: Call, tensor_of: TensorOf) -> tuple[torch.dtype | None, Any]:
+def cast_target(call: Call, tensor_of: TensorOf) -> tuple[torch.dtype | None, torch.device | None]:
     """Return the dtype and the device that a cast asks for; either may be None."""
     dtype, device = _METHOD_DTYPES.get(call.name), None
     for value in (*call.args[1:], *call.kwargs.values()):

@@ -7,10 +7,12 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from fxprecision._torch.dispatcher import statically_known_true
+from fxprecision.aliases import Args, Kwargs
 from fxprecision.semantics.calls import GEMMS, Call, TensorOf, argument, operands
-from fxprecision.torch_private import statically_known_true
 
-Views = list[tuple[str, tuple[Any, ...]]]  # methods of a tensor, each with its arguments
+Views = list[tuple[str, Args]]  # methods of a tensor, each with its arguments
+_FACTORS = {"addmm": ("mat1", "mat2"), "baddbmm": ("batch1", "batch2"), "addmv": ("mat", "vec")}
 _LETTERS = "ABCDEFGHIJKLMNOP"
 
 
@@ -70,11 +72,8 @@ def matmul(call: Call, tensor_of: TensorOf) -> Matmul | None:
         return _pointwise_convolution(call, tensor_of)
     if name == "einsum":
         pair = operands(call)[1:]
-    elif name in ("addmm", "baddbmm", "addmv"):
-        second = {"addmm": ("mat1", "mat2"), "baddbmm": ("batch1", "batch2")}.get(
-            name, ("mat", "vec")
-        )
-        pair = [argument(call, 1, second[0]), argument(call, 2, second[1])]
+    elif name in _FACTORS:
+        pair = [argument(call, 1, _FACTORS[name][0]), argument(call, 2, _FACTORS[name][1])]
         addend = argument(call, 0, "input")
     else:
         words = {"linear": "weight", "mm": "mat2", "bmm": "mat2", "mv": "vec", "tensordot": "b"}
@@ -105,7 +104,7 @@ def _pointwise_convolution(call: Call, tensor_of: TensorOf) -> Matmul | None:
     return Matmul(pair, labels, f"{batch}y{places}", None, argument(call, 2, "bias"))
 
 
-def _labels(call: Call, left: int, right: int) -> Any:
+def _labels(call: Call, left: int, right: int) -> tuple[str, str, str] | None:
     """Return the letters of the two operands and of the result."""
     a, b = _LETTERS[: left - 1], _LETTERS.lower()[: right - 1]
     if call.name in ("linear", "inner"):
@@ -131,7 +130,7 @@ def _labels(call: Call, left: int, right: int) -> Any:
     return None
 
 
-def _einsum_labels(equation: str, left: int, right: int) -> Any:
+def _einsum_labels(equation: str, left: int, right: int) -> tuple[str, str, str] | None:
     inputs, arrow, result = equation.partition("->")
     terms = inputs.split(",")
     if len(terms) != 2:
@@ -185,9 +184,8 @@ def canonical_form(found: Matmul, side: int, x: Tensor, weight: Tensor) -> Canon
         w_views.append(("flatten", (len(columns),)))
     if len(columns) > 1:
         w_views.append(("flatten", (0, len(columns) - 1)))
-        out_views.insert(
-            0, ("unflatten", (-1, tuple([weight.shape[ours.index(c)] for c in columns])))
-        )
+        sizes = tuple([weight.shape[ours.index(c)] for c in columns])
+        out_views.insert(0, ("unflatten", (-1, sizes)))
     if out_views and out_views[-1][0] == "permute":  # the model may take a `view` of it
         out_views.append(("contiguous", ()))
     return CanonicalForm(x_views, w_views, out_views)
@@ -199,13 +197,10 @@ def viewed(tensor: Tensor, views: Views) -> Tensor:
     return tensor
 
 
-def cross_entropy_parts(call: Call) -> tuple[Gemm, Any, dict[str, Any]]:
+def cross_entropy_parts(call: Call) -> tuple[Gemm, Any, Kwargs]:
     """Return the GEMM of `F.linear_cross_entropy`, its labels, and `cross_entropy`'s options."""
     x, weight = argument(call, 0, "input"), argument(call, 1, "linear_weight")
     names = ("weight", "reduction", "ignore_index", "label_smoothing")
     options = {k: v for k, v in call.kwargs.items() if k in names and v is not None}
-    return (
-        Gemm(x, weight, call.kwargs.get("linear_bias"), False),
-        argument(call, 2, "target"),
-        options,
-    )
+    parts = Gemm(x, weight, call.kwargs.get("linear_bias"), False)
+    return parts, argument(call, 2, "target"), options

@@ -20,6 +20,11 @@ def without_wrappers(name: str) -> str:
     return _WRAPPERS.sub("", name)
 
 
+def plain_path(path: str) -> str:
+    """Return a module's path without the parts that compiling and checkpointing add."""
+    return without_wrappers(f"{path}.")[:-1]
+
+
 def without_copy(name: str) -> str:
     """Return a name that is the same for each of the copies that peft keeps of a module."""
     return COPY.sub("*", name)

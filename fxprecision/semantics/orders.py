@@ -1,12 +1,12 @@
 """The orders in which a router can meet the tokens of a batch. Dynamo traces `first_tensor`."""
 
 import math
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from fxprecision import torch_private
+from fxprecision._torch import dispatcher
+from fxprecision.aliases import Args, Kwargs
 
 BATCH_FIRST, TOKENS_FIRST = WHOLE = ("batch first", "tokens first")
 # In chunks: of the flattened rows, or along the second axis.
@@ -16,13 +16,12 @@ CACHES = ("past_key_values", "cache")  # the arguments by which a model takes a 
 UNKNOWN = -1  # in place of an axis or a position
 
 
-def first_tensor(args: Any, kwargs: Any) -> Tensor | None:
+def first_tensor(args: Args, kwargs: Kwargs) -> Tensor | None:
     """Return the argument that holds a call's tokens."""
     named = [kwargs.get(name) for name in ("input_ids", "inputs_embeds", "hidden_states")]
     for value in (*named, *args, *kwargs.values()):
-        for leaf in (
-            torch_private.tree_leaves(value) if isinstance(value, (dict, list, tuple)) else [value]
-        ):
+        nested = isinstance(value, (dict, list, tuple))
+        for leaf in dispatcher.tree_leaves(value) if nested else [value]:
             if isinstance(leaf, Tensor) and leaf.dim() > 0:
                 return leaf
     return None

@@ -12,13 +12,13 @@ import torch
 from torch import Tensor
 
 from fxprecision import serialization
+from fxprecision._torch.dispatcher import statically_known_true
 from fxprecision.ir import dtypes
 from fxprecision.ir.spec import Spec
 from fxprecision.ir.steps import cast_step
 from fxprecision.policy.model import Policy, Rule, body_rules
 from fxprecision.semantics import calls
 from fxprecision.semantics.calls import Call
-from fxprecision.torch_private import statically_known_true
 
 LOGITS = 0  # from the GEMM to the finished logits
 SCORES = 1  # from there to the selection
@@ -70,7 +70,7 @@ def make_recipe(rule: Rule, policy: Policy, weight: torch.dtype, result: torch.d
     return Recipe(rule.role, spec.encode(), chain, bool(rule.output_dtype), bias)
 
 
-def _is_one(size: Any) -> bool:
+def _is_one(size: int | torch.SymInt) -> bool:
     return statically_known_true(size == 1)
 
 
@@ -141,7 +141,7 @@ def within_range(call: Call, dtype: torch.dtype | None) -> Call:
         return call
     limit = torch.finfo(dtype).max
 
-    def clamped(value: Any) -> Any:
+    def clamped(value: object) -> Any:
         if isinstance(value, float) and limit < abs(value) < float("inf"):
             return limit if value > 0 else -limit
         return value
@@ -152,13 +152,13 @@ def within_range(call: Call, dtype: torch.dtype | None) -> Call:
 class Region:
     """Applies the rule to calls. A subclass says what a value is and how to convert one."""
 
-    def tensor(self, value: Any) -> Tensor | None:
+    def tensor(self, value: object) -> Tensor | None:
         raise NotImplementedError
 
-    def tag(self, value: Any) -> Tag | None:
+    def tag(self, value: object) -> Tag | None:
         raise NotImplementedError
 
-    def mark(self, value: Any, tag: Tag | None) -> None:
+    def mark(self, value: object, tag: Tag | None) -> None:
         """Tag a floating value, or each one in a tuple."""
         raise NotImplementedError
 
@@ -166,25 +166,25 @@ class Region:
         """Cast; if `firmly`, so that no compiler can skip the rounding."""
         raise NotImplementedError
 
-    def moves(self, value: Any, device: Any) -> bool:
+    def moves(self, value: object, device: torch.device) -> bool:
         """Whether `value` is elsewhere than on `device`."""
         tensor: Any = self.tensor(value)
         same = device.type == tensor.device.type and device.index in (None, tensor.device.index)
         return not same and not tensor.is_meta  # a recorded run's fake tensors have no device
 
-    def distinct(self, value: Any, device: Any) -> Any:
+    def distinct(self, value: Any, device: torch.device | None) -> Any:
         """Stand in for a cast that has been removed, whose result was a tensor of its own."""
         raise NotImplementedError
 
-    def unrounded_bias(self, value: Any) -> Any:
+    def unrounded_bias(self, value: object) -> Any:
         """If `value` is a selection bias, return it without the model's casts; else None."""
         raise NotImplementedError
 
-    def dtype(self, value: Any) -> torch.dtype | None:
+    def dtype(self, value: object) -> torch.dtype | None:
         tensor = self.tensor(value)
         return tensor.dtype if tensor is not None and tensor.is_floating_point() else None
 
-    def finished(self, value: Any) -> Any:
+    def finished(self, value: object) -> Any:
         """Give logits the rest of the policy's chain."""
         tag = self.tag(value)
         if tag is not None and tag.phase == LOGITS:
@@ -192,14 +192,14 @@ class Region:
                 value = self._as(value, dtype)
         return value
 
-    def restored(self, value: Any) -> Any:
+    def restored(self, value: object) -> Any:
         """Give a value the dtype that it had in the unmodified model."""
         tag = self.tag(value)
         if tag is None or self.dtype(value) in (None, tag.original):
             return value
         return self.convert(self.finished(value), tag.original, False)
 
-    def released(self, value: Any) -> Any:
+    def released(self, value: object) -> Any:
         """Prepare a value for code that the rule does not see."""
         tag = self.tag(value)
         if tag is not None and tag.phase == WEIGHTS:
@@ -242,7 +242,7 @@ class Region:
         original = tags[0].original if call.in_place else self._original(call, floats, own[0])
         return self._inside(call, run, Tag(recipe, result, original))
 
-    def _as(self, value: Any, dtype: torch.dtype) -> Any:
+    def _as(self, value: object, dtype: torch.dtype) -> Any:
         held = self.dtype(value)
         if held is None or held == dtype:
             return value
@@ -277,7 +277,7 @@ class Region:
         recipe = tag.recipe
         dtype = recipe.chain[0 if tag.phase == LOGITS else -1]
 
-        def operand(value: Any) -> Any:
+        def operand(value: object) -> Any:
             if isinstance(value, torch.dtype):
                 return dtype if recipe.replaces_casts and value in dtypes.FLOATS else value
             if self.tensor(value) is None:
@@ -305,18 +305,17 @@ class Region:
         source = call.args[0]
         tag = self.tag(source)
         wanted, device = calls.cast_target(call, self.tensor)
-        like = [
-            t.original for t in [self.tag(v) for v in calls.operands(call)[1:]] if t is not None
-        ]
+        others = [self.tag(value) for value in calls.operands(call)[1:]]
+        like = [other.original for other in others if other is not None]
         wanted = like[0] if like else wanted
         # A cast to fp64 or to no float at all is a reader's, not a rounding of the region's.
         ours = tag is not None and tag.phase != DERIVED and wanted in dtypes.FLOATS[1:]
         if tag is None or wanted is None or not ours or not tag.recipe.replaces_casts:
-            value = run(
-                calls.with_operands(
-                    call, lambda v: self.finished(v) if v is source else self.restored(v)
-                )
-            )
+
+            def operand(each: object) -> object:
+                return self.finished(each) if each is source else self.restored(each)
+
+            value = run(calls.with_operands(call, operand))
             if tag is not None and wanted is not None and ours:
                 self.mark(value, Tag(tag.recipe, tag.phase, wanted))
             return value
@@ -334,7 +333,7 @@ class Region:
         if dtype is None:
             return run(call)
 
-        def operand(value: Any) -> Any:
+        def operand(value: object) -> Any:
             if value is target or self.dtype(value) in (None, dtype):
                 return value
             return self.convert(self.finished(value), dtype, False)

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from fxprecision import torch_private
+from fxprecision._torch import dispatcher
 from fxprecision.ir import dtypes
 from fxprecision.policy.model import Rule
 
@@ -13,10 +13,10 @@ def was_rounded(bias: Tensor) -> bool:
 
     Zeros, and the short numbers that people type such as 0.5 or 7, say nothing either way.
     """
-    bias = torch_private.local_shard(bias)
-    if bias.is_meta or torch_private.is_fake(bias) or not bias.untyped_storage().size():
+    bias = dispatcher.local_shard(bias)
+    if bias.is_meta or dispatcher.is_fake(bias) or not bias.untyped_storage().size():
         return bias.dtype in dtypes.HALVES
-    with torch_private.real_tensors():
+    with dispatcher.real_tensors():
         bias = bias.detach()
         if bias.dtype in dtypes.HALVES:
             return bool(bias.any())
@@ -30,7 +30,7 @@ def is_wanted_wide(rule: Rule) -> bool:
     return wanted in (("float32",), ("float64",))
 
 
-def complaint(name: str, bias: Tensor, rule: Rule) -> str | None:
+def warning(name: str, bias: Tensor, rule: Rule) -> str | None:
     """Say what is wrong, if `rule` wants more bits of the bias than it has left."""
     if not is_wanted_wide(rule) or not was_rounded(bias):
         return None

@@ -1,10 +1,9 @@
 """The names in the pickles of releases 0.1.0 to 0.3.0 that are gone, and what serves each now.
 
-Those pickles also name `policy.model`'s classes, `Site`, `Finding`, `Recipe`, `OpContract` and
+Those pickles also name `policy.model`'s classes, `Site`, `Recipe`, `OpContract` and
 `Step` where they still are. Whoever moves one adds it here.
 """
 
-import importlib.machinery
 import pkgutil
 import sys
 from collections.abc import Callable
@@ -14,21 +13,22 @@ _NAMES = {
     "binding.body_parts.Part": "binding.runtime.body_parts:BodyPart",
     "binding.body_parts.Positions": "binding.runtime.positions:Positions",
     "binding.body_parts.Record": "binding.runtime.body_parts:BodyState",
-    "binding.facts.Choice": "binding.runtime.metadata:Choice",
-    "binding.facts.Entry": "binding.runtime.metadata:TokenInput",
-    "binding.facts.Facts": "binding.runtime.metadata:SiteMetadata",
-    "binding.facts.Selection": "binding.runtime.metadata:Selection",
+    "binding.facts.Choice": "binding.runtime.sites:Choice",
+    "binding.facts.Entry": "binding.runtime.sites:TokenInput",
+    "binding.facts.Facts": "binding.runtime.sites:SiteMetadata",
+    "binding.facts.Selection": "binding.runtime.sites:Selection",
     "binding.forwards.Classes": "binding.runtime.forwards:Classes",
     "binding.forwards._call": "binding.runtime.forwards:call_forward",
     "binding.forwards.blank": "binding.old_pickles:blank",
     "binding.scope.BoundSite": "binding.old_pickles:OldSite",
     "binding.sites.BoundSite": "binding.old_pickles:OldSite",
-    "binding.sites.Choice": "binding.runtime.metadata:Choice",
+    "binding.sites.Choice": "binding.runtime.sites:Choice",
     "binding.wrapper.Binding": "binding.old_pickles:OldBinding",
     "binding.wrapper._blank": "binding.old_pickles:blank",
     "binding.wrapper._hand_over": "binding.runtime.wrapper:pre_hook",
     "binding.wrapper.bound_forward": "binding.old_pickles:old_forward",
     "contracts.Terms": "semantics.contracts:OpContract",
+    "report.body.Finding": "report.sites:Finding",
     "region.Recipe": "semantics.region:Recipe",
     # These two modules remain. Each has `forwarder(__name__)` as its `__getattr__`.
     "policy.Contract": "policy.model:Contract",
@@ -51,18 +51,8 @@ def forwarder(module: str) -> Callable[[str], object]:
     return find
 
 
-class _Finder:
-    """An import hook that comes last, so it is asked only for the modules that are gone."""
-
-    def find_spec(self, name: str, *_: object) -> importlib.machinery.ModuleSpec | None:
-        return importlib.machinery.ModuleSpec(name, self) if name in _MODULES else None  # type: ignore[arg-type]
-
-    def create_module(self, spec: importlib.machinery.ModuleSpec) -> None:
-        return None
-
-    def exec_module(self, module: ModuleType) -> None:
-        vars(module)["__getattr__"] = forwarder(module.__name__)
-
-
 def install() -> None:
-    sys.meta_path.append(_Finder())  # type: ignore[arg-type]
+    """Put a stand-in where pickle will look for each module that is gone."""
+    for name in _MODULES - {"fxprecision.policy", "fxprecision.semantics.contracts"}:
+        sys.modules[name] = ModuleType(name)
+        vars(sys.modules[name])["__getattr__"] = forwarder(name)

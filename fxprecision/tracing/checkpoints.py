@@ -3,8 +3,9 @@
 import contextlib
 import re
 import zipfile
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -26,9 +27,8 @@ def index(folder: str | Path) -> dict[str, Stored]:
     for path in sorted(Path(folder).glob("*.safetensors")):
         with safetensors.safe_open(path, "numpy") as file:
             slices = {key: file.get_slice(key) for key in list(file.keys())}
-            found |= {
-                k: Stored(path, s.get_dtype(), tuple(s.get_shape())) for k, s in slices.items()
-            }
+            for key, part in slices.items():
+                found[key] = Stored(path, part.get_dtype(), tuple(part.get_shape()))
     pickled = [] if found else sorted(Path(folder).glob("pytorch_model*.bin"))
     for path in filter(zipfile.is_zipfile, pickled):  # torch's older format cannot be mapped
         for key, tensor in torch.load(path, "cpu", weights_only=True, mmap=True).items():
@@ -45,7 +45,7 @@ def read(stored: Stored, key: str) -> Tensor:
         return file.get_tensor(key)
 
 
-def likeness(name: str, shape: Any) -> tuple[Any, ...]:
+def likeness(name: str, shape: Sequence[int]) -> tuple[tuple[str, ...], str, tuple[int, ...]]:
     """Return what a tensor keeps through the renaming that is done on loading."""
     return tuple(re.findall(r"\b\d+\b", name)), name.rpartition(".")[2], tuple(shape)
 

@@ -1,14 +1,15 @@
 """`explain`: what the backend would do to a model, with no kernel built."""
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import nn
 from torch.fx import GraphModule
 
-from fxprecision import torch_private
+from fxprecision._torch import nn_modules, patches
+from fxprecision.aliases import Function
 from fxprecision.compiler import dynamo
 from fxprecision.kernels import dispatch
 from fxprecision.passes import runner
@@ -24,8 +25,8 @@ from fxprecision.tracing import recording
 
 def explain(
     model: nn.Module,
-    args: Any = (),
-    kwargs: Mapping[str, Any] | None = None,
+    args: object = (),
+    kwargs: Mapping[str, object] | None = None,
     *,
     policy: "PolicySource | None" = None,
 ) -> Report:
@@ -56,7 +57,7 @@ def explain(
         [('lm_head.weight', 'applied')]
     """
     inputs = recording.example_inputs(model, args, kwargs)
-    inner = torch_private.uncompiled(model)
+    inner = nn_modules.uncompiled(model)
     loaded = (policy_of(inner) if policy is None else None) or resolve(policy)
     return combine(inner, whole_model(inner, inputs, loaded), in_graphs(inner, inputs, loaded))
 
@@ -73,7 +74,7 @@ def in_graphs(model: nn.Module, inputs: recording.Inputs, policy: Policy) -> dic
     """Return, by id, each tensor that a graph reads, with its site if it is one there."""
     reached: dict[int, Site | None] = {}
 
-    def inspect(module: GraphModule, _: Sequence[Any]) -> Callable[..., Any]:
+    def inspect(module: GraphModule, _: Sequence[object]) -> Function:
         context = dynamo.context_for(nodes.graphs_in(module), policy)
         context.strict = False
         runner.run(context)
@@ -82,7 +83,7 @@ def in_graphs(model: nn.Module, inputs: recording.Inputs, policy: Policy) -> dic
         placeholders = module.graph.find_nodes(op="placeholder")
         by_position = [sites.get(id(context.stored(node))) for node in placeholders]
 
-        def run(*arguments: Any) -> Any:  # one graph may serve many layers
+        def run(*arguments: object) -> Any:  # one graph may serve many layers
             for value, site in zip(arguments, by_position, strict=True):
                 reached[id(value)] = site or reached.get(id(value))
             return module(*arguments)
@@ -91,7 +92,7 @@ def in_graphs(model: nn.Module, inputs: recording.Inputs, policy: Policy) -> dic
 
     with (
         recording.rehearsal(model, inputs) as (args, kwargs),
-        torch_private.borrowed_dynamo(inspect) as compile_,
+        patches.borrowed_dynamo(inspect) as compile_,
         dispatch.reference_only(),
         torch.no_grad(),
     ):

@@ -9,7 +9,6 @@ import dataclasses
 import functools
 import inspect
 import operator
-import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -20,13 +19,15 @@ from torch.fx import Graph, Node
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from fxprecision import torch_private
+from fxprecision._torch import dispatcher, dynamo_hints, nn_modules, patches
+from fxprecision.aliases import Args, Function, Kwargs, PreTrainedModel
 from fxprecision.ir import dtypes
 from fxprecision.kernels import dispatch
 from fxprecision.ops import sharded
 from fxprecision.passes import runner
 from fxprecision.passes.context import Context
 from fxprecision.passes.graph.view import GraphView, Owners, owners_in
+from fxprecision.patching import around_each_forward, modes_restored
 from fxprecision.policy.model import Policy
 from fxprecision.report.bound import unbound
 from fxprecision.semantics import calls, contracts, matmuls, orders
@@ -34,14 +35,14 @@ from fxprecision.semantics.calls import Call
 from fxprecision.tracing.rehearsal import Inputs, rehearsal
 
 
-def example_inputs(model: nn.Module, args: Any, kwargs: Mapping[str, Any] | None) -> Inputs:
+def example_inputs(model: nn.Module, args: object, kwargs: Mapping[str, object] | None) -> Inputs:
     """Return the caller's inputs or, for a Hugging Face model given none, a few tokens."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"expected a torch.nn.Module, got {type(model).__name__}")
     if isinstance(args, Mapping):
         raise TypeError("args must be a tuple; pass a dict of inputs as kwargs")
     args = tuple(args) if isinstance(args, Sequence) else (args,)
-    inner = torch_private.uncompiled(model)
+    inner = nn_modules.uncompiled(model)
     if args or kwargs:
         return args, dict(kwargs or {})
     if getattr(inner, "main_input_name", None) != "input_ids":
@@ -53,7 +54,7 @@ def example_inputs(model: nn.Module, args: Any, kwargs: Mapping[str, Any] | None
         return (), {}
     # A wrapper, such as an engine or peft's, passes attributes on but may have a config of its own.
     owners = (m for m in inner.modules() if "main_input_name" in (*dir(type(m)), *vars(m)))
-    hugging_face: Any = next(owners, inner)
+    hugging_face: PreTrainedModel = next(owners, inner)
     config = hugging_face.config
     table = hugging_face.get_input_embeddings()
     device = getattr(getattr(table, "_hf_hook", None), "execution_device", None)  # if offloaded
@@ -68,15 +69,10 @@ def example_inputs(model: nn.Module, args: Any, kwargs: Mapping[str, Any] | None
 @contextlib.contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
     """Turn off gradients and each module's `training`, for the length of a block."""
-    modes = [(module, module.training) for module in model.modules()]
-    try:
-        for module, _ in modes:
+    with modes_restored(model), torch.no_grad():
+        for module in model.modules():
             module.training = False
-        with torch.no_grad():
-            yield
-    finally:
-        for module, training in modes:
-            module.training = training
+        yield
 
 
 class Recorder(TorchFunctionMode):
@@ -99,10 +95,12 @@ class Recorder(TorchFunctionMode):
         self.tokens: list[Node] = []  # the model's inputs that have a value for each token
         self.kept: set[Node] = set()  # the nodes whose tensors the model has kept
         self._keep, self.op_contracts = keep, contracts.by_op(policy)
-        self._nodes: Any = WeakIdKeyDictionary()
+        self._nodes = WeakIdKeyDictionary()
         self._last_input = self.graph.placeholder("start")
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: Function, types: object, args: Args = (), kwargs: Kwargs | None = None
+    ) -> Any:
         call = calls.parse(func, args, kwargs or {})
         if call.name == "dtype" and (read := self._nodes.get(args[0])) is not None:
             self.dtype_reads.append((read, next(iter(reversed(self.graph.nodes)))))
@@ -113,15 +111,15 @@ class Recorder(TorchFunctionMode):
         if not any(isinstance(v, Tensor) for v in (*calls.operands(call), *_items(result))):
             return result
         if getattr(func, "__name__", "") == "__get__":
-            func, given = getattr, ((*given[0], func.__self__.__name__), {})
+            func, given = getattr, ((*given[0], func.__self__.__name__), {})  # type: ignore[attr-defined]
         name = call.name or "call"
         node = self.graph.create_node("call_function", func, given[0], given[1], name)
-        node.meta["modules"], node.meta["line"] = self.stack, torch_private.user_line()
+        node.meta["modules"], node.meta["line"] = self.stack, dynamo_hints.user_line()
         node.meta["custom"] = dict(torch.fx.traceback.get_current_meta().get("custom", {}))
         self._register(node, result)
         return result
 
-    def call_function(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    def call_function(self, function: Function, args: Args, kwargs: Kwargs) -> Any:
         """Take a call of a function that a contract names, as if it were a torch op."""
         self.__exit__(None, None, None)
         try:
@@ -129,7 +127,7 @@ class Recorder(TorchFunctionMode):
         finally:
             self.__enter__()
 
-    def _run(self, func: Any, call: Call) -> Any:
+    def _run(self, func: Function, call: Call) -> Any:
         """Run a call, also one that works only once the policy has mended its dtypes."""
         if call.name in self.op_contracts:
             op = self.op_contracts[call.name]
@@ -144,30 +142,28 @@ class Recorder(TorchFunctionMode):
                 )
         return func(*call.args, **call.kwargs)
 
-    def leave(self, output: Any) -> None:
-        leaves = [value for value in torch_private.tree_leaves(output) if value is not None]
+    def leave(self, output: object) -> None:
+        leaves = [value for value in dispatcher.tree_leaves(output) if value is not None]
         known = [self._nodes.get(v) if isinstance(v, Tensor) else None for v in leaves]
         self.returned.setdefault(self.stack[-1], []).extend(known)
         self.stack = self.stack[:-1]
 
-    def enter(self, path: str, args: Any, kwargs: Any) -> None:
+    def enter(self, path: str, args: Args, kwargs: Kwargs) -> None:
         self.stack = (*self.stack, path)
-        with torch_private.no_function_modes():
+        with dispatcher.no_function_modes():
             tokens = orders.first_tensor(args, kwargs)
             self.received.setdefault(path, None if tokens is None else self._node(tokens))
 
-    def finish(self, args: Any, kwargs: Any) -> None:
+    def finish(self, args: Args, kwargs: Kwargs) -> None:
         """Take note of the run's own inputs, and of what is alive as it ends."""
         self.kept, first = set(self._nodes.values()), orders.first_tensor(args, kwargs)
         if first is not None and first in self._nodes:
-            tensors = [
-                v for v in torch_private.tree_leaves((args, kwargs)) if isinstance(v, Tensor)
-            ]
+            tensors = [v for v in dispatcher.tree_leaves((args, kwargs)) if isinstance(v, Tensor)]
             alike = [t for t in tensors if (t.shape, t.dtype) == (first.shape, first.dtype)]
             self.tokens = [self._nodes[t] for t in (first, *alike) if t in self._nodes]
             self.received[""] = self.tokens[0]
 
-    def nodes_for(self, value: Any) -> Any:
+    def nodes_for(self, value: object) -> Any:
         if isinstance(value, Tensor):
             return self._node(value)
         if isinstance(value, list | tuple) and not isinstance(value, torch.Size):
@@ -178,7 +174,7 @@ class Recorder(TorchFunctionMode):
         return value
 
     def _node(self, tensor: Tensor) -> Node:
-        node = self._nodes.get(tensor) or self._nodes.get(torch_private.local_shard(tensor))
+        node = self._nodes.get(tensor) or self._nodes.get(dispatcher.local_shard(tensor))
         if node is None or (node.op != "placeholder" and isinstance(tensor, nn.Parameter)):
             with self.graph.inserting_after(self._last_input):
                 node = self._last_input = self.graph.placeholder(f"input{len(self.inputs)}")
@@ -200,11 +196,10 @@ class Recorder(TorchFunctionMode):
         if isinstance(result, Tensor):
             node.meta["example_value"] = _without_values(result)
             if self._nodes.get(result) not in self.inputs:  # a weight stays the input that it is
-                self._nodes[result] = self._nodes[torch_private.local_shard(result)] = node
+                self._nodes[result] = self._nodes[dispatcher.local_shard(result)] = node
         elif any(isinstance(item, Tensor) for item in _items(result)):
-            items = [
-                self.graph.call_function(operator.getitem, (node, i)) for i in range(len(result))
-            ]
+            pick = functools.partial(self.graph.call_function, operator.getitem)
+            items = [pick((node, i)) for i in range(len(result))]
             for item, value in zip(items, result, strict=True):
                 item.meta["modules"] = self.stack
                 self._register(item, value)
@@ -227,52 +222,34 @@ def _without_values(tensor: Tensor) -> Tensor:
         return tensor  # its placements matter
     empty = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
     if tensor.layout == torch.strided and 0 in tensor.stride():  # an expanded weight is still one
-        empty = empty.as_strided(
-            tensor.shape, [s and t for s, t in zip(tensor.stride(), empty.stride(), strict=True)]
-        )
+        strides = [s and t for s, t in zip(tensor.stride(), empty.stride(), strict=True)]
+        empty = empty.as_strided(tensor.shape, strides)
     return nn.Parameter(empty, requires_grad=False) if isinstance(tensor, nn.Parameter) else empty
 
 
-def _items(result: Any) -> Sequence[Any]:
+def _items(result: object) -> Sequence[object]:
     return result if isinstance(result, tuple | list) else (result,)
 
 
 def record(
     model: nn.Module, inputs: Inputs, policy: Policy, keep: Callable[[str], bool] | None = None
-) -> tuple[Recorder, Any]:
+) -> tuple[Recorder, object]:
     """Run the model as written, without any bound policy; return the record and its output.
 
     Other threads go on running it as it is set up.
     """
     contracts.intercept_functions(policy)
-    recorder, thread = Recorder(model, policy, keep), threading.get_ident()
-
+    recorder = Recorder(model, policy, keep)
     recorder.given = inputs
-
-    def enter(path: str, module: nn.Module, args: Any, kwargs: Any) -> None:
-        if threading.get_ident() == thread:
-            recorder.enter(path, args, kwargs)
-
-    def leave(module: nn.Module, args: Any, output: Any) -> None:
-        if threading.get_ident() == thread:
-            recorder.leave(output)
-
-    torch_private.inline_only(enter, leave)
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(torch_private.stance_of_this_thread("force_eager"))
-        args, kwargs = stack.enter_context(rehearsal(model, inputs))
-        for path, module in model.named_modules():
-            if not isinstance(module, getattr(torch.jit, "ScriptModule", ())):
-                stack.enter_context(
-                    module.register_forward_pre_hook(
-                        functools.partial(enter, path), with_kwargs=True
-                    )
-                )
-                stack.enter_context(module.register_forward_hook(leave, prepend=True))
+    with (
+        patches.stance_of_this_thread("force_eager"),
+        rehearsal(model, inputs) as (args, kwargs),
+        around_each_forward(model, recorder.enter, recorder.leave),
+    ):
         with unbound(), torch.no_grad(), dispatch.reference_only(), recorder:
             output = model(*args, **kwargs)
         recorder.finish(args, kwargs)
-    leaves = [v for v in torch_private.tree_leaves(output) if isinstance(v, Tensor)]
+    leaves = [v for v in dispatcher.tree_leaves(output) if isinstance(v, Tensor)]
     recorder.graph.output(recorder.nodes_for(leaves))
     return recorder, output
 
@@ -286,5 +263,5 @@ def analysed(model: nn.Module, recorder: Recorder, policy: Policy) -> Context:
 
 def survey(model: nn.Module, inputs: Inputs, policy: Policy) -> Context:
     """Return every site of the whole model."""
-    model = torch_private.uncompiled(model)
+    model = nn_modules.uncompiled(model)
     return analysed(model, record(model, inputs, policy)[0], policy)

@@ -11,19 +11,20 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fxprecision import torch_private
+from fxprecision._torch import dispatcher
+from fxprecision.aliases import Args, Kwargs
 
-Inputs = tuple[tuple[Any, ...], dict[str, Any]]
+Inputs = tuple[Args, Kwargs]
 
 
-def _is_a_counter(value: Any) -> bool:
+def _is_a_counter(value: object) -> bool:
     """Whether a plain attribute of a module could be a statistic. A sharded weight is none."""
     if type(value) is Tensor:
         return not value.requires_grad and value.layout == torch.strided and bool(value.data_ptr())
     return type(value) in (int, float)
 
 
-def _attributes(value: Any) -> list[Any]:
+def _attributes(value: object) -> list[object]:
     if isinstance(value, dict):
         return list(value.values())
     if isinstance(value, list | tuple | set):
@@ -33,7 +34,7 @@ def _attributes(value: Any) -> list[Any]:
     return [*own.values(), *(getattr(value, name, None) for name in slots)]
 
 
-def _has_a_state(value: Any) -> bool:
+def _has_a_state(value: object) -> bool:
     """Whether an argument could be a cache that is still empty, and is safe to copy."""
     if hasattr(value, "get_seq_length"):
         return True
@@ -43,12 +44,12 @@ def _has_a_state(value: Any) -> bool:
     return bool(own := _attributes(value)) and all(isinstance(each, plain) for each in own)
 
 
-def _is_no_state(value: Any) -> bool:
+def _is_no_state(value: object) -> bool:
     opaque = not hasattr(value, "__dict__") and not hasattr(value, "__len__")
     return isinstance(value, nn.Parameter) or (opaque and not _attributes(value))
 
 
-def _within(value: Any, seen: set[int]) -> list[Any]:
+def _within(value: object, seen: set[int]) -> list[object]:
     """Return a user's object, such as a KV cache, and all that it holds."""
     if id(value) in seen or inspect.isroutine(value) or isinstance(value, type | types.ModuleType):
         return []
@@ -64,7 +65,7 @@ def rehearsal(model: nn.Module, inputs: Inputs) -> Iterator[Inputs]:
     # What belongs to the model is shared, and is put back below.
     shared = {id(each): each for each in (*model.modules(), *model.parameters(), *model.buffers())}
 
-    def own(value: Any) -> Any:
+    def own(value: object) -> Any:
         if isinstance(value, Tensor):
             return value.clone().detach().requires_grad_(value.requires_grad and value.is_leaf)
         inside = _within(value, set(shared))
@@ -73,9 +74,8 @@ def rehearsal(model: nn.Module, inputs: Inputs) -> Iterator[Inputs]:
             return value
         # `deepcopy` refuses a tensor that has a history, and such things as locks.
         kept = {id(each): each for each in inside if _is_no_state(each)}
-        return copy.deepcopy(
-            value, shared | {id(t): own(t) for t in tensors if not t.is_leaf} | kept
-        )
+        detached = {id(tensor): own(tensor) for tensor in tensors if not tensor.is_leaf}
+        return copy.deepcopy(value, shared | detached | kept)
 
     owners = [(m, name, b) for m in model.modules() for name, b in m.named_buffers(recurse=False)]
     owners += [(m, k, v) for m in model.modules() for k, v in vars(m).items() if _is_a_counter(v)]
@@ -85,7 +85,7 @@ def rehearsal(model: nn.Module, inputs: Inputs) -> Iterator[Inputs]:
     gpus = {p.device.index for p in model.parameters() if p.is_cuda}
     try:
         with torch.random.fork_rng(devices=sorted(gpus)):
-            yield torch_private.tree_map(own, inputs)
+            yield dispatcher.tree_map(own, inputs)
     finally:
         for module in model.modules():
             if any(base.__name__ == "FSDPModule" for base in type(module).__mro__):

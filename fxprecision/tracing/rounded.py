@@ -10,16 +10,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from fxprecision import torch_private
+from fxprecision._torch import dispatcher
 from fxprecision.body import rotary
-from fxprecision.body.rules import kernel_at
 from fxprecision.errors import PolicyError
 from fxprecision.ir import dtypes
 from fxprecision.ops import sharded
 from fxprecision.passes.context import Context
-from fxprecision.policy.model import Policy, Rule
+from fxprecision.policy.model import Policy, Rule, kernel_at
 from fxprecision.semantics import selection_bias
-from fxprecision.semantics.names import without_wrappers
+from fxprecision.semantics.names import plain_path
 from fxprecision.tracing import checkpoints
 from fxprecision.tracing.checkpoints import Stored, likeness
 
@@ -34,7 +33,7 @@ class Rounded(NamedTuple):
     values: Tensor
     source: str = "checkpoint"
 
-    def complaint(self) -> str:
+    def warning(self) -> str:
         return (
             f"{self.name} is float32 by the {self.source}, but loading has rounded it; "
             "fxprecision.apply(model) restores it"
@@ -42,9 +41,7 @@ class Rounded(NamedTuple):
 
 
 def notes_on(restored: list[Rounded]) -> list[str]:
-    names = {
-        each.source: [r.name for r in restored if r.source == each.source] for each in restored
-    }
+    names = {own.source: [r.name for r in restored if r.source == own.source] for own in restored}
     return [
         f"restored in float32 from the {source}: {own[0]}"
         + f" and {len(own) - 1} more" * (len(own) > 1)
@@ -52,7 +49,7 @@ def notes_on(restored: list[Rounded]) -> list[str]:
     ]
 
 
-def in_model(model: Any, runs: list[Context]) -> list[Rounded]:
+def in_model(model: nn.Module, runs: list[Context]) -> list[Rounded]:
     """Return the routers, selection biases and rotary frequencies that can be restored."""
     routers, biases = _of_routers(runs)
     stored = _checkpoint_of(model) if routers or biases else {}
@@ -61,7 +58,7 @@ def in_model(model: Any, runs: list[Context]) -> list[Rounded]:
     return [*filter(None, found), *_frequencies(model, runs[0].policy)]
 
 
-def refuse_the_lost(model: Any, runs: list[Context], found: list[Rounded]) -> None:
+def refuse_the_lost(model: nn.Module, runs: list[Context], found: list[Rounded]) -> None:
     """Raise for a tensor that is known to be rounded, and cannot be restored.
 
     A 16-bit selection bias is known to be if transformers would have loaded it in fp32.
@@ -70,13 +67,12 @@ def refuse_the_lost(model: Any, runs: list[Context], found: list[Rounded]) -> No
         raise PolicyError(
             f"loading has rounded {each.name}, and it is sharded; call apply before sharding"
         )
-    kept = [
-        k for m in model.modules() for k in getattr(m, "_keep_in_fp32_modules_strict", ()) or ()
-    ]
-    for name in _of_routers(runs)[1]:
-        if any(part in name for part in kept) and not _checkpoint_of(model):
+    lists = (getattr(module, "_keep_in_fp32_modules_strict", ()) for module in model.modules())
+    kept = [part for parts in lists for part in parts or ()]
+    if lost := [name for name in _of_routers(runs)[1] if any(part in name for part in kept)]:
+        if not _checkpoint_of(model):
             raise PolicyError(
-                f"the selection bias {name} has been rounded to 16 bits, as model.to(bfloat16) "
+                f"the selection bias {lost[0]} has been rounded to 16 bits, as model.to(bfloat16) "
                 "does, and there is no checkpoint to restore it from. Load the model with "
                 "from_pretrained(dtype=...), or accept it with bias_dtype: bfloat16 in the rule"
             )
@@ -98,7 +94,7 @@ def _of_routers(runs: list[Context]) -> tuple[dict[str, tuple[Tensor, Rule]], di
         if (weight := run.stored(found.leaf)) is not None:
             routers[found.site.weight] = weight, found.rule
         name, bias = found.site.selection_bias, run.stored(found.bias_leaf)
-        if name and bias is not None and selection_bias.complaint(name, bias, found.rule):
+        if name and bias is not None and selection_bias.warning(name, bias, found.rule):
             biases.update({} if bias.is_meta else {name: bias})
     return routers, biases
 
@@ -119,7 +115,7 @@ def _in_checkpoint(stored: dict[str, Stored], name: str, tensor: Tensor) -> Roun
         if each.dtype == "F32" and math.prod(each.shape) == tensor.numel():
             if (own := likeness(key, ())[0]) == layer[len(layer) - len(own) :]:
                 values = checkpoints.read(each, key)
-                flipped = [values.T] * (each.shape[::-1] == tensor.shape and values.dim() == 2)
+                flipped = [values.T] if values.dim() == 2 and values.T.shape == tensor.shape else []
                 for form in (values.view(tensor.shape), *flipped):
                     if _is_rounded(tensor, form):
                         return Rounded(name, tensor, form.contiguous())
@@ -130,7 +126,7 @@ def _frequencies(model: nn.Module, policy: Policy) -> Iterator[Rounded]:
     """Only under a rule for the body: other policies change nothing but their sites."""
     for path, module in model.named_modules():
         held = rotary.frequencies(module)
-        if held and kernel_at(policy, without_wrappers(f"{path}.")[:-1]):
+        if held and kernel_at(policy, plain_path(path)):
             for name, values in rotary.from_config(module).items():
                 if name in held and _is_rounded(held[name], values):
                     yield Rounded(f"{path}.{name}", held[name], values, "config")
@@ -143,7 +139,7 @@ def _is_rounded(tensor: Tensor, values: Tensor) -> bool:
 
         parts = distribute_tensor(values, own.device_mesh, own.placements, src_data_rank=None)
         own, values = own.to_local(), parts.to_local()
-    if own.is_meta or torch_private.is_wrapper(own) or own.shape != values.shape:
+    if own.is_meta or dispatcher.is_wrapper(own) or own.shape != values.shape:
         return False
     own, values = own.cpu(), values.cpu()
     rounded = (values.to(half).to(own.dtype) for half in dtypes.HALVES)

@@ -1,4 +1,4 @@
-"""Where a site's values meet code that the passes cannot see into or rewrite."""
+"""Where a site ends: at its choice of experts, and at code that the passes cannot see into."""
 
 from torch.fx import Graph, Node
 
@@ -31,9 +31,8 @@ def needs_narrow(context: Context, found: Found, reader: Node) -> bool:
     if found.site.evidence == ["annotated"]:
         return False
     if reader.graph is not context.graphs[0]:
-        calls_of_it = [
-            c for g in context.graphs for c, i in nodes.nested_calls(g) if i is reader.graph
-        ]
+        nested = (pair for graph in context.graphs for pair in nodes.nested_calls(graph))
+        calls_of_it = [call for call, inner in nested if inner is reader.graph]
         return any(map(_mixes_later, calls_of_it))
     view = context.view
     return view.broken and view.later_code_needs_narrow()
@@ -61,9 +60,7 @@ def obstacle(context: Context, found: Found) -> str | None:
     if not unseen or site.evidence == ["annotated"] or not found.selections:
         return None
     leaving = [n for n in found.region if any(user.op == "output" for user in n.users)]
-    weights = [
-        n for n, phase in found.region.items() if phase == region.WEIGHTS and nodes.is_float(n)
-    ]
+    weights = [n for n in found.region if found.region[n] == region.WEIGHTS and nodes.is_float(n)]
     if any(found.region[n] < region.WEIGHTS for n in leaving) and not any(n.users for n in weights):
         return f"its top-k weights are made outside its graph; {_REMEDY}"
     if any(n.args[0] in found.selections for n in leaving if n in weights):
@@ -72,3 +69,23 @@ def obstacle(context: Context, found: Found) -> str | None:
             f"outside the policy; {_REMEDY}"
         )
     return None
+
+
+def selections_of(found: Found) -> list[Node]:
+    """Return every selection that reads the site's values, in order."""
+    readers = {user for node in found.region for user in node.users} | {*found.selections}
+    return sorted(node for node in readers if call_of(node).name in calls.SELECTIONS)
+
+
+def choices_of(found: Found) -> list[tuple[Node, Node]]:
+    """Return the selections that pick experts, each with the node that holds its ids."""
+    picks = []
+    for node in selections_of(found):
+        whole = nodes.tensor_of(node) is not None
+        ids = [node] if whole else [u for u in node.users if u.users and not nodes.is_float(u)]
+        picks += [(node, each) for each in ids[:1] if each.users]
+    # Ids that are only compared with others, as sampled ones are with the best, pick nothing.
+    picks = [p for p in picks if any(call_of(u).name != "eq" for u in p[1].users)] or picks
+    final = [pick for pick in picks if nodes.width(pick[0].args[0]) == found.site.shape[0]]
+    final = final or picks[-1:]
+    return final[:1] if final and call_of(final[0][0]).name == "topk" else final

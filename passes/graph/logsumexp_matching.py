@@ -5,10 +5,10 @@ from typing import NamedTuple
 import torch
 from torch.fx import Node
 
+from fxprecision._torch.dispatcher import statically_known_true
 from fxprecision.passes.graph import nodes
 from fxprecision.passes.graph.nodes import call_of, tensor_of
 from fxprecision.semantics import calls
-from fxprecision.torch_private import statically_known_true
 
 
 class Difference(NamedTuple):

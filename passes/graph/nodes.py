@@ -2,18 +2,20 @@
 
 import heapq
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
+from torch.fx.node import Target
 
+from fxprecision._torch.dispatcher import statically_known_true
+from fxprecision.aliases import Args
 from fxprecision.ir import dtypes
 from fxprecision.ir.spec import Spec, decode
 from fxprecision.semantics import calls
 from fxprecision.semantics.calls import Call
-from fxprecision.torch_private import statically_known_true
 
 FIRM_CAST = "fxprecision::cast"
 FUNCTION = "autograd_function_apply"  # an `autograd.Function`, as a forward and a backward graph
@@ -31,35 +33,32 @@ def call_of(node: Node) -> Call:
     return Call(node.op, node.args, dict(node.kwargs))
 
 
-def value_of(node: Any) -> Any:
+def value_of(node: object) -> Any:
     return node.meta.get("example_value") if isinstance(node, Node) else None
 
 
-def tensor_of(node: Any) -> Any:
+def tensor_of(node: object) -> Any:
     """Return a fake tensor with the node's dtype and shape, or None if it is no tensor."""
     value = value_of(node)
     return value if isinstance(value, Tensor) else None
 
 
-def is_float(node: Any) -> bool:
+def is_float(node: object) -> bool:
     tensor = tensor_of(node)
     return tensor is not None and tensor.is_floating_point()
 
 
-def carries_tensors(node: Node) -> bool:
-    value = value_of(node)
-    return any(
-        isinstance(v, Tensor) for v in (value if isinstance(value, tuple | list) else [value])
-    )
-
-
-def carries_floats(node: Node) -> bool:
-    value = value_of(node)
+def tensors_in(value: object) -> list[Tensor]:
+    """Return a call's result as a list, whether it is one tensor or several."""
     items = value if isinstance(value, tuple | list) else [value]
-    return any(isinstance(item, Tensor) and item.is_floating_point() for item in items)
+    return [item for item in items if isinstance(item, Tensor)]
 
 
-def width(node: Any) -> int | None:
+def carries_floats(node: object) -> bool:
+    return any(tensor.is_floating_point() for tensor in tensors_in(value_of(node)))
+
+
+def width(node: object) -> int | None:
     """Return the last size of a tensor node, if that is a constant."""
     tensor = tensor_of(node)
     if tensor is None or tensor.dim() == 0:
@@ -68,7 +67,7 @@ def width(node: Any) -> int | None:
     return size if isinstance(size, int) else size.node.maybe_as_int()
 
 
-def retyped(value: Any, dtype: torch.dtype) -> Any:
+def retyped(value: object, dtype: torch.dtype) -> Any:
     """Return a fake tensor like `value` whose floating tensors have `dtype`."""
     if isinstance(value, tuple | list):
         return tuple(retyped(item, dtype) for item in value)
@@ -78,7 +77,7 @@ def retyped(value: Any, dtype: torch.dtype) -> Any:
         return value.to(dtype)
 
 
-def insert(before: Node, target: Any, args: tuple[Any, ...], value: Any) -> Node:
+def insert(before: Node, target: Target, args: Args, value: object) -> Node:
     """Add a call, or a method call if `target` is a name, with the origin of `before`."""
     with before.graph.inserting_before(before):
         node = before.graph.create_node(
@@ -103,7 +102,7 @@ def set_spec(op: Node, spec: Spec) -> None:
     op.update_arg(_spec_position(op), spec.encode())
 
 
-def detached(value: Any, before: Node) -> Any:
+def detached(value: object, before: Node) -> Any:
     """Return `value` cut off from its gradient, if it has one."""
     tensor = tensor_of(value)
     if tensor is None or not tensor.requires_grad:
@@ -185,7 +184,9 @@ def readers(node: Node) -> list[Node]:
     return [user for user in node.users if call_of(user).name not in calls.QUERIES]
 
 
-def prune(candidates: Iterable[Node], replaced: Iterable[Node] = (), only: Any = None) -> None:
+def prune(
+    candidates: Iterable[Node], replaced: Iterable[Node] = (), only: Container[Node] | None = None
+) -> None:
     """Erase unused pure calls, and whatever only they used.
 
     An in-place call stays although nothing reads it, unless it is among `replaced`.
@@ -220,7 +221,7 @@ def storage_of(node: Node) -> Node:
         node = source  # type: ignore[assignment]
 
 
-def is_mutated(values: Iterable[Any], start: Node, stop: Node, but: Iterable[Node] = ()) -> bool:
+def is_mutated(values: Iterable[object], start: Node, stop: Node, but: Iterable[Node] = ()) -> bool:
     """Whether a call after `start` and before `stop` may write to any of `values`."""
     storages, known = {storage_of(v) for v in values if isinstance(v, Node)}, set(but)
     node = start.next
@@ -254,11 +255,7 @@ def is_cast(node: Node) -> bool:
     source, result = tensor_of(call.args[0]), tensor_of(node)
     if source is None or result is None:
         return False
-    return (
-        source.device == result.device
-        and source.dtype in dtypes.FLOATS
-        and result.dtype in dtypes.FLOATS
-    )
+    return source.device == result.device and {source.dtype, result.dtype} <= set(dtypes.FLOATS)
 
 
 def operand(node: Node, reader: Node) -> Operand:
@@ -284,11 +281,13 @@ def without_casts(found: Operand, before: Node) -> Node:
     for node in found.path:
         if not is_cast(node) and call_of(node).name not in calls.COPIES:
             fake = retyped(value_of(node), tensor_of(value).dtype)
-            value = repeat(node, value, before, fake)
+            value = repeat_view(node, value, before, fake)
     return value
 
 
-def repeat(view: Node, source: Node, before: Node, value: Any, last: int | None = None) -> Node:
+def repeat_view(
+    view: Node, source: Node, before: Node, value: object, last: int | None = None
+) -> Node:
     """Apply `view` to another tensor, whose last size is `last` if that differs."""
     call = call_of(view)
     if call.name in ("view", "reshape"):  # the new source may have other strides

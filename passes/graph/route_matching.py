@@ -6,6 +6,7 @@ from typing import Any
 
 from torch.fx import Node
 
+from fxprecision.aliases import Kwargs
 from fxprecision.ir import dtypes
 from fxprecision.ir.spec import Routing
 from fxprecision.ir.steps import Step, Steps, cast_step
@@ -61,9 +62,8 @@ def match(op: Node, top_k: Node) -> Match:
     if count is None:
         raise Inexpressible(f"it selects with {call.name}, not with a top-k of fixed size")
     ranked, groups = _ungrouped(found, call.args[0])
-    if found.open_experts is not None and (
-        count > found.open_experts or groups["fill"] > -math.inf
-    ):
+    opened = found.open_experts
+    if opened is not None and (count > opened or groups["fill"] > -math.inf):
         raise Inexpressible("it may choose a score that its mask has overwritten")
     found.covered.add(top_k)
     found.ids = _items(top_k, 1)
@@ -147,7 +147,7 @@ def _group_marks(found: Match, mask: Any) -> Node | None:
     return mask if (start, number(scatter.args[3])) == expected else None
 
 
-def _ungrouped(found: Match, ranked: Node) -> tuple[Node, dict[str, Any]]:
+def _ungrouped(found: Match, ranked: Node) -> tuple[Node, Kwargs]:
     """If `ranked` masks all but the best groups, return the scores before that, and the groups.
 
     The form: scores.masked_fill(~spread(zeros.scatter(topk(group scores).indices, 1)), fill), or
@@ -172,9 +172,7 @@ def _ungrouped(found: Match, ranked: Node) -> tuple[Node, dict[str, Any]]:
     if tensor_of(scores).shape != tensor_of(ranked).shape:
         raise unknown
     top_groups, experts, groups = _count(chosen.args[0]), width(scores), width(marks)
-    spread = [
-        n for n in nodes.downstream(marks, lambda n: n in found.covered) if n in found.covered
-    ]
+    spread = found.covered.intersection(nodes.downstream(marks, found.covered.__contains__))
     blocks = [tuple(tensor_of(n).shape[-2:]) for n in spread if call_of(n).name in calls.SPREADS]
     if not (top_groups and experts and groups):
         raise unknown

@@ -6,14 +6,15 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import Node
 
-from fxprecision import torch_private
+from fxprecision._torch import dynamo_hints
+from fxprecision._torch.dispatcher import statically_known_true
+from fxprecision.aliases import Args
 from fxprecision.ir import dtypes
 from fxprecision.ir.steps import BIAS, TOKEN, Step, Steps, cast_step
 from fxprecision.passes.graph import nodes
 from fxprecision.passes.graph.nodes import call_of, tensor_of, width
 from fxprecision.semantics import calls
 from fxprecision.semantics.calls import Call
-from fxprecision.torch_private import statically_known_true
 
 
 class Link(NamedTuple):
@@ -25,12 +26,12 @@ class Link(NamedTuple):
     is_view: bool = False
 
 
-def number(value: Any) -> float | None:
+def number(value: object) -> float | None:
     """Return a Python constant. A float that Dynamo made symbolic is fixed, under a guard."""
     if isinstance(value, Node) and isinstance(nodes.value_of(value), torch.SymFloat):
         if call_of(value).name != "item" or value.args[0].op == "placeholder":  # type: ignore[union-attr]
             symbol = nodes.value_of(value)
-            value = torch_private.specialised(symbol) if symbol.node.has_hint() else None
+            value = dynamo_hints.specialised(symbol) if symbol.node.has_hint() else None
     return float(value) if isinstance(value, int | float) and math.isfinite(value) else None
 
 
@@ -126,7 +127,7 @@ def views_rows(node: Node) -> bool:
     return call.name in ("slice", "select", "flatten", "squeeze", "unsqueeze")
 
 
-def column_slice(node: Node) -> tuple[slice | None, tuple[Any, ...] | None]:
+def column_slice(node: Node) -> tuple[slice | None, Args | None]:
     """Return the run of columns that `node` keeps, and the index that it puts on the rows."""
     call = call_of(node)
     source = call.args[0] if call.args else None

@@ -5,11 +5,11 @@ from typing import NamedTuple
 from torch import nn
 from torch.fx import Graph, Node
 
+from fxprecision._torch.dispatcher import statically_known_true
 from fxprecision.passes.graph import nodes
 from fxprecision.passes.graph.nodes import call_of, tensor_of, width
 from fxprecision.passes.graph.view import GraphView
 from fxprecision.semantics import calls, matmuls, region
-from fxprecision.torch_private import statically_known_true
 
 _POINTWISE = calls.STEPS | calls.SCORINGS | calls.CASTS | {nodes.FIRM_CAST}
 _DISTRIBUTIONS = ("softmax", "log_softmax", "gumbel_softmax")
@@ -51,7 +51,7 @@ class Structure:
     def _visit(self, node: Node) -> None:
         name = call_of(node).name
         inputs = [n for n in node.all_input_nodes if nodes.value_of(n) is not None]
-        data = [n for n in inputs if nodes.carries_tensors(n)]
+        data = [n for n in inputs if bool(nodes.tensors_in(nodes.value_of(n)))]
         tables = frozenset().union(*(self.embedded[n] for n in inputs))
         if name == "embedding":  # ATen's takes the table first
             tables |= {leaf for n in data if nodes.is_float(n) and (leaf := self.weights.get(n))}
@@ -214,9 +214,8 @@ def selections(reach: Reach, of_tokens: bool) -> list[Node]:
         last = calls.along_last(call, tensor_of(source).dim())
         if call.name == "max" and not ids:
             continue
-        if (last and reach.path[source]) or (
-            of_tokens and (call.name == "topk" or not reach.path[source])
-        ):
+        picks_tokens = of_tokens and (call.name == "topk" or not reach.path[source])
+        if picks_tokens or (last and reach.path[source]):
             found.append(node)
     return found
 

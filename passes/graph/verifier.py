@@ -1,4 +1,4 @@
-"""Checking that a pass kept the program's meaning.
+"""Checking that a pass kept the program's meaning, and undoing it if not.
 
 Whatever the pass changed is run afresh on fake tensors, so that no fake tensor that it made is
 trusted. Each value that then leaves a region must have the shape, `requires_grad` and aliasing
@@ -6,22 +6,93 @@ that it had, and either its old dtype or the one that the policy promises.
 """
 
 import contextlib
-import itertools
+import dataclasses
 from collections.abc import Iterator
-from typing import Any
+from itertools import product
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.fx import Graph, Node, map_arg
+from torch.fx.node import Target
 
-from fxprecision import torch_private
+from fxprecision._torch import dispatcher
+from fxprecision.aliases import Args, Kwargs
 from fxprecision.errors import first_line
 from fxprecision.ir import dtypes
 from fxprecision.passes.context import Context, Found
 from fxprecision.passes.graph import boundaries, nodes
-from fxprecision.passes.graph.nodes import call_of
-from fxprecision.passes.graph.snapshot import Snapshot
+from fxprecision.passes.graph.nodes import call_of, tensors_in
+from fxprecision.report.sites import Site
 from fxprecision.semantics import calls, region
+from fxprecision.semantics.matmuls import Gemm
+
+
+class Was(NamedTuple):
+    target: Target
+    args: Args
+    kwargs: Kwargs
+    value: Any  # the fake tensor
+
+
+class Snapshot:
+    """The graphs and sites as they stood before a pass: to compare with, and to go back to."""
+
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self.nodes = {
+            node: Was(node.target, node.args, node.kwargs, nodes.value_of(node))
+            for graph in context.graphs
+            for node in graph.nodes
+        }
+        self.found = [dataclasses.replace(each, site=_copied(each.site)) for each in context.found]
+
+    def changed(self, node: Node) -> bool:
+        """Whether a node is new, or has another target or other arguments."""
+        was = self.nodes.get(node)
+        if was is None or was.target != node.target:
+            return True
+        return was.args is not node.args or was.kwargs is not node.kwargs
+
+    def restore(self) -> None:
+        """Put the graphs and sites back as they were. An erased node comes back as a new one."""
+        now: dict[Node, Node] = {}
+        for node, was in self.nodes.items():
+            args, kwargs = map_arg((was.args, was.kwargs), now.__getitem__)  # type: ignore[misc]
+            end = node.graph.output_node()
+            if nodes.in_graph(node):
+                now[node] = node
+                node.target, node.args, node.kwargs = was.target, args, kwargs
+                if node is not end:
+                    end.prepend(node)
+            else:
+                with node.graph.inserting_before(end):
+                    now[node] = node.graph.create_node(node.op, was.target, args, kwargs, node.name)
+                now[node].meta = node.meta
+            if was.value is not None:
+                now[node].meta["example_value"] = was.value
+        kept = set(now.values())
+        for graph in self._context.graphs:
+            for node in reversed(graph.nodes):
+                if node not in kept:
+                    graph.erase_node(node)
+
+        def follow(value: Any) -> Any:
+            return map_arg(value, lambda node: now.get(node, node))
+
+        for found, was_found in zip(self._context.found, self.found, strict=True):
+            vars(found.site).update(vars(_copied(was_found.site)))
+            found.lowered, found.selections = was_found.lowered, follow(was_found.selections)
+            found.gemm, found.bias = follow((was_found.gemm, was_found.bias))
+            found.parts = was_found.parts and Gemm(*follow(tuple(was_found.parts)))
+            found.region = {now.get(node, node): phase for node, phase in was_found.region.items()}
+
+
+def _copied(site: Site) -> Site:
+    twin = dataclasses.replace(site)
+    vars(twin).update({k: v.copy() for k, v in vars(site).items() if isinstance(v, list | dict)})
+    return twin
+
 
 # Their results follow from their operands alone, with no effect on the compilation around them.
 _RUNNABLE = nodes.PURE | calls.GEMMS | calls.LOSSES | {"values", "indices"}
@@ -39,25 +110,20 @@ def verify(context: Context, before: Snapshot, retypes: bool) -> None:
             _Check(context, before, retypes).run(graph)
 
 
-def _tensors(value: Any) -> list[Tensor]:
-    items = value if isinstance(value, tuple | list) else [value]
-    return [item for item in items if isinstance(item, Tensor)]
-
-
-def _looks(value: Any) -> list[Any]:
-    return [(t.dtype, t.requires_grad, [str(size) for size in t.shape]) for t in _tensors(value)]
+def _looks(value: object) -> list[tuple[torch.dtype, bool, list[str]]]:
+    return [(t.dtype, t.requires_grad, [str(size) for size in t.shape]) for t in tensors_in(value)]
 
 
 def _same_shape(old: Tensor, new: Tensor) -> bool:
     """Symbolic sizes are compared by their present values, which adds no guard."""
-    return [*map(torch_private.size_hint, old.shape)] == [*map(torch_private.size_hint, new.shape)]
+    return [*map(dispatcher.size_hint, old.shape)] == [*map(dispatcher.size_hint, new.shape)]
 
 
-def _storage(tensor: Tensor) -> Any:
-    return torch_private.local_shard(tensor).untyped_storage()
+def _storage(tensor: Tensor) -> torch.UntypedStorage:
+    return dispatcher.local_shard(tensor).untyped_storage()
 
 
-def _inputs(args: Any, kwargs: Any) -> list[Node]:
+def _inputs(args: Args, kwargs: Kwargs) -> list[Node]:
     found: list[Node] = []
     map_arg((args, kwargs), found.append)  # type: ignore[arg-type]
     return found
@@ -68,7 +134,7 @@ class _Check:
         self._context, self._before, self._retypes = context, before, retypes
         self._fresh: dict[Node, Any] = {}
         self._leaving: dict[tuple[Node, Node], tuple[Tensor, Tensor]] = {}
-        self._written: list[Any] = []  # the old storages that calls write to
+        self._written: list[torch.UntypedStorage] = []  # the old storages that calls write to
         self._sites = {node: found for found in before.found for node in found.region}
         self._ops = {found.gemm for found in context.found}
 
@@ -81,12 +147,10 @@ class _Check:
 
     def run(self, graph: Graph) -> None:
         for node, was in self._before.nodes.items():
-            if (
-                node.op.startswith("call")
-                and calls.parse(was.target, was.args, was.kwargs).in_place
-            ):
+            is_a_call = node.op.startswith("call")
+            if is_a_call and calls.parse(was.target, was.args, was.kwargs).in_place:
                 targets = _inputs(was.args[:1], {})
-                self._written += [_storage(t) for n in targets for t in _tensors(self._old(n))]
+                self._written += [_storage(t) for n in targets for t in tensors_in(self._old(n))]
         differing: set[Node] = set()
         for node, modes in _with_modes(graph):
             changed = self._before.changed(node)
@@ -106,13 +170,13 @@ class _Check:
                     del self._fresh[node]
         self._compare_aliasing()
         for node, value in self._fresh.items():
-            if _tensors(value):
+            if tensors_in(value):
                 node.meta["example_value"] = value
 
-    def _evaluate(self, node: Node, modes: tuple[bool, list[Any]]) -> Any:
+    def _evaluate(self, node: Node, modes: tuple[bool, list[Args]]) -> Any:
         args, kwargs = map_arg((node.args, node.kwargs), self._value)  # type: ignore[misc]
         call = call_of(node)
-        given = [t for n in node.all_input_nodes for t in _tensors(self._value(n))]
+        given = [t for n in node.all_input_nodes for t in tensors_in(self._value(n))]
         if call.name in calls.QUERIES or not given:
             return nodes.value_of(node)
         indexed = call.name in ("getitem", "index", "setitem", "index_put")
@@ -125,7 +189,7 @@ class _Check:
             like = first if call.in_place else nodes.retyped(nodes.value_of(node), first.dtype)
             return like if like.requires_grad == learns else like.detach().requires_grad_(learns)
         with contextlib.ExitStack() as stack:
-            stack.enter_context(torch_private.faking(given))
+            stack.enter_context(dispatcher.faking(given))
             stack.enter_context(torch.set_grad_enabled(modes[0]))
             for arguments in modes[1]:
                 stack.enter_context(torch.autocast(*arguments))
@@ -143,7 +207,7 @@ class _Check:
         if len(olds) != len(news):
             raise Violation(f"{what} would be lost")
         for source, now in zip(olds, news, strict=True):
-            pairs = zip(_tensors(self._old(source)), _tensors(self._value(now)), strict=False)
+            pairs = zip(tensors_in(self._old(source)), tensors_in(self._value(now)), strict=False)
             for old, new in pairs:
                 self._leaving[source, now] = old, new
                 if old is new:
@@ -177,9 +241,8 @@ class _Check:
                 return set(dtypes.FLOATS)  # past the region, as a loss is: possibly wider
             source = was.args[0]
         found: Found = self._sites[source]
-        now = next(
-            b for a, b in zip(self._before.found, self._context.found, strict=True) if a is found
-        )
+        pairs = zip(self._before.found, self._context.found, strict=True)
+        now = next(new for old, new in pairs if old is found)
         if found.region[source] == region.WEIGHTS and reader.op == "output":
             return {old}
         if not now.lowered or found.lowered or not (now.rule and now.rule.output_dtype):
@@ -193,9 +256,7 @@ class _Check:
     def _compare_aliasing(self) -> None:
         pairs = [(old, new, _storage(old), _storage(new)) for old, new in self._leaving.values()]
         moved = [pair for pair in pairs if pair[2] is not pair[3]]
-        for (old, new, was, now), (_, other, other_was, other_now) in itertools.product(
-            moved, pairs
-        ):
+        for (old, new, was, now), (_, other, other_was, other_now) in product(moved, pairs):
             if now is other_now and was is not other_was:
                 raise Violation("two tensors that were apart would share memory")
             parted = was is other_was and now is not other_now and new.dtype == other.dtype
@@ -203,9 +264,9 @@ class _Check:
                 raise Violation("two tensors that shared memory would be apart")
 
 
-def _with_modes(graph: Graph) -> Iterator[tuple[Node, tuple[bool, list[Any]]]]:
+def _with_modes(graph: Graph) -> Iterator[tuple[Node, tuple[bool, list[Args]]]]:
     """Yield each node with whether gradients are on there, and the autocasts around it."""
-    gradients, autocasts, outside = torch.is_grad_enabled(), list[Any](), list[bool]()
+    gradients, autocasts, outside = torch.is_grad_enabled(), list[Args](), list[bool]()
     for node in list(graph.nodes):
         name = call_of(node).name
         if name == "_set_grad_enabled":

@@ -14,7 +14,7 @@ from torch.fx import Graph, Node
 
 from fxprecision.passes.graph import nodes
 from fxprecision.policy.model import any_match
-from fxprecision.semantics.names import without_wrappers
+from fxprecision.semantics.names import plain_path, without_wrappers
 
 
 class Owner(NamedTuple):
@@ -69,10 +69,9 @@ class GraphView:
 
     def path_of(self, node: Node) -> str:
         """Return the path of the module whose own code makes this call."""
-        stack = node.meta.get("modules") or [
-            p for p, _ in node.meta.get("nn_module_stack", {}).values()
-        ]
-        return without_wrappers(f"{stack[-1]}.")[:-1] if stack else ""
+        traced = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
+        stack = node.meta.get("modules") or traced
+        return plain_path(stack[-1]) if stack else ""
 
     def finish(self) -> None:
         """Make the rewritten graphs ready to run."""
@@ -82,18 +81,11 @@ class GraphView:
 
     def names_by_root(self) -> list[tuple[nn.Module, set[str]]]:
         """Return each module that names some of the graph's tensors, with those names."""
-        return [
-            (
-                root,
-                {
-                    h.name
-                    for n in self.tensors
-                    if self.model_of(n) is owners
-                    for h in self.owners(n)
-                },
-            )
-            for root, owners in zip(self.roots, self._owners, strict=False)
-        ]
+        found = []
+        for root, owners in zip(self.roots, self._owners, strict=False):
+            own = [node for node in self.tensors if self.model_of(node) is owners]
+            found.append((root, {owner.name for node in own for owner in self.owners(node)}))
+        return found
 
     def model_of(self, node: Node) -> Owners:
         """Return all owners in the model that holds this input."""
@@ -115,9 +107,7 @@ class GraphView:
 
     def embeddings(self, node: Node) -> list[Tensor]:
         """Return the largest embedding tables of the model that holds this input."""
-        modules = {
-            id(h.module): h.module for owners in self.model_of(node).values() for h in owners
-        }
+        modules = {id(h.module): h.module for own in self.model_of(node).values() for h in own}
         tables = [m.weight for m in modules.values() if isinstance(m, nn.Embedding)]
         return [t for t in tables if t.shape[0] == max(other.shape[0] for other in tables)]
 
@@ -137,5 +127,5 @@ def tensor_at(owner: Owner) -> Tensor:
 
 def names_any(root: nn.Module, patterns: list[str] | tuple[str, ...]) -> bool:
     """Whether any pattern matches the path of a module in `root`."""
-    paths = (without_wrappers(f"{path}.")[:-1] for path, _ in root.named_modules())
+    paths = (plain_path(path) for path, _ in root.named_modules())
     return any(any_match(patterns, path) for path in paths)

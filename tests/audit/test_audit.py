@@ -9,7 +9,7 @@ import torch
 from typer.testing import CliRunner
 
 import fxprecision
-from fxprecision.audit import comparison, measurement, metrics, text, weightless
+from fxprecision.audit import comparison, loading, measurement, metrics, weightless
 from fxprecision.cli import app
 from tests.support.helpers import BF16, TinyMoE, exact, python, randn, router, slow, tokens
 
@@ -107,7 +107,7 @@ def test_earlier_windows_leave_no_graphs_behind():
     gc.disable()  # left to itself, it runs too seldom beside a large model
     try:
         for _ in range(3):
-            measured.add(text.of_inputs(((tokens(1, 8),), {})))
+            measured.add(loading.of_inputs(((tokens(1, 8),), {})))
             counts.append(sum(type(each) is torch.fx.Graph for each in gc.get_objects()))
     finally:
         gc.enable()

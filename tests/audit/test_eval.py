@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import fxprecision
-from fxprecision.audit import loading, scores
+from fxprecision.audit import evaluation, loading
 from tests.audit.test_audit import run
 from tests.replay.models import language_model
 
@@ -78,7 +78,9 @@ def test_both_scores_are_lm_evals_own(folder):
 def test_flips_are_told_from_noise(gained, lost, noise, interval):
     before = {i: int(i >= gained) for i in range(100)}
     after = {i: int(i < 100 - lost) for i in range(100)}
-    row = scores.paired(*(scores.Column(each, statistics.fmean) for each in (before, after)))
+    row = evaluation.paired(
+        *(evaluation.Column(each, statistics.fmean) for each in (before, after))
+    )
     assert (row["gained"], len(row["lost"]), row["noise"]) == ([*range(gained)], lost, noise)
     assert (row["interval"][1] - row["interval"][0]) / 2 == pytest.approx(interval, abs=1e-4)
 

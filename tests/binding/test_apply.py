@@ -10,7 +10,8 @@ import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
 import fxprecision
-from fxprecision import CoverageError, PolicyError, torch_private
+from fxprecision import CoverageError, PolicyError
+from fxprecision._torch import dispatcher
 from fxprecision.errors import PrecisionWarning
 from fxprecision.report.bound import bindings_in
 from tests.support.helpers import (
@@ -158,7 +159,7 @@ def test_a_bound_layer_can_be_called_alone_and_an_error_leaves_no_mode_on():
     )
     with pytest.raises(ValueError, match=r"\[\.\.\., K\]"):
         model.layers[0](randn(2, 31))
-    assert torch_private.current_function_mode() is None
+    assert dispatcher.current_function_mode() is None
 
 
 def test_a_bound_upcast_makes_no_copy_of_the_weight(op_calls):

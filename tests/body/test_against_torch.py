@@ -204,6 +204,6 @@ def test_a_compiler_is_told_the_true_form_of_each_result(name, data):
     for (text, tensors, sizes), results in seen:
         with torch._subclasses.FakeTensorMode() as mode:
             fakes = torch.ops.fxprecision.body(text, [*map(mode.from_tensor, tensors)], sizes)
-        assert [(t.shape, t.dtype, layout(t)) for t in fakes] == results, table.entry_of(
+        assert [(t.shape, t.dtype, layout(t)) for t in fakes] == results, table.info_of(
             custom_op.decode(text, tensors, sizes)[0]
         ).name

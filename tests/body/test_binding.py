@@ -1,5 +1,6 @@
 """The body under `apply`: its rules, its reach, and what it says of work that it cannot fix."""
 
+import contextlib
 import copy
 import io
 import json
@@ -12,6 +13,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import fxprecision
+from fxprecision._torch import dispatcher
 from fxprecision.errors import CoverageError, KernelWarning, PolicyError, PrecisionWarning
 from fxprecision.kernels import dispatch
 from fxprecision.kernels.body import choice
@@ -233,3 +235,29 @@ def test_routing_replays_under_it():
         assert torch.equal(model(ids), want)
     with fxprecision.replay_routing(model, (routing.ids + 1) % 8):
         assert not torch.equal(model(ids), want)
+
+
+def test_sites_and_body_share_one_mode_also_beneath_a_mode_of_the_models():
+    class Passing(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            return func(*args, **(kwargs or {}))
+
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.mlp, self.lm_head = nn.Linear(128, 128), nn.Linear(128, 50, bias=False)
+            self.around, self.modes = contextlib.nullcontext, []
+
+        def forward(self, x):
+            self.modes = [type(mode).__name__ for mode in dispatcher.function_modes()]
+            with self.around():
+                return self.lm_head(self.mlp(x))
+
+    model, x = Model().bfloat16(), torch.randn(5, 128).bfloat16()
+    fxprecision.apply(model, (x,), policy="bitwise")
+    want = model(x)
+    assert model.modes == ["PolicyMode"]
+    model.around = Passing
+    with fxprecision.watch(model):
+        assert torch.equal(model(x), want)
+    assert not dispatcher.function_modes()

@@ -7,7 +7,7 @@ import torch
 
 import fxprecision
 from fxprecision.errors import PrecisionWarning
-from tests.support.helpers import BF16, FP16, skip_inductor
+from tests.support.helpers import BF16, FP16, skip_inductor, slow
 
 transformers = pytest.importorskip("transformers", minversion="5.27")
 pytestmark = pytest.mark.filterwarnings("error::fxprecision.PrecisionWarning")
@@ -85,6 +85,25 @@ def test_padding_between_turns_in_one_pass_and_in_generate(kind):
     assert torch.equal(torch.stack(out.logits, 1)[0], model(input_ids=alone).logits[0, -9:])
 
 
+def test_compiled_decoding_after_padding_between_turns():
+    model, mask = bound("all sliding", num_hidden_layers=1), torch.ones(1, 21)
+    ids, mask[0, 14:18] = torch.randint(3, 290, (1, 21)), 0
+    cache = model(ids[:, :20], mask[:, :20]).cache
+    got = torch.compile(model, backend="eager")(ids[:, 20:], mask, cache=cache).logits[0]
+    assert torch.equal(got, model(ids[:, mask[0].bool()]).logits[0, -1:])
+
+
+@pytest.mark.parametrize("kind", ["all sliding", "some sliding"])
+def test_a_static_cache_warns_of_padding_between_turns_and_of_no_other(kind):
+    model, ids, mask = bound(kind), torch.randint(3, 290, (2, 20)), torch.ones(2, 20).long()
+    options = {"max_new_tokens": 2, "cache_implementation": "static", "disable_compile": True}
+    mask[0, :3] = 0
+    model.generate(ids, attention_mask=mask, **options)
+    mask[0, 14:18] = 0
+    with pytest.warns(PrecisionWarning, match="padding between two turns"):
+        model.generate(ids, attention_mask=mask, **options)
+
+
 def test_a_turn_that_was_padded_on_the_right_goes_on_from_its_cache():
     model, ids, mask = bound("all sliding"), torch.randint(3, 290, (2, 24)), torch.ones(2, 24)
     mask[0, 14:20] = 0
@@ -93,7 +112,7 @@ def test_a_turn_that_was_padded_on_the_right_goes_on_from_its_cache():
     assert torch.equal(got, model(ids[:1, mask[0].bool()]).logits[0, -4:])
 
 
-@pytest.mark.parametrize("kind", ["all sliding", "some sliding"])
+@pytest.mark.parametrize("kind", ["some sliding", slow("all sliding")])
 def test_compiled_code_gets_the_same_masks(kind):
     model, ids, mask = bound(kind), torch.randint(3, 290, (1, 24)), torch.ones(1, 24)
     mask[0, 5:9] = 0

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import fxprecision
-from fxprecision import torch_private
+from fxprecision._torch import compilation
 from fxprecision.passes import lower, runner
 from tests.support.helpers import BF16, FP32, Site, TinyMoE, compiled, head, policy, randn, tokens
 
@@ -30,7 +30,7 @@ def test_the_public_names():
 def test_mode_and_options_reach_inductor(monkeypatch, op_calls, arguments, expected):
     seen = []
     monkeypatch.setattr(
-        torch_private, "compile_with_inductor", lambda m, _, patches: seen.append(patches) or m
+        compilation, "compile_with_inductor", lambda m, _, patches: seen.append(patches) or m
     )
     model, x = torch.compile(head(randn(40, 32)), backend="fxprecision", **arguments), randn(3, 32)
     fxprecision.verify(model, (x,))

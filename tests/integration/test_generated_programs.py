@@ -20,6 +20,6 @@ def first_with(parts):
     return next(s for s in itertools.count() if parts <= set(programs.generate(s).parts))
 
 
-@pytest.mark.parametrize("seed", [0, 1, 7, *map(first_with, HARD), *map(slow, (2, 3, 4, 5, 6, 8))])
+@pytest.mark.parametrize("seed", [0, *map(first_with, HARD), *map(slow, range(1, 9))])
 def test_a_generated_program_is_exact_in_every_way(seed):
     assert fuzz.outcomes(seed) == dict.fromkeys(fuzz.WAYS, "exact")

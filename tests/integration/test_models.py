@@ -143,11 +143,11 @@ def test_a_real_dense_model_generates_sensible_text(op_calls):
 @torch.no_grad()
 def test_the_first_layer_of_granite_compiled():
     from benchmarks import real_model
-    from fxprecision.audit import text
+    from fxprecision.audit import loading
 
     model, tokenizer = pretrained(real_model.GRANITE)
     model.model.layers, model.config.num_hidden_layers = model.model.layers[:1], 1
-    ids = tokenizer(text.SAMPLE.read_text(), return_tensors="pt").input_ids[:, :128]
+    ids = tokenizer(loading.SAMPLE.read_text(), return_tensors="pt").input_ids[:, :128]
     model.compile(backend="fxprecision")
     errors = real_model.site_errors(model, ids)
     assert (errors["sites"], errors["wrong expert sets"]) == (2, 0)

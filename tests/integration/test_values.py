@@ -23,6 +23,7 @@ from tests.support.helpers import (
     python,
     randn,
     router,
+    slow,
     tokens,
 )  # fmt: skip
 
@@ -111,7 +112,7 @@ def test_each_step_on_the_logits_rounds_as_eager_code_would(prepare):
     assert torch.equal(prepare(model, x, policy="native-lm-head"), want)
 
 
-@pytest.mark.parametrize("kernel", ["auto", "triton"])
+@pytest.mark.parametrize("kernel", ["auto", slow("triton")])  # tests/kernels has its shapes
 def test_odd_shapes(kernel, triton_device):
     device = triton_device if kernel == "triton" else "cpu"
     model = head(randn(131, 77, device=device), bias=randn(131, device=device))

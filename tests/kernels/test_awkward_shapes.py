@@ -111,7 +111,8 @@ def test_each_family_of_tiles_keeps_no_grid_from_its_check(triton_device, layout
     assert ("fma", False) in kinds
 
 
-def test_100_training_steps_of_varying_length_build_and_check_nothing(monkeypatch, triton_device):
+@pytest.mark.parametrize("steps", [10, slow(100)])
+def test_steps_of_varying_length_build_and_check_nothing(steps, monkeypatch, triton_device):
     x, weight = operands(150, 35, 16, triton_device)
     calls, draw = ("log_probs", "route", "loss"), random.Random(0)
 
@@ -127,7 +128,9 @@ def test_100_training_steps_of_varying_length_build_and_check_nothing(monkeypatc
         monkeypatch.setattr(owner, name, lambda *_, name=name: pytest.fail(f"called {name}"))
     for call, tokens in zip(calls, (150, 33, 129), strict=True):
         step(call, tokens)
-    for call in draw.choices(calls, (8, 1, 1), k=97):  # the interpreter is slow at the other two
+    for call in draw.choices(
+        calls, (8, 1, 1), k=steps - 3
+    ):  # the interpreter is slow at the other two
         step(call, draw.randint(1, 70 if call == "log_probs" else 9))
     assert fxprecision.warm_up(len(x)) == warmed
 

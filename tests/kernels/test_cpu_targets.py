@@ -1,6 +1,7 @@
 """The C++ kernel as other processors run it. Instructions that this one lacks are emulated."""
 
 import platform
+from pathlib import Path
 
 import pytest
 import torch
@@ -16,13 +17,14 @@ from tests.kernels.test_kernels import operands
 from tests.ops import test_gradients
 from tests.support.helpers import BF16, BOUND, FP16, FP32, error, exact, slow
 
+HERE = Path(__file__).parent
 ON_CPU = ("auto", "cpu")
 TARGETS = {
     "SSE2": "-march=x86-64",
     "AVX2": "-march=x86-64-v3",
     "AVX-512": "-march=x86-64-v3 -DVECTOR_LANES=16 -Wno-psabi",
     "AVX-512 BF16": "-march=x86-64-v3 -DVECTOR_LANES=16 -Wno-psabi",
-    "AMX": "-march=x86-64-v3 -DVECTOR_LANES=16 -DEMULATE_AMX -Wno-psabi",
+    "AMX": f"-march=x86-64-v3 -DVECTOR_LANES=16 -DEMULATE_AMX=<emulated_amx.h> -I{HERE} -Wno-psabi",
 }
 if "__AVX512F__" in build._compiler(build.TARGET)[1]:  # it builds in a third of the time
     TARGETS = {name: flags.replace("v3 -D", "v4 -D") for name, flags in TARGETS.items()}
@@ -72,7 +74,7 @@ def test_fp16_on_other_processors(target):
     )
 
 
-@pytest.mark.parametrize("target", ["AVX2", "AVX-512 BF16", slow("SSE2"), slow("AMX")])
+@pytest.mark.parametrize("target", ["AVX2", "AMX", slow("SSE2"), slow("AVX-512 BF16")])
 def test_the_body_on_other_processors(target):
     body = Body(*ON_CPU)
     test_matmuls.test_a_row_has_the_same_bits_in_every_form(body, BF16)

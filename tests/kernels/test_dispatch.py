@@ -164,7 +164,7 @@ def test_tuning_runs_once_a_bucket_and_every_route_uses_it(slowest_first, tmp_pa
         assert tile_of(x, weight) == default
     table.write_bytes(good)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(tuning, "_source_digest", lambda: "edited")
+        patch.setattr(tuning, "_GENERATIONS", ("later",))
         assert tile_of(x, weight) == default
 
 
@@ -182,8 +182,12 @@ def test_ranks_get_the_same_bits_from_any_timing_and_a_shipped_table_serves_them
     assert tile_of(x, weight) == tuned
 
 
-def test_tiles_that_0_2_0_timed_still_serve(slowest_first, monkeypatch, tmp_path, triton_device):
+@pytest.mark.parametrize("generation", [b"8285d8cf9b6e", b"292e46b57da9"], ids=["0.2.0", "0.3.0"])
+def test_released_tiles_still_serve(
+    generation, slowest_first, monkeypatch, tmp_path, triton_device
+):
     stored = (ROOT / "tests/released/0.2.0/tiles-interpreter.json").read_bytes()
+    stored = stored.replace(b"8285d8cf9b6e", generation)  # the releases differ in nothing else
     monkeypatch.setattr(hardware, "gpu_of", lambda _: hardware.INTERPRETER)
     few, more = operands(7, 6, 64, triton_device), operands(40, 70, 256, triton_device)
     defaults = [tile_of(*few), tile_of(*more)]

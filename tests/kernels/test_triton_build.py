@@ -39,7 +39,7 @@ def test_kernels_build_within_each_gpus_limits(target, sample):
             assert row["mma"] == "wgmma" if target == "sm_90" else row["mma"]
 
 
-@pytest.mark.parametrize("target", ["sm_90", "sm_80", "sm_100"])
+@pytest.mark.parametrize("target", ["sm_90", slow("sm_80"), slow("sm_100")])
 def test_the_bodys_kernels_build_without_spills(target):
     wanted = r"^body/qwen3-30b/(linear|(?!bmm|attention-b)[\w-]+/bf16)/M=4096$"
     report = python(

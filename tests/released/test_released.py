@@ -1,6 +1,7 @@
 """What users stored with each release opens whole."""
 
 import dataclasses
+import importlib
 import io
 import json
 import pickletools
@@ -13,14 +14,16 @@ from typer.testing import CliRunner
 import fxprecision
 from fxprecision import cli, serialization
 from fxprecision.ir.spec import Spec, decode
+from fxprecision.ops import library
 from fxprecision.policy import model as policies
 from tests.released.model import HERE, Ops
 from tests.support.helpers import BOUND, FP32, error, python, slow
 
+RELEASES = ["0.1.0", "0.2.0", "0.3.0"]
 TOKENS = torch.arange(12)
 
 
-@pytest.fixture(params=["0.1.0", "0.2.0", "0.3.0"])
+@pytest.fixture(params=RELEASES)
 def stored(request):
     return HERE / request.param
 
@@ -32,7 +35,16 @@ def check(got, folder, compiled=False):
         assert error(ours, stored) <= (0.02 if compiled else BOUND) * ours.is_floating_point()
 
 
-@pytest.mark.parametrize("backend", [None, slow("aot_eager"), slow("inductor"), "fxprecision"])
+@pytest.mark.parametrize(
+    ("stored", "backend"),
+    [
+        *((release, None) for release in RELEASES),
+        (RELEASES[0], "fxprecision"),  # once loaded, all releases are the same objects
+        *(slow(release, "fxprecision") for release in RELEASES[1:]),
+        *(slow(release, backend) for release in RELEASES for backend in ("aot_eager", "inductor")),
+    ],
+    indirect=["stored"],
+)
 @pytest.mark.parametrize("file", ["bound.pt", "exported.pt2"])
 @pytest.mark.usefixtures("aten_graphs")
 @torch.no_grad()
@@ -133,3 +145,10 @@ import torch
 print(torch.export.load({str(HERE / "0.1.0/exported.pt2")!r}).module()(torch.arange(12))[0].dtype)
 """
     assert python("-c", code, env={"TORCH_LOGS": "+fxprecision"}).stdout.strip() == "torch.float32"
+
+
+def test_every_op_finds_its_rules():
+    """A stored program may name any of them, in a process that has imported nothing else."""
+    for name, (module, _) in library._SCHEMAS.items():
+        importlib.import_module(f"fxprecision.ops.{module}")
+        assert name in library.RULES

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from fxprecision import torch_private
+from fxprecision._torch import compilation
 from fxprecision.compiler import dynamo
 from fxprecision.passes.graph import nodes
 
@@ -87,7 +87,7 @@ def skip_inductor(monkeypatch):
         return make_boxed_func(graph)
 
     monkeypatch.setattr(
-        torch_private, "compile_with_inductor", lambda m, i, _: aot_module_simplified(m, i, keep)
+        compilation, "compile_with_inductor", lambda m, i, _: aot_module_simplified(m, i, keep)
     )
     return graphs
 

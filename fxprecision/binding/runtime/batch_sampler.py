@@ -11,8 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fxprecision.aliases import Function
 from fxprecision.kernels import whole_rows
-from fxprecision.patching import replaced
+from fxprecision.patching import patch, replaced
 from fxprecision.policy.model import body_rules
 from fxprecision.report.bound import policy_of
 
@@ -23,22 +24,15 @@ def cover() -> None:
     """Other models keep transformers' own log-probs."""
     runner = getattr(sys.modules.get(_RUNNERS), "ModelRunner", None)
     if runner is not None and hasattr(runner, "_sample"):
-        _patch(runner)
+        patch(runner, "_forward_process_and_sample", _step)
 
 
-@functools.cache
-def _patch(kind: Any) -> None:
-    step = kind._forward_process_and_sample
-
-    @functools.wraps(step)
-    def step_under_the_policy(runner: Any, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        policy = policy_of(model) if runner.return_logprobs else None
-        if policy is None or not body_rules(policy):
-            return step(runner, model, *args, **kwargs)
-        with replaced(runner, "_sample", functools.partial(_sample, runner)):
-            return step(runner, model, *args, **kwargs)
-
-    kind._forward_process_and_sample = step_under_the_policy
+def _step(step: Function, runner: Any, model: nn.Module, *args: object, **kwargs: object) -> object:
+    policy = policy_of(model) if runner.return_logprobs else None
+    if policy is None or not body_rules(policy):
+        return step(runner, model, *args, **kwargs)
+    with replaced(runner, "_sample", functools.partial(_sample, runner)):
+        return step(runner, model, *args, **kwargs)
 
 
 def _sample(runner: Any, scores: Tensor, output_ids: Tensor) -> None:

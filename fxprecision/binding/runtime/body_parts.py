@@ -3,18 +3,19 @@
 Every module is wrapped, since any may be called on its own, or recomputed by a checkpoint.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from fxprecision import serialization, torch_private
-from fxprecision.binding import body_mode
+from fxprecision import serialization
+from fxprecision._torch import dynamo_hints
+from fxprecision.aliases import Args, Function, Kwargs
+from fxprecision.binding.runtime import mode
 from fxprecision.binding.runtime.positions import Positions
 from fxprecision.body import rotary
-from fxprecision.report.body import Finding
+from fxprecision.report.sites import Finding
 
 
 @serialization.stored
@@ -58,52 +59,51 @@ class BodyPart:
     positions: Positions | None = None
     longest: int | None = None
 
-    def changes_the_mode(self, args: Any, kwargs: Any) -> bool:
-        mode = body_mode.current()
-        kernel = None if mode is None else mode.kernel
+    def changes_the_mode(self, args: Args, kwargs: Kwargs) -> bool:
+        body = mode.current_body()
+        kernel = None if body is None else body.kernel
         return self.kernel != kernel or self._has_needless_autocast(args, kwargs)
 
-    def _has_needless_autocast(self, args: Any, kwargs: Any) -> bool:
+    def _has_needless_autocast(self, args: Args, kwargs: Kwargs) -> bool:
         """Every module asks, since accelerate turns autocast on within the model's `forward`."""
         half = self.record.half
         if half is None or self.kernel is None or not torch.is_autocast_enabled(half[0]):
             return False
         return not _needs_a_cast((*args, *kwargs.values()), half[1])
 
-    def completed(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
+    def completed(self, module: nn.Module, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
         """Return the arguments that the module gets, and warn of what they break."""
         if self.longest is not None and not torch.compiler.is_compiling():
             rotary.check_call(self.longest, args, kwargs)
         if self.positions is None:
             return args, kwargs
         record = self.record
-        return self.positions.completed(
-            module, args, kwargs, record.takes_masks, record.mixes_packed
-        )
+        found = (record.takes_masks, record.mixes_packed)
+        return self.positions.completed(module, args, kwargs, *found)
 
     def run(
-        self, function: Callable[..., Any], module: Any, forward: Any, args: Any, kwargs: Any
+        self, function: Function, module: nn.Module, forward: Function, args: Args, kwargs: Kwargs
     ) -> Any:
         """Call `function` on the other arguments, with the mode on and the same autocast always."""
         arguments = (module, forward, args, kwargs)
         half, autocast = self.record.half, self.record.autocast
         if half is not None and self._has_needless_autocast(args, kwargs):
             with torch.autocast(half[0], enabled=False):
-                return body_mode.under(self.kernel, function, arguments, {})
-        if half is None and autocast is not None and body_mode.current() is None:
+                return mode.with_body(self.kernel, function, arguments, {})
+        if half is None and autocast is not None and mode.current_body() is None:
             if not torch.is_autocast_enabled(autocast[0]):
                 with torch.autocast(autocast[0], autocast[1]):
-                    return body_mode.under(self.kernel, function, arguments, {})
-        return body_mode.under(self.kernel, function, arguments, {})
+                    return mode.with_body(self.kernel, function, arguments, {})
+        return mode.with_body(self.kernel, function, arguments, {})
 
 
-def _needs_a_cast(inputs: tuple[Any, ...], dtype: torch.dtype) -> bool:
+def _needs_a_cast(inputs: Args, dtype: torch.dtype) -> bool:
     """Whether a call relies on autocast: it has only floats, none in the model's dtype."""
     held = [value.dtype for value in inputs if isinstance(value, Tensor)]
     return bool(held) and all([each != dtype and each.is_floating_point for each in held])  # noqa: C419
 
 
-torch_private.inline_only(
+dynamo_hints.inline_only(
     BodyPart.changes_the_mode, BodyPart._has_needless_autocast, BodyPart.completed, _needs_a_cast
 )
-torch_private.pass_through(BodyPart.run)
+dynamo_hints.pass_through(BodyPart.run)

@@ -9,11 +9,11 @@ import dis
 import hashlib
 import inspect
 import types
-from typing import Any
 
 from torch import nn
 
-from fxprecision import torch_private
+from fxprecision._torch import dynamo_hints
+from fxprecision.aliases import Function
 
 _INDIRECT = {"parameters", "named_parameters", "children", "modules", "getattr", "_modules"}
 
@@ -39,7 +39,7 @@ def _only_calls(code: types.CodeType, name: str) -> bool:
     return True
 
 
-def _closed_over(function: Any) -> list[Any]:
+def _closed_over(function: Function) -> list[object]:
     try:
         return [cell.cell_contents for cell in function.__closure__ or ()]
     except ValueError:  # a cell that is still empty
@@ -52,8 +52,8 @@ def may_reach(module: nn.Module, below: list[nn.Module], holder: str, but_calls:
     `below` are the modules on the way there, whose other methods `forward` may call. With
     `but_calls`, merely calling the submodule does not count.
     """
-    pending: list[Any] = [vars(module).get("forward", type(module).forward)]
-    seen: set[Any] = set()
+    pending: list[object] = [vars(module).get("forward", type(module).forward)]
+    seen: set[Function] = set()
     while pending:
         function = pending.pop()
         function = getattr(function, "fget", getattr(function, "func", function))
@@ -62,7 +62,7 @@ def may_reach(module: nn.Module, below: list[nn.Module], holder: str, but_calls:
             continue
         seen.add(function)
         pending += [getattr(function, "__wrapped__", None), *_closed_over(function)]
-        if not torch_private.is_users(function.__code__):
+        if not dynamo_hints.is_users(function.__code__):
             continue
         names = _names(function.__code__)
         if holder in names and not (but_calls and _only_calls(function.__code__, holder)):
@@ -85,7 +85,7 @@ def without_branches(module: nn.Module) -> types.CodeType | None:
     for name in code.co_names:
         own = inspect.getattr_static(type(module), name, None) or vars(module).get(name)
         for named in (own, forward.__globals__.get(name)):  # type: ignore[union-attr]
-            if inspect.isfunction(named) and torch_private.is_users(named.__code__):
+            if inspect.isfunction(named) and dynamo_hints.is_users(named.__code__):
                 return None
     return code
 

@@ -17,21 +17,25 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.parametrize import is_parametrized
 
-from fxprecision import serialization, torch_private
+from fxprecision import serialization
+from fxprecision._torch import dynamo_hints
+from fxprecision.aliases import Function
 from fxprecision.ir import dtypes
 from fxprecision.report.bound import ATTRIBUTE
 
 _MARK = "_fxprecision_wrapper"
 
 
-def subclass(base: type, members: dict[str, Any], metaclass: type | None = None) -> Any:
+def subclass(base: type, members: dict[str, object], metaclass: type | None = None) -> type:
     """Return a subclass of `base` with `members`, which shows under the name of `base`."""
     named = {name: getattr(base, name) for name in ("__module__", "__qualname__", "__doc__")}
     options = {"metaclass": metaclass} if metaclass else {}
     return types.new_class(base.__name__, (base,), options, lambda own: own.update(named | members))
 
 
-def call_forward(module: nn.Module, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+def call_forward(
+    module: nn.Module, forward: Function | None, /, *args: object, **kwargs: object
+) -> Any:
     """The wrapper around a `forward` that is no method, or around the class's if that is None."""
     forward = functools.partial(type(module).forward, module) if forward is None else forward
     binding = getattr(module, ATTRIBUTE, None)
@@ -40,7 +44,7 @@ def call_forward(module: nn.Module, forward: Any, /, *args: Any, **kwargs: Any) 
     )
 
 
-def _is_wrapper(function: Any) -> bool:
+def _is_wrapper(function: Function) -> bool:
     """Whether `_wrapped` made this very function.
 
     `functools.wraps` copies attributes to other functions, so the mark is the wrapper's own code.
@@ -48,10 +52,10 @@ def _is_wrapper(function: Any) -> bool:
     return inspect.isfunction(function) and vars(function).get(_MARK) is function.__code__
 
 
-def _wrapped(function: Any, base: Any = None) -> Any:
+def _wrapped(function: Function, base: type[nn.Module] | None = None) -> Function:
     """Return a method that runs `function`, or the present `base.forward`, under the binding."""
 
-    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+    def forward(self: nn.Module, *args: object, **kwargs: object) -> Any:
         inner = functools.partial(function if base is None else base.forward, self)
         binding = getattr(self, ATTRIBUTE, None)
         return inner(*args, **kwargs) if binding is None else binding.run(self, inner, args, kwargs)
@@ -65,7 +69,7 @@ def _wrapped(function: Any, base: Any = None) -> Any:
     return forward
 
 
-def _as_function(member: Any) -> Callable[..., Any]:
+def _as_function(member: Any) -> Function:
     """Return a plain function that does what `member` does as an attribute of a class."""
     if inspect.isfunction(member):
         return member
@@ -74,7 +78,7 @@ def _as_function(member: Any) -> Callable[..., Any]:
 
 
 @functools.cache
-def _metaclass(base: Any) -> type:
+def _metaclass(base: type[type]) -> type:
     def set_attribute(cls: Any, name: str, value: Any) -> None:
         is_method = callable(value) or hasattr(value, "__get__")
         if is_method and "_fxprecision_patches" in vars(cls):
@@ -84,7 +88,9 @@ def _metaclass(base: Any) -> type:
     return subclass(base, {"__setattr__": set_attribute})
 
 
-def _sparing(kept: list[Any], function: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+def _sparing(
+    kept: list[Tensor], function: Callable[[Tensor], Tensor]
+) -> Callable[[Tensor], Tensor]:
     """Return what `Module.to` does to each tensor, except that it only moves those in `kept`."""
     wide = [t for t in kept if isinstance(t, Tensor) and t.dtype == torch.float32]
     wide += [t.grad for t in wide if t.is_leaf and t.grad is not None]
@@ -109,27 +115,29 @@ class Classes:
     def __reduce__(self) -> serialization.Reduced:
         return serialization.stored_as("module_classes")
 
-    def __deepcopy__(self, memo: Any) -> "Classes":
+    def __deepcopy__(self, memo: object) -> "Classes":
         twin = Classes()
         for base, made in self._made.items():
             for name, value in made._fxprecision_patches.items():
                 setattr(twin.of(base), name, value)
         return twin
 
-    def of(self, base: Any) -> Any:
-        def reduce(module: Any, protocol: int) -> Any:
+    def of(self, base: type[nn.Module]) -> type[nn.Module]:
+        def reduce(module: nn.Module, protocol: int) -> object:
             if type(module) is not self._made[base]:
                 return base.__reduce_ex__(module, protocol)
             return *serialization.stored_as(
                 "module", base=base, classes=self
             ), module.__getstate__()
 
-        def set_attribute(module: Any, name: str, value: Any) -> None:
+        def set_attribute(module: nn.Module, name: str, value: Any) -> None:
             base.__setattr__(module, name, value)
             if name == "forward" and ATTRIBUTE in vars(module):
                 _wrap_attribute(module)
 
-        def convert(module: Any, function: Any, *args: Any, **kwargs: Any) -> Any:
+        def convert(
+            module: nn.Module, function: Function, *args: object, **kwargs: object
+        ) -> nn.Module:
             binding = getattr(module, ATTRIBUTE)
             kept = [] if binding is None else binding.kept_in_fp32(module)
             return base._apply(module, _sparing(kept, function), *args, **kwargs)
@@ -186,16 +194,11 @@ def unwrap(module: nn.Module) -> None:
         if given.args[1] is None:
             del attributes["forward"]
     elif inspect.ismethod(given) and _is_wrapper(given.__func__):
-        attributes["forward"] = types.MethodType(
-            inspect.unwrap(given.__func__, stop=_is_own), module
-        )
+        original = inspect.unwrap(given.__func__, stop=lambda function: not _is_wrapper(function))
+        attributes["forward"] = types.MethodType(original, module)
     if vars(type(module)).get("_fxprecision_patches") == {}:
         module.__class__ = type(module).__bases__[0]
 
 
-def _is_own(function: Any) -> bool:
-    return not _is_wrapper(function)
-
-
-torch_private.pass_through(call_forward)
+dynamo_hints.pass_through(call_forward)
 call_forward.__module__ = serialization.__name__  # its name in a pickle

@@ -12,7 +12,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from fxprecision import events, torch_private
+from fxprecision import events
+from fxprecision._torch import autograd, dispatcher, dynamo_hints, nn_modules
+from fxprecision.aliases import Args, Function, Kwargs
 from fxprecision.binding.runtime import bytecode_analysis, topk_replay
 from fxprecision.binding.runtime.sites import BoundSite, recipe_key
 from fxprecision.kernels import dispatch
@@ -23,36 +25,30 @@ class GemmOnly(TorchFunctionMode):
     def __init__(self, weight: Tensor, spec: str, in_body: bool) -> None:
         self.weight, self.spec, self.in_body = weight, spec, in_body
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: Function, types: object, args: Args = (), kwargs: Kwargs | None = None
+    ) -> Any:
         if func is not F.linear or len(args) < 2 or args[1] is not self.weight:
             return func(*args, **kwargs) if kwargs else func(*args)
         x = args[0]
         seen = torch.is_grad_enabled() or torch.compiler.is_compiling()
-        seen = (
-            seen or torch_private.is_intercepted(self.in_body) or torch_private.transforms_active()
-        )
-        if (
-            seen
-            or type(x) is not Tensor
-            or x.dim() != 2
-            or x.is_meta
-            or x.is_neg()
-            or events.op_calls
-        ):
+        seen = seen or dispatcher.is_intercepted(self.in_body) or autograd.transforms_active()
+        seen = seen or bool(events.op_calls)
+        if seen or type(x) is not Tensor or x.dim() != 2 or x.is_meta or x.is_neg():
             return sharded.linear(x, self.weight, None, self.spec)
-        with torch_private.no_function_modes():
+        with dispatcher.no_function_modes():
             return dispatch.run("store", self.spec, x, self.weight)
 
 
-def mode_for(site: BoundSite, module: nn.Module, forward: Any, in_body: bool) -> GemmOnly | None:
+def mode_for(
+    site: BoundSite, module: nn.Module, forward: Function, in_body: bool
+) -> GemmOnly | None:
     """Return the mode for one eager call of a router's own module, if all is as it was recorded."""
     name, dtype, digest = site.facts.gemm_only  # type: ignore[misc]
-    weight = torch_private.own_tensor(module, name)
+    weight = nn_modules.own_tensor(module, name)
     if type(weight) is not nn.Parameter or weight.dtype is not dtype:
         return None
-    if (
-        site.key is not None and topk_replay.key_of(site) is not None
-    ) or torch_private.any_autocast():
+    if (site.key is not None and topk_replay.key_of(site) is not None) or dispatcher.any_autocast():
         return None
     code, (checked, spec) = getattr(getattr(forward, "func", None), "__code__", None), site.checked
     if code is not checked:
@@ -62,4 +58,4 @@ def mode_for(site: BoundSite, module: nn.Module, forward: Any, in_body: bool) ->
     return None if spec is None else GemmOnly(weight, spec, in_body)
 
 
-torch_private.inline_only(GemmOnly.__torch_function__, mode_for)
+dynamo_hints.inline_only(GemmOnly.__torch_function__, mode_for)

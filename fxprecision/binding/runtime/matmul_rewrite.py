@@ -1,15 +1,15 @@
 """Putting our GEMM in the place of any matmul of a site's weight."""
 
 import traceback
-from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fxprecision import torch_private
+from fxprecision._torch import autograd, dynamo_hints
 from fxprecision.binding.runtime import operands, topk_replay
-from fxprecision.binding.runtime.memory import Origin
+from fxprecision.binding.runtime.operands import Origin
+from fxprecision.binding.runtime.scope import Scope
 from fxprecision.binding.runtime.sites import BoundSite, recipe_key
 from fxprecision.ir import dtypes
 from fxprecision.ir.spec import Spec
@@ -18,20 +18,16 @@ from fxprecision.semantics import calls, matmuls, region
 from fxprecision.semantics.calls import Call, autocast_dtype, tensor_of
 from fxprecision.semantics.region import Tag
 
-if TYPE_CHECKING:
-    from fxprecision.binding.runtime.scope import Scope
 
-
-def _weight(scope: "Scope", value: Any) -> Origin | None:
+def _weight(scope: Scope, value: object) -> Origin | None:
     origin = scope.operands.origin(value)
     return origin if origin is not None and origin.kind == "weight" else None
 
 
-def rewrite_matmul(scope: "Scope", call: Call, run: operands.Run) -> Tensor | None:
+def rewrite_matmul(scope: Scope, call: Call, run: operands.Run) -> Tensor | None:
     """Return the result under the policy, or None if this is no forward matmul of a site's."""
-    weights = [
-        o for o in [_weight(scope, value) for value in calls.operands(call)] if o is not None
-    ]
+    origins = [_weight(scope, value) for value in calls.operands(call)]
+    weights = [origin for origin in origins if origin is not None]
     if len(weights) != 1 or weights[0].site is None:
         return None
     site, source = weights[0].site, weights[0].source
@@ -65,22 +61,23 @@ def rewrite_matmul(scope: "Scope", call: Call, run: operands.Run) -> Tensor | No
     x = scope.restored(x) if narrow is None else narrow.source
     if parts is not None:
         weight = source.t() if parts.transposed else source
-        return _checked(scope, site, original, x, weight, parts.bias)
+        gemm = matmuls.Gemm(x, weight, parts.bias, False)
+        return _logits(scope, site, original, gemm) if _fits(site, *gemm[:3]) else None
     plan = matmuls.canonical_form(found, side, x, found.operands[side])
     if plan is None:
         site.warn(f"this {call.name} is no plain matmul; write it as F.linear")
         return None
     x, weight = matmuls.viewed(x, plan.x), matmuls.viewed(source, plan.weight)
-    logits = _checked(scope, site, original, x, weight, found.bias)
-    if logits is None:
+    if not _fits(site, x, weight, found.bias):
         return None
+    logits = _logits(scope, site, original, matmuls.Gemm(x, weight, found.bias, False))
     tag, result = scope.tag(logits), matmuls.viewed(logits, plan.result)
     result = result if found.addend is None else (result + found.addend).to(result.dtype)
     scope.mark(result, tag)
     return result
 
 
-@torch_private.constant
+@dynamo_hints.constant
 def _remedy_for_out() -> str:
     callers = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None))
     if any(name.startswith("trl.") for name in callers):
@@ -88,7 +85,7 @@ def _remedy_for_out() -> str:
     return "write that as F.linear"
 
 
-def _fits(site: BoundSite, x: Tensor, weight: Tensor, bias: Any) -> bool:
+def _fits(site: BoundSite, x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
     """Whether our GEMM can take these operands as the site's, with a warning if it should.
 
     A matmul along the weight's other axis, as in a backward pass, is not the site's.
@@ -101,25 +98,19 @@ def _fits(site: BoundSite, x: Tensor, weight: Tensor, bias: Any) -> bool:
     return reason is None
 
 
-def _checked(
-    scope: "Scope", site: BoundSite, original: torch.dtype, x: Tensor, weight: Tensor, bias: Any
-) -> Tensor | None:
-    return _opened(scope, site, original, x, weight, bias) if _fits(site, x, weight, bias) else None
-
-
-def _opened(
-    scope: "Scope", site: BoundSite, original: torch.dtype, x: Tensor, weight: Tensor, bias: Any
-) -> Tensor:
+def _logits(scope: Scope, site: BoundSite, original: torch.dtype, gemm: matmuls.Gemm) -> Tensor:
+    """Run a site's GEMM, and begin its region. `original` is the dtype that the model gave it."""
+    x, weight, bias, _ = gemm
     memory, recipe = scope.memory, site.recipes[recipe_key(weight.dtype, original)]
     memory.site, memory.original, memory.counted = site, original, []
     topk_replay.begin(memory, site, x)
-    memory.in_function = scope.trains and torch_private.in_function_forward()
+    memory.in_function = scope.trains and autograd.in_function_forward()
     logits = sharded.linear(x, weight, bias, recipe.spec)
     memory.mark(logits, Tag(recipe, region.LOGITS, original))
     return logits
 
 
-def _as_written(scope: "Scope", site: BoundSite, logits: Tensor) -> Tensor:
+def _as_written(scope: Scope, site: BoundSite, logits: Tensor) -> Tensor:
     """Tag the logits of a router that has no rule, so that its choice can be recorded."""
     memory, recipe = scope.memory, region.Recipe("router", "", (logits.dtype,), False, None)
     memory.site, memory.original, memory.counted = site, logits.dtype, []
@@ -128,7 +119,7 @@ def _as_written(scope: "Scope", site: BoundSite, logits: Tensor) -> Tensor:
     return logits
 
 
-def _loss(scope: "Scope", call: Call, site: BoundSite, weight: Tensor) -> Tensor | None:
+def _loss(scope: Scope, call: Call, site: BoundSite, weight: Tensor) -> Tensor | None:
     """Run `F.linear_cross_entropy` under the policy, without the logits where its options allow."""
     (x, _, bias, _), labels, options = matmuls.cross_entropy_parts(call)
     if weight.dim() != 2 or not _fits(site, x, weight, bias):
@@ -141,7 +132,8 @@ def _loss(scope: "Scope", call: Call, site: BoundSite, weight: Tensor) -> Tensor
         rest = (options.get("ignore_index", -100), options.get("reduction", "mean"), False, None)
         loss = label_ops.label_loss(x, weight, bias, labels, *rest, recipe.spec)
     else:
-        logits = scope.finished(_opened(scope, site, original, x, weight, bias))
+        gemm = matmuls.Gemm(x, weight, bias, False)
+        logits = scope.finished(_logits(scope, site, original, gemm))
         if "weight" in options:
             options["weight"] = options["weight"].to(logits.dtype)
         loss = F.cross_entropy(logits, labels, **options)
@@ -155,9 +147,8 @@ def with_one_dtype(call: Call) -> Call:
     This is for the backward pass of a user's `autograd.Function`, which gets an fp32 gradient from
     the site where it expects the model's dtype.
     """
-    floats = [
-        v.dtype for v in calls.operands(call) if isinstance(v, Tensor) and v.is_floating_point()
-    ]
+    tensors = [value for value in calls.operands(call) if isinstance(value, Tensor)]
+    floats = [tensor.dtype for tensor in tensors if tensor.is_floating_point()]
     if len(set(floats)) < 2 or not (call.name in calls.GEMMS or call.name in calls.SCATTERS):
         return call
     dtype = floats[0]
@@ -176,6 +167,5 @@ def mixed_matmul(call: Call) -> Tensor | None:
         return None
     dtype = min(parts.x.dtype, parts.weight.dtype, key=lambda each: each.itemsize)
     spec = Spec(fp32_terms=2, out_dtype=dtypes.name(dtype), role="grad").encode()
-    return sharded.linear(
-        parts.x, parts.weight.t() if parts.transposed else parts.weight, parts.bias, spec
-    )
+    weight = parts.weight.t() if parts.transposed else parts.weight
+    return sharded.linear(parts.x, weight, parts.bias, spec)

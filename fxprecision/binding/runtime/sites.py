@@ -1,6 +1,9 @@
-"""A bound model's sites, and finding their tensors in the model."""
+"""A bound model's sites: what the example run showed of each, and where its tensors are now.
 
-import warnings
+A later call is matched to a recorded one by its name, its operands and its turn among like calls
+since the site's GEMM. So nothing here depends on the model's source file.
+"""
+
 from dataclasses import dataclass, field
 from types import CodeType
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -8,16 +11,97 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from fxprecision import serialization, torch_private
-from fxprecision.binding.runtime.metadata import Choice, SiteMetadata
-from fxprecision.errors import PrecisionWarning
+from fxprecision import serialization
+from fxprecision._torch import dynamo_hints, nn_modules
+from fxprecision.errors import warn
 from fxprecision.ir import dtypes
+from fxprecision.ir.steps import Steps
 from fxprecision.policy.model import Policy, Rule
 from fxprecision.report.sites import Site
+from fxprecision.semantics import calls
+from fxprecision.semantics.calls import Call
+from fxprecision.semantics.orders import BY_SEQUENCE
 from fxprecision.semantics.region import Recipe
 
 if TYPE_CHECKING:
     from fxprecision.replay.state import ReplayState
+
+
+@serialization.stored
+class SiteMetadata(NamedTuple):
+    """How the model's code treats one site."""
+
+    hidden: int | None = None  # the length of the axis that the GEMM sums over
+    in_float64: bool = False  # whether the model itself multiplies in float64
+    derivations: frozenset[str] = frozenset()  # the calls between the weight and the GEMM
+    widens_input: bool = True  # whether the model upcasts x for this GEMM
+    widens_weight: bool = False  # and the weight, for this GEMM alone
+    unpacks: bool = False  # whether the region iterates over a tensor
+    # If the model reads `.dtype` of the site's values: for each `dtype_key`, whether its calls, in
+    # turn, were given that dtype. Under the policy they must still get the one that they had.
+    dtype_arguments: dict[str, tuple[bool, ...]] | None = None
+    weights_follow_logits: bool = False  # whether the top-k weights are cast to that dtype
+    # For `runtime.gemm_only`: the weight's name and dtype, and the digest of its module's forward.
+    gemm_only: tuple[str, torch.dtype, str] | None = None
+    head_steps: Steps = ()  # the scales and softcap after a head's GEMM, as the model writes them
+
+
+def dtype_key(name: str, phase: int | None, as_the_logits: bool | None) -> str:
+    """Describe a call that names a dtype.
+
+    Args:
+        name: The call's name.
+        phase: How far along the site's region its first operand is, if it is in the region.
+        as_the_logits: Whether the unmodified model gives that operand the dtype of the logits.
+            None if it is no tensor.
+    """
+    return f"{name} {phase} {as_the_logits}"
+
+
+@serialization.stored
+class Selection(NamedTuple):
+    """A router's top-k, max or sort calls of one kind: `count` of `width` along the last axis.
+
+    Both are 0 along another axis, and None stands for any size.
+    """
+
+    name: str
+    width: int | None
+    count: int | None  # type: ignore[assignment]
+    # For each call in turn: the first slot of the choice that it fills and how many, or None.
+    turns: tuple[tuple[int, int] | None, ...]
+
+
+def selection_sizes(
+    call: Call, source: Tensor, result: Tensor | tuple[Tensor, Tensor]
+) -> tuple[int, int]:
+    """Return the `Selection.width` and `count` of a call on `source`."""
+    if source.dim() == 0 or not calls.along_last(call, source.dim()):
+        return 0, 0
+    ids = result if isinstance(result, torch.Tensor) else result[1]
+    return source.shape[-1], ids.shape[-1] if ids.dim() == source.dim() else 1
+
+
+@serialization.stored
+class Choice(NamedTuple):
+    """How a router picks its experts, for recording and replay."""
+
+    experts: int
+    top_k: int
+    selections: tuple[Selection, ...]
+    lifts_mask: bool = False  # whether top-k weights are read from under the mask on groups
+    unsorts: bool = False  # whether the last selection indexes the results of whole sorts
+    # Those of `semantics.orders` that fit its rows.
+    orders: tuple[str, ...] = (BY_SEQUENCE,)
+
+
+@serialization.stored
+class TokenInput(NamedTuple):
+    """How a module that a router runs in takes its tokens, for when it is called on its own."""
+
+    batch_axis: int = 0  # of its first tensor, or `orders.UNKNOWN`
+    parameters: tuple[str, ...] | None = None  # of its forward, if a KV cache may be among them
+
 
 Path = tuple[str, ...]  # from a module down to a tensor
 Owner = tuple[nn.Module, str]
@@ -50,7 +134,7 @@ class BoundSite:
     # The rest is the state of a running model, and is not stored.
     # While it is recorded or replayed: the key of its `replay.calls.Router`, and the model's state.
     key: Tensor | None = field(default=None, init=False)
-    steering: "ReplayState | None" = field(default=None, init=False)
+    replay_state: "ReplayState | None" = field(default=None, init=False)
     # Whether those two have been put back for a checkpoint's recomputation.
     repeats: bool = field(default=False, init=False)
     seen: int = field(default=0, init=False)  # its rows in the present call, if it `runs_in_parts`
@@ -71,10 +155,9 @@ class BoundSite:
             _warn(self.name, reason)
 
 
-@torch_private.constant
+@dynamo_hints.constant
 def _warn(name: str, reason: str) -> None:
-    message = f"fxprecision: {name} is not under the policy: {reason}"
-    warnings.warn(message, PrecisionWarning, stacklevel=2)
+    warn(f"{name} is not under the policy: {reason}")
 
 
 class Place(NamedTuple):
@@ -84,12 +167,12 @@ class Place(NamedTuple):
     owner: Owner
     bias_owner: Owner | None
 
-    def weight(self) -> Any:
+    def weight(self) -> Tensor | None:
         return stored_weight(self.owner)
 
-    def bias(self) -> Any:
+    def bias(self) -> Tensor | None:
         owner = self.bias_owner
-        return None if owner is None else torch_private.own_tensor(owner[0], owner[1])
+        return None if owner is None else nn_modules.own_tensor(owner[0], owner[1])
 
 
 def owner_at(module: Any, path: Path | None) -> Owner | None:
@@ -97,7 +180,7 @@ def owner_at(module: Any, path: Path | None) -> Owner | None:
     if path is None:
         return None
     for name in path[:-1]:
-        child = torch_private.child_of(module, name)
+        child = nn_modules.child_of(module, name)
         module = getattr(module, name, None) if child is None else child
         if not isinstance(module, nn.Module):
             return None
@@ -105,16 +188,16 @@ def owner_at(module: Any, path: Path | None) -> Owner | None:
 
 
 def _parametrization(owner: Owner) -> nn.Module | None:
-    every = torch_private.child_of(owner[0], "parametrizations")
-    return None if every is None else torch_private.child_of(every, owner[1])
+    every = nn_modules.child_of(owner[0], "parametrizations")
+    return None if every is None else nn_modules.child_of(every, owner[1])
 
 
-def stored_weight(owner: Owner) -> Any:
+def stored_weight(owner: Owner) -> Tensor | None:
     """Return a weight, or the one tensor that a parametrization makes it from; else None."""
     maker = _parametrization(owner)
     if maker is None:
-        return torch_private.own_tensor(owner[0], owner[1])
-    return torch_private.own_tensor(maker, "original")
+        return nn_modules.own_tensor(owner[0], owner[1])
+    return nn_modules.own_tensor(maker, "original")
 
 
 def lost_weight(site: BoundSite, owner: Owner | None) -> str | None:

@@ -6,10 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fxprecision import torch_private
-from fxprecision.binding.runtime.memory import Memory
-from fxprecision.binding.runtime.metadata import Choice, selection_sizes
-from fxprecision.binding.runtime.sites import BoundSite
+from fxprecision._torch import autograd, dynamo_hints
+from fxprecision.binding.runtime.operands import Memory
+from fxprecision.binding.runtime.sites import BoundSite, Choice, selection_sizes
 from fxprecision.ops.replay_ops import given_ids, steer
 from fxprecision.ops.rules import entry
 from fxprecision.semantics import calls
@@ -20,19 +19,19 @@ def key_of(site: BoundSite) -> Tensor | None:
     """Return the router's key. A recomputation has one only if its forward call had."""
     if site.key is None or torch.compiler.is_compiling() or site.repeats:
         return site.key
-    return None if torch_private.in_backward() else site.key
+    return None if autograd.in_backward() else site.key
 
 
 def begin(memory: Memory, site: BoundSite, x: Tensor) -> None:
     """Fetch the ids that the router is to use for the rows of x."""
     memory.given, memory.grouped, key = None, False, key_of(site)
-    if key is None or site.steering is None or not isinstance(site.choice, Choice):
+    if key is None or site.replay_state is None or not isinstance(site.choice, Choice):
         return
     memory.offset = 0
     if site.runs_in_parts():
         memory.offset = site.seen
-        torch_private.with_side_effects(_count, site, x.shape[:-1].numel())
-    call, top_k = site.steering.call, site.choice.top_k
+        dynamo_hints.with_side_effects(_count, site, x.shape[:-1].numel())
+    call, top_k = site.replay_state.call, site.choice.top_k
     memory.given = entry(given_ids)(x.detach(), key, memory.offset, top_k, False, call)
 
 
@@ -75,7 +74,9 @@ def _slots(memory: Memory, call: Call, width: int, count: int) -> tuple[int, int
     return None
 
 
-def selected(memory: Memory, call: Call, run: Callable[[Call], Any]) -> Any:
+def selected(
+    memory: Memory, call: Call, run: Callable[[Call], Any]
+) -> Tensor | tuple[Tensor, Tensor]:
     """Run a selection. If it is the router's choice, given ids have the last word."""
     site: Any = memory.site
     source, result = calls.argument(call, 0, "input"), run(call)
@@ -91,7 +92,7 @@ def selected(memory: Memory, call: Call, run: Callable[[Call], Any]) -> Any:
     (slot, count), flat = slots, own.dim() < source.dim()
     own = own.unsqueeze(-1) if flat else own
     whole = own.shape[-1] == count
-    where = (key_of(site), slot, site.steering.call, memory.offset)
+    where = (key_of(site), slot, site.replay_state.call, memory.offset)
     ids = entry(steer)(own if whole else own[..., :count], memory.given, *where)
     ids = ids if whole else torch.cat([ids, own[..., count:]], -1)  # a sort, to be cut later
     if not paired:
@@ -100,5 +101,5 @@ def selected(memory: Memory, call: Call, run: Callable[[Call], Any]) -> Any:
     return _like(call, values.squeeze(-1), ids.squeeze(-1)) if flat else _like(call, values, ids)
 
 
-def _like(call: Call, values: Tensor, ids: Tensor) -> Any:
+def _like(call: Call, values: Tensor, ids: Tensor) -> tuple[Tensor, Tensor]:
     return getattr(torch.return_types, call.name)((values, ids))

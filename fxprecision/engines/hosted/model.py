@@ -1,15 +1,100 @@
-"""The hosted model: building it, and running an engine's step on it."""
+"""The hosted model: building it, loading its weights, and running an engine's step on it."""
 
-from typing import Any, NamedTuple
+import copy
+import re
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from transformers import PreTrainedModel, cache_utils
+from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel, cache_utils
+from transformers import core_model_loading as loading
+from transformers.conversion_mapping import get_model_conversion_mapping
 
-from fxprecision.binding.invariance_check import cache_argument
+from fxprecision.binding.plan.invariance_check import cache_argument
 from fxprecision.engines.hosted.pages import PagedLayer, Pages, Pass, Request, grouped
-from fxprecision.engines.hosted.weights import Weights
 from fxprecision.errors import CoverageError
+from fxprecision.patching import replaced
+
+
+class Weights:
+    """Copies tensors into a transformers model in place, converted as `from_pretrained` would.
+
+    Attributes:
+        waiting: For each tensor that a checkpoint stores in parts, such as all experts of a
+            layer, those that have come so far. The rest may come in a later call.
+        strict: Whether a name that the model lacks is an error. A checkpoint may hold layers that
+            transformers leaves out, so those that came before this was set stay harmless.
+    """
+
+    def __init__(self, model: PreTrainedModel) -> None:
+        self._model, self._own = model, model.state_dict(keep_vars=True)
+        self._names = defaultdict[int, list[str]](list)  # a tied weight has several
+        for name, tensor in self._own.items():
+            self._names[id(tensor)].append(name)
+        changes = get_model_conversion_mapping(model)
+        self._renamings = [each for each in changes if isinstance(each, loading.WeightRenaming)]
+        self._converters = [each for each in changes if isinstance(each, loading.WeightConverter)]
+        self.waiting: dict[str, dict[str, tuple[str, Tensor]]] = {}
+        self.strict, self._unused, self._filled = False, set[str](), set[str]()
+
+    def left_out(self) -> list[str]:
+        """Return the tensors that a checkpoint has not filled, if one has come."""
+        return [name for name in self._own if self._filled and name not in self._filled]
+
+    @torch.no_grad()
+    def load(self, weights: Iterable[tuple[str, Tensor]]) -> set[str]:
+        """Return the model's names of the tensors that were filled."""
+        filled: set[str] = set()
+        for given, tensor in weights:
+            for name, values in self._converted(given, tensor).items():
+                own = self._own[name]
+                if values.shape != own.shape:
+                    shapes = f"{tuple(values.shape)}, but the model's has {tuple(own.shape)}"
+                    raise ValueError(f"cannot load {name}: it has the shape {shapes}")
+                names = self._names[id(own)]
+                if len(names) > 1 and name in filled and not torch.equal(values.to(own), own):
+                    tied = " and ".join(names)
+                    raise ValueError(
+                        f"{tied} differ, but tie_word_embeddings says that they are one"
+                    )
+                own.copy_(values)
+                filled.update(names)
+        self._filled |= filled
+        return filled
+
+    def _converted(self, given: str, tensor: Tensor) -> dict[str, Tensor]:
+        prefix = self._model.base_model_prefix
+        name, pattern = loading.rename_source_key(
+            given, self._renamings, self._converters, prefix, self._own
+        )
+        if name not in self._own:
+            if given in self._own:
+                return {given: tensor}
+            self._pass_over(given)
+            return {}
+        if pattern is None:
+            self.waiting.pop(name, None)
+            return {name: tensor}
+        parts = self.waiting.setdefault(name, {})
+        parts[given] = pattern, tensor.clone()  # a sender reuses its buffer
+        if sum(part.numel() for _, part in parts.values()) < self._own[name].numel():
+            return {}
+        del self.waiting[name]
+        converter = copy.deepcopy(next(c for c in self._converters if pattern in c.source_patterns))
+        for source in sorted(parts, key=loading.dot_natural_key):
+            converter.add_tensor(name, source, *parts[source])
+        made = converter.convert(name, model=self._model, config=self._model.config)
+        return {key: each[0] if isinstance(each, list) else each for key, each in made.items()}
+
+    def _pass_over(self, name: str) -> None:
+        expected = self._model._keys_to_ignore_on_load_unexpected or ()
+        known = name in self._unused or any(re.search(pattern, name) for pattern in expected)
+        if self.strict and not known:
+            raise ValueError(f"cannot load {name}: {type(self._model).__name__} has no such weight")
+        self._unused.add(name)
+
 
 _PLAIN_LAYERS = (cache_utils.DynamicLayer, cache_utils.DynamicSlidingWindowLayer)
 
@@ -25,7 +110,12 @@ class KeysAndValues(NamedTuple):
         return self.heads, self.key_width + self.value_width
 
 
-def blank(auto: Any, config: Any, device: torch.device, **options: Any) -> Any:
+def blank(
+    auto: type[AutoModelForCausalLM],
+    config: PreTrainedConfig,
+    device: torch.device,
+    **options: object,
+) -> PreTrainedModel:
     """Return the model that `auto.from_pretrained` would give, on `device` and all zeros.
 
     As for a trainer, buffers such as the rotary frequencies are computed on the CPU.
@@ -56,7 +146,7 @@ class Hosted:
         CoverageError: If the model has a state that pages of keys and values cannot hold.
     """
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: PreTrainedModel) -> None:
         self.model, self.weights = model, Weights(model)
         self._decoder = [each for each in model.modules() if isinstance(each, PreTrainedModel)][-1]
         self._cache_name = cache_argument(self._decoder)
@@ -76,7 +166,7 @@ class Hosted:
     def _zeros(self, tokens: int) -> Tensor:
         return torch.zeros((1, tokens), dtype=torch.long, device=self.model.device)
 
-    def _kept_by(self, layer: Any) -> KeysAndValues | None:
+    def _kept_by(self, layer: cache_utils.DynamicLayer) -> KeysAndValues | None:
         if not layer.is_initialized:
             return None
         keys, values, dtype = layer.keys, layer.values, self.model.config.dtype
@@ -106,11 +196,6 @@ class Hosted:
 
     def logits(self, hidden: Tensor) -> Tensor:
         """Return [tokens, vocabulary] by the model's own `forward`, with its scale and softcap."""
-        attributes = vars(self._decoder)
-        own = {"forward": attributes["forward"]} if "forward" in attributes else {}
-        attributes["forward"] = lambda *_, **__: self._output(last_hidden_state=hidden[None])
-        try:
+        output = self._output(last_hidden_state=hidden[None])
+        with replaced(self._decoder, "forward", lambda *_, **__: output):
             return self.model(input_ids=self._zeros(len(hidden)), use_cache=False).logits[0]
-        finally:
-            del attributes["forward"]
-            attributes.update(own)

@@ -3,7 +3,7 @@
 A rule for the body makes padding change no bit, so requests may be grouped as is fastest.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -100,7 +100,9 @@ class PagedLayer(DynamicLayer):
     def get_seq_length(self) -> int:
         return self._length
 
-    def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
+    def update(
+        self, keys: Tensor, values: Tensor, *_: object, **__: object
+    ) -> tuple[Tensor, Tensor]:
         """Store keys and values of [B, heads, L, width], and return all S of each."""
         batch, pages = self._batch, self._pages
         assert pages is not None

@@ -5,7 +5,7 @@ import warnings
 import torch
 from torch import Tensor
 
-from fxprecision.binding import handle
+from fxprecision.binding import applying
 from fxprecision.body import rotary
 from fxprecision.engines.hosted.model import Hosted
 from fxprecision.engines.hosted.pages import Pages, Request
@@ -31,14 +31,14 @@ def bind(hosted: Hosted, policy: Policy, longest: int) -> Report:
         raise CoverageError(f"the checkpoint lacks {name}" for name in names[:8])
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", PrecisionWarning)
-        report = handle.bind(hosted.model, (), None, policy, convert_weights=False).report
+        report = applying.apply(hosted.model, policy=policy).report
     assert report.body is not None
     findings = [*map(str, report.body.findings), *_unseen_by_a_trial(hosted.model, longest)]
     if findings := findings or _disagreements(hosted):
         raise CoverageError(findings)
     said = [str(each.message).removeprefix("fxprecision: ") for each in caught]
     # `longest` is within a rotary embedding's limit, and the engine's log-probs are ours.
-    said = [line for line in said if rotary.RESCALES not in line and handle.ODD not in line]
+    said = [line for line in said if rotary.RESCALES not in line and applying.ODD not in line]
     report.notes += [note for note in dict.fromkeys(said) if note not in report.notes]
     report.notes.append(f"these are the bits of a trainer with {setup_of(hosted.model)}")
     hosted.weights.strict = True
@@ -77,9 +77,7 @@ def _served(hosted: Hosted, sequences: tuple[Tensor, ...]) -> list[Tensor]:
     table, dtype = torch.tensor(_TABLE, device=hosted.model.device), hosted.model.config.dtype
     slots = (table[..., None] * _BLOCK + torch.arange(_BLOCK, device=table.device)).flatten(1)
     blocks = [
-        None
-        if kept is None
-        else table.new_full((table.numel(), _BLOCK, *kept.shape()), torch.nan, dtype=dtype)
+        kept and table.new_full((table.numel(), _BLOCK, *kept.shape()), torch.nan, dtype=dtype)
         for kept in hosted.layers
     ]
     found: list[list[Tensor]] = [[], []]

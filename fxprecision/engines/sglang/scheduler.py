@@ -6,11 +6,12 @@ import functools
 import json
 import logging
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
+from fxprecision.aliases import Args, Function, Kwargs, Layer
 from fxprecision.engines import adapter
 from fxprecision.engines.layers import as_read
 from fxprecision.engines.settings import Settings
@@ -35,7 +36,7 @@ class EngineAdapter(adapter.EngineAdapter):
             )
         super().__init__(settings, "SGLang", logging.getLogger("sglang.fxprecision"))
         self._blocks: dict[nn.Module, nn.Module] = {}  # by their gates
-        self._heads: dict[Any, Any] = {}  # by their logits processors
+        self._heads: dict[Layer, Layer] = {}  # by their logits processors
         self._trying, self.restored = False, list[nn.Module]()
 
     def adopt(self, model: nn.Module, dtype: torch.dtype) -> None:
@@ -48,11 +49,11 @@ class EngineAdapter(adapter.EngineAdapter):
             elif isinstance(module, hooks.find(*hooks.HEAD)):
                 found = adapter.head_beside(model, path, hooks.find(*hooks.TABLE))
                 if found is not None and hooks.find(*hooks.STAGES)().pp_group.is_last_rank:
-                    self.sites[module] = _, governed = self.match_rule(
+                    self.sites[module] = _, engine_site = self.match_rule(
                         "lm_head", *found, dtype, dtype
                     )
-                    if governed is not None:
-                        layers.govern_head(module, found[1], governed)
+                    if engine_site is not None:
+                        layers.take_over_head(module, found[1], engine_site)
                         self._heads[module] = found[1]
         served = [path.rpartition(".")[0] for m, path in paths.items() if isinstance(m, top_k)]
         for module, path in paths.items():  # experts that choose for themselves
@@ -61,28 +62,30 @@ class EngineAdapter(adapter.EngineAdapter):
                 served.append(path.rpartition(".")[0])
                 self.out_of_reach(model, served[-1], module, "feeds no TopK layer")
 
-    def _adopt_router(self, model: nn.Module, top_k: Any, paths: Any, dtype: torch.dtype) -> None:
+    def _adopt_router(
+        self, model: nn.Module, top_k: Layer, paths: dict[nn.Module, str], dtype: torch.dtype
+    ) -> None:
         path = paths[top_k].rpartition(".")[0]
         if (gate := layers.gate_in(block := model.get_submodule(path))) is None:
             self.out_of_reach(model, path, top_k, "is no layer with a row for each expert")
             return
         if gate not in self.sites:
             self.sites[gate] = self.match_rule("router", paths[gate], gate, dtype, None)
-        if (governed := self.sites[gate][1]) is None:
+        if (engine_site := self.sites[gate][1]) is None:
             return
-        layers.govern_gate(gate, governed)
+        layers.take_over_gate(gate, engine_site)
         self._blocks[gate] = block
         top_k.register_forward_pre_hook(functools.partial(self._read, gate), with_kwargs=True)
         if isinstance(bias := top_k.topk_config.correction_bias, Tensor):
-            self.store_bias(model, bias, governed)
+            self.store_bias(model, bias, engine_site)
 
-    def _read(self, gate: Any, _: nn.Module, args: Any, kwargs: Any) -> None:
+    def _read(self, gate: Layer, _: nn.Module, args: Args, kwargs: Kwargs) -> None:
         if not torch.compiler.is_compiling():
             as_read(gate, args[1] if len(args) > 1 else kwargs["router_logits"])
         if self._trying:
             raise _Reached
 
-    def _try_router(self, gate: Any, x: Tensor) -> None:
+    def _try_router(self, gate: Layer, x: Tensor) -> None:
         """Run a gate, and then its block as far as the top-k. The first real pass is proved too."""
         plain = copy.copy(gate)
         if gate in self.restored:  # SGLang's own forward needs the dtype that it had loaded
@@ -97,14 +100,16 @@ class EngineAdapter(adapter.EngineAdapter):
             pass
         gate.fxprecision.unproved, self._trying = True, False
 
-    def _try_head(self, processor: Any, head: Any, x: Tensor) -> None:
+    def _try_head(self, processor: Layer, head: Layer, x: Tensor) -> None:
         if processor._is_lm_head_vp(head) or getattr(processor, "verify_lm_head", None):
             name = processor.fxprecision.site.weight
             self.findings.append(f"{name} is multiplied by a kernel of SGLang's own")
         ours = processor._compute_lm_head(x, head)
         self._compare(processor, ours, lambda: processor.stock._compute_lm_head(processor, x, head))
 
-    def _compare(self, layer: Any, ours: Any, stock: Callable[[], Any]) -> None:
+    def _compare(
+        self, layer: Layer, ours: Tensor | tuple[Tensor, ...], stock: Callable[[], object]
+    ) -> None:
         """Make sure that the method which we replaced did no more than multiply."""
         got, theirs = (ours[0] if isinstance(ours, tuple) else ours).float(), None
         with contextlib.suppress(TypeError):  # it needs more arguments than the hidden states
@@ -120,7 +125,7 @@ class EngineAdapter(adapter.EngineAdapter):
     def prove(self, scheduler: Any) -> None:
         runner = scheduler.tp_worker.model_runner
 
-        def sample(layer: Any) -> Tensor:
+        def sample(layer: Layer) -> Tensor:
             values = torch.arange(4.0 * layer.weight.shape[1], device=layer.weight.device).sin()
             return values.view(4, -1).to(runner.model_config.dtype)
 
@@ -135,7 +140,7 @@ class EngineAdapter(adapter.EngineAdapter):
         self.conclude(runner.model, scheduler.max_prefill_tokens)
         forward = runner.forward
 
-        def first_pass(*arguments: Any, **named: Any) -> Any:
+        def first_pass(*arguments: object, **named: object) -> Any:
             runner.forward = forward
             result = forward(*arguments, **named)
             self.judge_contracts()
@@ -144,37 +149,38 @@ class EngineAdapter(adapter.EngineAdapter):
         runner.forward = first_pass
 
 
-_governor = functools.cache(EngineAdapter)  # one for each scheduler's process
+_adapter = functools.cache(EngineAdapter)  # one for each scheduler's process
 
 
 def around_building(
-    build: Callable[..., nn.Module], model_config: Any, *rest: Any, **named: Any
-) -> Any:
+    build: Callable[..., nn.Module], model_config: Any, *rest: object, **named: object
+) -> nn.Module:
     model = build(model_config, *rest, **named)
-    _governor().adopt(model, model_config.dtype)
-    load: Any = model.load_weights
+    _adapter().adopt(model, model_config.dtype)
+    load = cast(Function, model.load_weights)
 
-    def load_and_unround(*arguments: Any, **named: Any) -> Any:  # before any graph is captured
+    def load_and_unround(
+        *arguments: object, **named: object
+    ) -> Any:  # before any graph is captured
         del vars(model)["load_weights"]
         result = load(*arguments, **named)
-        _governor().restored += _governor().unround_routers(
-            model_config.model_path, model_config.revision
-        )
+        source = (model_config.model_path, model_config.revision)
+        _adapter().restored += _adapter().unround_routers(*source)
         return result
 
     vars(model)["load_weights"] = functools.wraps(load)(load_and_unround)
     return model
 
 
-def around_start(start: Callable[..., Any], scheduler: Any) -> Any:
-    _governor()  # which refuses a policy before any weight is read
+def around_start(start: Function, scheduler: Any) -> Any:
+    _adapter()  # which refuses a policy before any weight is read
     result = start(scheduler)
-    _governor().prove(scheduler)
+    _adapter().prove(scheduler)
     return result
 
 
-def around_state(state: Callable[..., Any], *arguments: Any) -> Any:
+def around_state(state: Function, *arguments: object) -> Any:
     """Add the report to what `/server_info` returns."""
     result = state(*arguments)
-    result.internal_state["fxprecision"] = json.loads(_governor().report().to_json())
+    result.internal_state["fxprecision"] = json.loads(_adapter().report().to_json())
     return result

@@ -2,18 +2,17 @@
 
 import contextlib
 import functools
-import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import nn
 
-from fxprecision import torch_private
-from fxprecision.binding.applying import enforce
-from fxprecision.binding.handle import Handle, Prepared
+from fxprecision._torch import nn_modules
+from fxprecision.aliases import Function, Trainer
+from fxprecision.binding.applying import Handle, Prepared, enforce
 from fxprecision.engines.trainers import logprob_gap, reference, rollouts, sampler
-from fxprecision.errors import PolicyError, PrecisionWarning
+from fxprecision.errors import PolicyError, warn
 from fxprecision.patching import replaced, wrapped
 from fxprecision.policy.model import Policy, PolicySource, body_rules, resolve
 from fxprecision.report.bound import bindings_in, sites_in
@@ -23,9 +22,9 @@ _PATCHES = "_fxprecision_patches"  # on a trainer: what the latest `apply` has c
 
 
 def bind_trainer(
-    trainer: Any,
-    args: Any,
-    kwargs: Mapping[str, Any] | None,
+    trainer: Trainer,
+    args: object,
+    kwargs: Mapping[str, object] | None,
     policy: "PolicySource | None",
     convert_weights: bool,
     replay: bool,
@@ -61,7 +60,9 @@ def bind_trainer(
                 binding.body.record.autocast = _autocast_of(trainer)
         return handle
 
-    def build_and_bind(build: Callable[..., nn.Module], *given: Any, **named: Any) -> nn.Module:
+    def build_and_bind(
+        build: Callable[..., nn.Module], *given: object, **named: object
+    ) -> nn.Module:
         model = build(*given, **named)
         bind(model, prepared(model))
         return model
@@ -75,7 +76,7 @@ def bind_trainer(
                 raise
             lines.append(f"the trainer's {name} is left as it is ({error}); call apply on it")
     for line in lines + [lost] * bool(lost):
-        warnings.warn(f"fxprecision: {line}", PrecisionWarning, stacklevel=3)
+        warn(line, 3)
     try:
         reports = [bind(*pair).report for pair in ready.items()]
         vars(trainer).get(_PATCHES, patches).close()
@@ -101,35 +102,34 @@ def bind_trainer(
     return Handle(reports[0], bound.close, patches.close)
 
 
-def _models_of(trainer: Any) -> dict[str, nn.Module]:
+def _models_of(trainer: Trainer) -> dict[str, nn.Module]:
     """Return each model that a trainer holds, also in a list or a dict, with its own first."""
     found, seen = {}, set[nn.Module]()
     for name, value in {"model": trainer.model, **vars(trainer)}.items():
         value = dict(enumerate(value)) if isinstance(value, list | tuple) else value
         for key, each in value.items() if isinstance(value, dict) else [(None, value)]:
             if isinstance(each, nn.Module) and any(True for _ in each.parameters()):
-                if seen.isdisjoint(inside := set(torch_private.uncompiled(each).modules())):
-                    found[name if key is None else f"{name}[{key!r}]"] = torch_private.uncompiled(
-                        each
-                    )
+                model = nn_modules.uncompiled(each)
+                if seen.isdisjoint(inside := set(model.modules())):
+                    found[name if key is None else f"{name}[{key!r}]"] = model
                     seen |= inside
     return found
 
 
-def _enforced(trainer: Any, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _enforced(trainer: Trainer, method: Function, *args: object, **kwargs: object) -> Any:
     models = nn.ModuleList(_models_of(trainer).values())
     with enforce(models) if any(sites_in(models)) else contextlib.nullcontext():
         return method(*args, **kwargs)
 
 
-def _autocast_of(trainer: Any) -> tuple[str, torch.dtype] | None:
+def _autocast_of(trainer: Trainer) -> tuple[str, torch.dtype] | None:
     """Return the autocast of a trainer's passes. With an adapter, `generate` would run without."""
     accelerator = trainer.accelerator
     dtype = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(accelerator.mixed_precision)
     return (accelerator.device.type, dtype) if dtype and accelerator.native_amp else None
 
 
-def _of_the_sampler(trainer: Any, policy: Policy) -> list[str]:
+def _of_the_sampler(trainer: Trainer, policy: Policy) -> list[str]:
     promised = body_rules(policy) and logprob_gap.can_be_logged(trainer)
     lines = sampler.reshaping(trainer) if promised else []
     if getattr(trainer.args, "use_vllm", False):
@@ -137,7 +137,7 @@ def _of_the_sampler(trainer: Any, policy: Policy) -> list[str]:
     return lines
 
 
-def _causes_of_a_gap(trainer: Any, policy: Policy) -> str:
+def _causes_of_a_gap(trainer: Trainer, policy: Policy) -> str:
     parts = [binding.body for _, binding in bindings_in(trainer.model) if binding.body]
     causes = _of_the_sampler(trainer, policy)
     causes += [str(finding) for part in parts[:1] for finding in part.record.told.values()]

@@ -7,23 +7,25 @@ rollout's weights. Both are taken from passes that TRL makes anyway.
 import contextlib
 import itertools
 import math
-import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from fxprecision import torch_private
-from fxprecision.engines.trainers.rollouts import LOSS, ROLLOUT, adapters_of
-from fxprecision.errors import PrecisionWarning
+from fxprecision._torch import nn_modules
+from fxprecision.aliases import Function, GRPOTrainer, PreTrainedModel
+from fxprecision.engines.trainers.rollouts import LOSS, ROLLOUT, Adapters, adapters_of
+from fxprecision.errors import warn
 from fxprecision.kernels import whole_rows
 from fxprecision.patching import replaced, wrapped
 
 METRIC = "fxprecision/logprob_gap"
 _TURN, _SCORE = "_generate_single_turn", "_get_per_token_logps_and_entropies"
 _SAMPLED = "fxprecision_sampled"  # in a batch, so that TRL shuffles and splits it with the rest
-Method = Callable[..., Any]
+
+
+Batch = dict[str, Tensor]
 
 
 class Turn(NamedTuple):
@@ -32,7 +34,7 @@ class Turn(NamedTuple):
     log_probs: list[float | None]
 
 
-def can_be_logged(trainer: Any) -> bool:
+def can_be_logged(trainer: GRPOTrainer) -> bool:
     return all(hasattr(trainer, name) for name in (ROLLOUT, _TURN, _SCORE, "_metrics"))
 
 
@@ -57,21 +59,22 @@ class Gap:
     """Listens to one trainer. `causes` is asked for an explanation, if the gap should be 0."""
 
     def __init__(
-        self, trainer: Any, causes: Callable[[], str] | None, patches: contextlib.ExitStack
+        self, trainer: GRPOTrainer, causes: Callable[[], str] | None, patches: contextlib.ExitStack
     ) -> None:
         self._trainer, self._causes = trainer, causes
         self._turns: list[Turn] = []
         self._scored: list[Tensor] = []  # by the policy model, in the running rollout or loss
-        self._adapters: Any = None
+        self._adapters: Adapters = None
         self._of_rollout = {"train": math.nan, "eval": math.nan}
+        own: dict[str, Function]
         own = {ROLLOUT: self._rollout, LOSS: self._loss, _TURN: self._turn, _SCORE: self._score}
         for name, around in own.items():
             patches.enter_context(wrapped(trainer, name, around))
 
-    def _model(self) -> Any:
-        return torch_private.uncompiled(self._trainer.model)
+    def _model(self) -> PreTrainedModel:
+        return nn_modules.uncompiled(self._trainer.model)
 
-    def _rollout(self, method: Method, *args: Any, **kwargs: Any) -> Any:
+    def _rollout(self, method: Function, *args: object, **kwargs: object) -> Batch:
         self._turns, self._scored, self._adapters = [], [], adapters_of(self._model())
         batch = method(*args, **kwargs)
         sampled = batch.get("sampling_per_token_logps")
@@ -82,7 +85,9 @@ class Gap:
             return batch
         return {**batch, _SAMPLED: sampled}
 
-    def _loss(self, method: Method, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+    def _loss(
+        self, method: Function, model: nn.Module, inputs: Batch, *args: object, **kwargs: object
+    ) -> Tensor:
         self._scored, self._adapters = [], adapters_of(self._model())
         result = method(model, inputs, *args, **kwargs)
         if _SAMPLED in inputs and self._scored:
@@ -91,17 +96,21 @@ class Gap:
         logged[:] = [_largest(*logged, self._of_rollout[self._mode()])]
         return result
 
-    def _score(self, method: Method, model: Any, *args: Any, **kwargs: Any) -> Any:
+    def _score(
+        self, method: Function, model: nn.Module, *args: object, **kwargs: object
+    ) -> tuple[Tensor, ...]:
         result = method(model, *args, **kwargs)
         if model is not self._trainer.ref_model and adapters_of(self._model()) == self._adapters:
             self._scored = self._scored or [result[0].detach()]
         return result
 
-    def _turn(self, method: Method, prompts: Any, *args: Any, **kwargs: Any) -> Any:
+    def _turn(
+        self, method: Function, prompts: list[list[int]], *args: object, **kwargs: object
+    ) -> Any:
         trainer, model, listener = self._trainer, self._model(), _Listener()
-        inner = model.get_base_model() if hasattr(model, "get_base_model") else model
+        inner = nn_modules.without_peft(model)
 
-        def processors(build: Method, *given: Any, **named: Any) -> Any:
+        def processors(build: Function, *given: object, **named: object) -> list[Function]:
             return type(own := build(*given, **named))([*own, listener])
 
         with contextlib.ExitStack() as stack:
@@ -109,9 +118,8 @@ class Gap:
                 stack.enter_context(replaced(engine, "logprobs", engine.logprobs or 0))
                 stack.enter_context(wrapped(engine, "generate", self._from_vllm))
             elif getattr(trainer, "use_transformers_continuous_batching", False):
-                stack.enter_context(
-                    replaced(trainer.continuous_batching_config, "return_logprobs", True)
-                )
+                batching = trainer.continuous_batching_config
+                stack.enter_context(replaced(batching, "return_logprobs", True))
                 stack.enter_context(wrapped(inner, "generate_batch", self._from_batches))
             else:
                 stack.enter_context(wrapped(inner, "_get_logits_processor", processors))
@@ -123,13 +131,13 @@ class Gap:
             self._turns += map(Turn, prompts, completions, rows)
         return result
 
-    def _from_vllm(self, method: Method, *args: Any, **kwargs: Any) -> Any:
+    def _from_vllm(self, method: Function, *args: object, **kwargs: object) -> Any:
         result = method(*args, **kwargs)
         chosen = [[best[0] for best in row] for row in result[2] or ()]
         self._turns += map(Turn, result[0], result[1], chosen)
         return result
 
-    def _from_batches(self, method: Method, *args: Any, **kwargs: Any) -> Any:
+    def _from_batches(self, method: Function, *args: object, **kwargs: object) -> Any:
         result = method(*args, **kwargs)
         self._turns += [Turn(r.prompt_ids, r.generated_tokens, r.logprobs) for r in result.values()]
         return result
@@ -137,7 +145,7 @@ class Gap:
     def _mode(self) -> str:
         return "train" if self._trainer.model.training else "eval"
 
-    def _note(self, sampled: Tensor, batch: Any) -> None:
+    def _note(self, sampled: Tensor, batch: Batch) -> None:
         scored, mode = self._scored[0], self._mode()
         sampled = sampled[:, : scored.shape[1]]
         counts = (batch["completion_mask"] * batch.get("tool_mask", 1) != 0) & ~sampled.isnan()
@@ -146,30 +154,26 @@ class Gap:
         self._of_rollout[mode] = _largest(self._of_rollout[mode], gap if gap >= 0 else math.nan)
         if gap > 0 and self._causes is not None:
             why, self._causes = self._causes(), None
-            message = f"fxprecision: the sampler's and the loss's log-probs differ by {gap:.1e}"
-            warnings.warn(f"{message}: {why}", PrecisionWarning, stacklevel=2)
+            warn(f"the sampler's and the loss's log-probs differ by {gap:.1e}: {why}")
 
 
 def _largest(*values: float) -> float:
     return max((value for value in values if not math.isnan(value)), default=math.nan)
 
 
-def _laid_out(turns: list[Turn], batch: Any) -> Tensor:
+def _laid_out(turns: list[Turn], batch: Batch) -> Tensor:
     """Return the sampler's log-probs as [rows, completion length], and NaN where it gave none."""
     completions = batch["completion_ids"]
     masks = batch["prompt_mask"].cpu() != 0
-    prompts = [
-        ids[mask].tolist() for ids, mask in zip(batch["prompt_ids"].cpu(), masks, strict=True)
-    ]
+    prompts = [ids[masks[row]].tolist() for row, ids in enumerate(batch["prompt_ids"].cpu())]
     rows = [prompt + ids for prompt, ids in zip(prompts, completions.tolist(), strict=True)]
     found = torch.full(completions.shape, math.nan, device="cpu")
     for place, turn in enumerate(turns):  # with tools, a row has several
         tokens = turn.prompt + turn.completion
         for i in itertools.chain([place % len(rows)], range(len(rows))):
             if rows[i][: len(tokens)] == tokens and (at := len(turn.prompt) - len(prompts[i])) >= 0:
-                values = [
-                    math.nan if v is None else v for v in turn.log_probs[: len(turn.completion)]
-                ]
+                given = turn.log_probs[: len(turn.completion)]
+                values = [math.nan if value is None else value for value in given]
                 found[i, at : at + len(values)] = torch.tensor(values, device="cpu")
                 break
     return found.to(completions.device)

@@ -7,21 +7,24 @@ token's experts follow from the tokens before it, which makes that exact.
 
 import contextlib
 import functools
-import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from fxprecision import torch_private
-from fxprecision.errors import PrecisionWarning
+from fxprecision._torch import nn_modules
+from fxprecision.aliases import Args, Function, GRPOTrainer, Kwargs, PreTrainedModel
+from fxprecision.errors import warn
 from fxprecision.patching import replaced
 from fxprecision.replay.routing import record_routing, replay_routing
 from fxprecision.replay.state import routers_of
 
 ROLLOUT, LOSS = "_generate_and_score_completions", "compute_loss"
 _ELSEWHERE = ("use_vllm", "use_transformers_paged", "use_transformers_continuous_batching")
+
+
+Adapters = tuple[bool, list[str]] | None  # whether peft's are off, and the active ones
 
 
 class Sampled(NamedTuple):
@@ -31,7 +34,7 @@ class Sampled(NamedTuple):
     ids: Tensor  # [tokens - 1, routers, top_k]
 
 
-def check(trainer: Any) -> None:
+def check(trainer: GRPOTrainer) -> None:
     """Raise unless this trainer samples with its own model's `generate`."""
     name = type(trainer).__name__
     if not hasattr(trainer, ROLLOUT):
@@ -45,7 +48,7 @@ def check(trainer: Any) -> None:
         )
 
 
-def adapters_of(model: nn.Module) -> Any:
+def adapters_of(model: nn.Module) -> Adapters:
     """Return the state of peft's adapters, which TRL changes for the reference model's pass."""
     layers: Any = (m for m in model.modules() if hasattr(type(m), "disable_adapters"))
     states = (
@@ -59,7 +62,7 @@ def adapters_of(model: nn.Module) -> Any:
 class Rollouts:
     """Records one trainer's rollouts and replays them, until `patches` is closed."""
 
-    def __init__(self, trainer: Any, patches: contextlib.ExitStack) -> None:
+    def __init__(self, trainer: GRPOTrainer, patches: contextlib.ExitStack) -> None:
         self._trainer, self._generating, self._adapters = trainer, False, None
         routers_of(self._model())  # it raises if there is nothing to replay
         # An evaluation may come between a rollout and its last update, so each mode keeps its own.
@@ -67,8 +70,8 @@ class Rollouts:
         for name, around in ((ROLLOUT, self._rollout), (LOSS, self._replaying)):
             patches.enter_context(replaced(trainer, name, around()(getattr(trainer, name))))
 
-    def _model(self) -> Any:
-        return torch_private.uncompiled(self._trainer.model)
+    def _model(self) -> PreTrainedModel:
+        return nn_modules.uncompiled(self._trainer.model)
 
     @contextlib.contextmanager
     def _rollout(self) -> Iterator[None]:
@@ -78,14 +81,17 @@ class Rollouts:
         with replaced(model, "generate", generate), self._replaying():
             yield
 
-    def _generate(self, generate: Callable[..., Any], sampled: list[Sampled], **inputs: Any) -> Any:
+    def _generate(self, generate: Function, sampled: list[Sampled], **inputs: Tensor) -> Any:
         self._generating = True
         try:
             with record_routing(self._model()) as routing:
                 output = generate(**inputs)
         finally:
             self._generating = False
-        sequences, ids = getattr(output, "sequences", output).cpu(), routing.ids.cpu()
+        sequences, ids = (
+            (output if isinstance(output, Tensor) else output.sequences).cpu(),
+            routing.ids.cpu(),
+        )
         real = torch.ones_like(sequences, dtype=torch.bool)
         if (mask := inputs.get("attention_mask")) is not None:
             real[:, : mask.shape[1]] = mask.cpu() != 0
@@ -97,11 +103,11 @@ class Rollouts:
     def _replaying(self) -> Iterator[None]:
         """Replay each pass of the layers, which TRL also calls without the model around them."""
         model, blocks = self._model(), contextlib.ExitStack()
-        layers = (model.get_base_model() if hasattr(model, "get_base_model") else model).base_model
+        layers = nn_modules.without_peft(model).base_model
         sampled, adapters = self._sampled[model.training], adapters_of(model)
 
         @torch.compiler.disable
-        def before(module: nn.Module, args: Any, kwargs: Any) -> None:
+        def before(module: nn.Module, args: Args, kwargs: Kwargs) -> None:
             if not self._generating and adapters_of(model) == adapters:
                 tokens = args[0] if args else kwargs.get("input_ids")
                 if tokens is None:
@@ -112,7 +118,7 @@ class Rollouts:
                 blocks.enter_context(replay_routing(model, ids))
 
         @torch.compiler.disable
-        def after(*_: Any) -> None:
+        def after(*_: object) -> None:
             blocks.close()
 
         first = layers.register_forward_pre_hook(before, with_kwargs=True)
@@ -139,6 +145,5 @@ def _ids_for(sampled: list[Sampled], tokens: Tensor, real: Tensor) -> Tensor:
             found = sampled[i].ids[: shared[i]]
             own[places[: len(found)]] = found.long()
         if shared.max() < len(row) - 1:
-            message = "fxprecision: some tokens are in no rollout, and choose their own experts"
-            warnings.warn(message, PrecisionWarning, stacklevel=2)
+            warn("some tokens are in no rollout, and choose their own experts")
     return ids

@@ -1,8 +1,8 @@
 """Comparing a TRL trainer with what generates for it."""
 
 import os
-from typing import Any
 
+from fxprecision.aliases import GRPOTrainer
 from fxprecision.engines.model_setup import dtype_of, setup_of
 from fxprecision.ir import dtypes
 from fxprecision.policy.model import Policy, body_rules, resolve
@@ -17,7 +17,7 @@ _RESHAPES: dict[str, tuple[object, ...]] = {
 }  # fmt: skip
 
 
-def reshaping(trainer: Any) -> list[str]:
+def reshaping(trainer: GRPOTrainer) -> list[str]:
     """Return a warning if the sampler draws from another distribution than the loss scores."""
     args, config = trainer.args, getattr(trainer, "generation_config", None)
     given = {**vars(args), **(getattr(args, "generation_kwargs", None) or {})}
@@ -36,7 +36,7 @@ def reshaping(trainer: Any) -> list[str]:
     ]
 
 
-def differences(trainer: Any, policy: Policy, autocast: bool) -> list[str]:
+def differences(trainer: GRPOTrainer, policy: Policy, autocast: bool) -> list[str]:
     """Return a warning for each way in which vLLM will agree less than the policy allows."""
     llm, model = getattr(getattr(trainer, "vllm_generation", None), "llm", None), trainer.model
     if llm is None:  # a server, which was most likely started from the same environment
@@ -60,5 +60,5 @@ def differences(trainer: Any, policy: Policy, autocast: bool) -> list[str]:
     return [f"{cause}, so the sampler will not have the trainer's bits" for cause in causes]
 
 
-def _setup(served: Any) -> str:
+def _setup(served: object) -> str:
     return setup_of(served.hosted.model) if hasattr(served, "hosted") else "kernels of its own"

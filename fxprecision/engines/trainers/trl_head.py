@@ -7,14 +7,17 @@ bound trainers, and hands every other call to TRL's own.
 
 import inspect
 import math
+from collections.abc import Iterator
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from fxprecision.binding.runtime import operands, scope
-from fxprecision.binding.runtime.memory import Origin
+from fxprecision.binding.runtime import mode, operands
+from fxprecision.binding.runtime.operands import Origin
+from fxprecision.binding.runtime.scope import Scope
 from fxprecision.binding.runtime.sites import BoundSite, recipe_key
 from fxprecision.errors import PolicyError
 from fxprecision.ir.spec import decode
@@ -48,13 +51,13 @@ class _Head(NamedTuple):
     score_ids: Tensor | None
 
 
-def _utils() -> Any:
+def _utils() -> ModuleType:
     import trl.trainer.utils
 
     return trl.trainer.utils
 
 
-def _names_the_function(function: Any) -> bool:
+def _names_the_function(function: object) -> bool:
     code = getattr(function, "__code__", None)
     inner = [c for c in code.co_consts if inspect.iscode(c)] if code else []
     return any(_FUNCTION in each.co_names for each in (*inner, *filter(None, [code])))
@@ -80,7 +83,7 @@ def check_hook() -> None:
         )
 
 
-def is_used_by(model: Any) -> bool:
+def is_used_by(model: nn.Module) -> bool:
     for module in model.modules():
         forward = vars(module).get("forward")
         while forward is not None:
@@ -97,12 +100,12 @@ def install() -> None:
 
 
 class _Replacement:
-    def __init__(self, original: Any) -> None:
+    def __init__(self, original: type[torch.autograd.Function]) -> None:
         self.original = original
 
     @torch.compiler.disable  # it reads specs, and how many tokens tie
-    def apply(self, *arguments: Any) -> Any:
-        head, running = _Head(*arguments), scope.current()
+    def apply(self, *arguments: Any) -> tuple[Tensor | None, ...]:
+        head, running = _Head(*arguments), mode.current_scope()
         origin = None if running is None else _origin(head, running)
         if running is None or origin is None or not (origin.site and origin.site.serves_a_trainer):
             return self.original.apply(*arguments)
@@ -112,17 +115,17 @@ class _Replacement:
         result = autocast_dtype(head.hidden) or head.hidden.dtype
         recipe = origin.site.recipes[recipe_key(origin.source.dtype, result)]
         given = (head._replace(weight=origin.source), recipe, _steps(head, recipe, origin.site))
-        return scope.within(None, running, _scored, given, {})
+        return mode.with_scope(None, _scored, given, {})
 
 
-def _origin(head: _Head, running: scope.Scope) -> Origin | None:
+def _origin(head: _Head, running: Scope) -> Origin | None:
     """Find the site of the weight, also where TRL has gathered it from an FSDP unit of its own."""
     if (origin := running.operands.origin(head.weight)) is not None:
         return origin
     for place in running.places:
         own = place.weight()
         if place.site.rule and place.site.rule.role == "lm_head" and sharded.is_sharded(own):
-            if own.shape == head.weight.shape:
+            if own is not None and own.shape == head.weight.shape:
                 # The shards are the master copy. FSDP hands the sampler the model's dtype.
                 dtype = min(own.dtype, head.hidden.dtype, key=lambda each: each.itemsize)
                 return Origin("weight", head.weight.to(dtype), place.site)
@@ -183,7 +186,7 @@ def _fused(head: _Head, recipe: Recipe, steps: Steps) -> dict[str, Tensor]:
     return found
 
 
-def _rounded(matrix: Tensor, chain: list[torch.dtype], rows: int = 4096) -> Any:
+def _rounded(matrix: Tensor, chain: list[torch.dtype], rows: int = 4096) -> Iterator[Tensor]:
     return (reference.rounded(block, chain) for block in matrix.split(rows))
 
 
@@ -197,34 +200,23 @@ def _by_chunks(head: _Head, recipe: Recipe, steps: Steps) -> dict[str, Tensor]:
         rows = slice(start, start + height)
         ids = [None if t is None else t[rows] for t in (head.targets, *head[-2:])]
         operands = (head.hidden[rows], head.weight, head.bias, *ids)
-        options = (steps, head.temperature, head.outputs)
-        parts.append(checkpoint(_of_logits, *operands, options, recipe, use_reentrant=False))
+        parts.append(checkpoint(_of_logits, head, recipe, steps, *operands, use_reentrant=False))
     return {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
 
 
-def _of_logits(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    targets: Tensor,
-    support: Tensor | None,
-    scored: Tensor | None,
-    options: tuple[Any, ...],
-    recipe: Recipe,
-) -> dict[str, Tensor]:
-    steps, temperature, outputs = options
+def _of_logits(head: _Head, recipe: Recipe, steps: Steps, *chunk: Tensor) -> dict[str, Tensor]:
+    x, weight, bias, targets, support, scored = chunk
     logits = run_steps(steps, sharded.linear(x, weight, bias, recipe.spec))
-    logits = reference.rounded(logits, list(recipe.chain[1:])).float() / temperature
+    logits = reference.rounded(logits, list(recipe.chain[1:])).float() / head.temperature
     whole = allowed = whole_rows.log_softmax(logits)
     if support is not None:
-        counts = torch.zeros_like(logits).scatter_add(
-            1, support.clamp(min=0), (support >= 0).float()
-        )
+        listed = (support >= 0).float()
+        counts = torch.zeros_like(logits).scatter_add(1, support.clamp(min=0), listed)
         allowed = logits - logits.masked_fill(counts == 0, -math.inf).logsumexp(-1, keepdim=True)
     found = {"log_probs": allowed.gather(1, targets[:, None])[:, 0]}
     if scored is not None:
         found["scores"] = allowed.gather(1, scored.clamp(min=0)).masked_fill(scored < 0, 0.0)
-    if "entropy" in outputs:
+    if "entropy" in head.outputs:
         found["entropy"] = -(whole.exp() * whole.clamp(min=-1e4)).sum(-1)
     found["log_sum_sq_probs"] = (2 * whole.detach()).logsumexp(-1)
     found["mean_logits"], found["is_top1"] = logits.detach().mean(-1), logits.argmax(-1) == targets

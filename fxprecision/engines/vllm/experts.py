@@ -1,17 +1,18 @@
 """What a router's rule means for the expert kernel that reads its logits."""
 
 import copy
-import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from fxprecision import torch_private
+from fxprecision._torch import dispatcher
+from fxprecision.aliases import Function, Layer
 from fxprecision.engines.vllm import hooks
 from fxprecision.errors import PolicyError
 from fxprecision.ir import dtypes
+from fxprecision.patching import patch
 from fxprecision.policy.model import Policy
 from fxprecision.semantics import contracts
 
@@ -28,7 +29,7 @@ def contracted_dtype(policy: Policy) -> tuple[torch.dtype, bool] | None:
     found = None
     for contract in (each for each in policy.contracts if not each.is_function):
         wanted = dict(contract.arguments)
-        if torch_private.op_arguments(contract.op) is None:
+        if dispatcher.op_arguments(contract.op) is None:
             reason = "no such op is registered in the worker"
         elif not contract.op.startswith("vllm::moe_forward"):
             reason = (
@@ -47,31 +48,27 @@ def contracted_dtype(policy: Policy) -> tuple[torch.dtype, bool] | None:
 
 
 def follow_the_gates(
-    dtype_of: Callable[[Any], torch.dtype | None], say: Callable[[str], None]
+    dtype_of: Callable[[Layer], torch.dtype | None], say: Callable[[str], None]
 ) -> None:
     """Tell each MoE layer, while it picks its kernel, the dtype that its logits will have.
 
     A layer builds its gate just before its experts. The gate's own `out_dtype` decides nothing.
     """
     gate, config, experts = (hooks.find(*s) for s in (hooks.GATE, hooks.MOE_CONFIG, hooks.EXPERTS))
-    build_gate = gate.__init__
-    finish_config = config.__post_init__
-    supports = experts.is_supported_config
-    last: list[Any] = []
+    last: list[torch.dtype | None] = []
 
-    @functools.wraps(build_gate)
-    def note_gate(self: Any, *arguments: Any, **named: Any) -> None:
-        build_gate(self, *arguments, **named)
+    def note_gate(build: Function, self: Layer, *arguments: object, **named: object) -> None:
+        build(self, *arguments, **named)
         last[:] = [dtype_of(self)]
 
-    @functools.wraps(finish_config)
-    def set_dtype(self: Any) -> None:
-        finish_config(self)
+    def set_dtype(finish: Function, self: Any) -> None:
+        finish(self)
         if last and (dtype := last.pop()) not in (None, self.router_logits_dtype):
             self.stock_logits_dtype, self.router_logits_dtype = self.router_logits_dtype, dtype
 
-    @functools.wraps(supports)
-    def tell_of_a_change(cls: Any, moe_config: Any, *rest: Any, **named: Any) -> Any:
+    def warn_of_a_change(
+        supports: Function, cls: type, moe_config: Any, *rest: object, **named: object
+    ) -> object:
         verdict = supports(cls, moe_config, *rest, **named)
         if hasattr(moe_config, "stock_logits_dtype"):
             stock = copy.copy(moe_config)
@@ -79,16 +76,17 @@ def follow_the_gates(
             if supports(cls, stock, *rest, **named)[0] != verdict[0]:
                 logits = f"{dtypes.name(moe_config.router_logits_dtype)} router logits"
                 change = "now takes" if verdict[0] else "does not take"
-                say(
-                    f"the policy changes which expert kernel runs: {cls.__name__} {change} {logits}"
-                )
+                kernel = f"{cls.__name__} {change} {logits}"
+                say(f"the policy changes which expert kernel runs: {kernel}")
         return verdict
 
-    gate.__init__, config.__post_init__ = note_gate, set_dtype
-    experts.is_supported_config = staticmethod(tell_of_a_change)
+    patch(gate, "__init__", note_gate)
+    patch(config, "__post_init__", set_dtype)
+    patch(experts, "is_supported_config", warn_of_a_change)
+    experts.is_supported_config = staticmethod(experts.is_supported_config)
 
 
-def selection_bias_of(runner: nn.Module) -> Any:
+def selection_bias_of(runner: nn.Module) -> Tensor | None:
     holders = (getattr(runner, "router", None), *runner.modules())
     found = (getattr(holder, "e_score_correction_bias", None) for holder in holders)
     return next((bias for bias in found if isinstance(bias, torch.Tensor)), None)
@@ -104,6 +102,6 @@ def rounds_the_bias(runner: nn.Module) -> bool:
     return any("mxint4" in name for name in _kernels_of(runner))
 
 
-def rounds_the_weights(runner: Any) -> bool:
+def rounds_the_weights(runner: Layer) -> bool:
     """Whether the expert kernel routes too and gives bf16 top-k weights, as TRT-LLM's do."""
     return any("trtllm" in name for name in _kernels_of(runner)) and runner.is_monolithic

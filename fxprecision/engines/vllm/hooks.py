@@ -4,7 +4,8 @@ import functools
 import importlib
 import re
 import sys
-from typing import Any
+from logging import Logger
+from types import ModuleType
 
 from fxprecision.engines import hooks
 from fxprecision.errors import PolicyError
@@ -50,7 +51,7 @@ def _version() -> str:
     return importlib.import_module("vllm").__version__
 
 
-def logger() -> Any:
+def logger() -> Logger:
     return importlib.import_module("vllm.logger").init_logger("vllm.fxprecision")
 
 
@@ -70,7 +71,7 @@ def check() -> None:
         find(*hook)
 
 
-def samplers() -> list[Any]:
+def samplers() -> list[ModuleType]:
     """Return the modules that hold `LOG_PROBS`, once the worker's runner has imported its own."""
     names = [name for name in _SAMPLERS if name in sys.modules] or _SAMPLERS
     for name in names:

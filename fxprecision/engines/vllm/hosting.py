@@ -4,12 +4,14 @@ import contextlib
 import json
 import sys
 from collections.abc import Iterable, Iterator
+from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from fxprecision.aliases import ModelConfig, PreTrainedModel, VllmConfig, Worker
 from fxprecision.engines.adapter import publish
 from fxprecision.engines.hosted import startup_check
 from fxprecision.engines.hosted.model import Hosted, KeysAndValues, blank
@@ -25,10 +27,10 @@ _log, _context = hooks.logger(), hooks.find(*hooks.CONTEXT)
 
 
 class _Builder(hooks.find(*hooks.BUILDER)):  # type: ignore[misc]
-    def __init__(self, *arguments: Any, **named: Any) -> None:  # abstract in vLLM
+    def __init__(self, *arguments: object, **named: object) -> None:  # abstract in vLLM
         super().__init__(*arguments, **named)
 
-    def build(self, common_prefix_len: int, common_attn_metadata: Any, **_: Any) -> Any:
+    def build(self, common_prefix_len: int, common_attn_metadata: object, **_: object) -> Any:
         return common_attn_metadata
 
 
@@ -37,10 +39,10 @@ class _Unused:
 
     supports_quant_query_input = False
 
-    def __init__(self, *_: Any, **__: Any) -> None:
+    def __init__(self, *_: object, **__: object) -> None:
         pass
 
-    def process_weights_after_loading(self, *_: Any) -> None:
+    def process_weights_after_loading(self, *_: object) -> None:
         pass
 
 
@@ -53,7 +55,7 @@ class _Backend(hooks.find(*hooks.BACKEND)):  # type: ignore[misc]
     supported_kv_cache_layouts = staticmethod(lambda: (hooks.find(*hooks.LAYOUT),))
 
 
-def _built(config: Any) -> Any:
+def _built(config: ModelConfig) -> PreTrainedModel:
     """Return the model as a trainer would build it, with any `hf_overrides` as its options."""
     trust = {"trust_remote_code": config.trust_remote_code}
     overrides = config.hf_overrides if isinstance(config.hf_overrides, dict) else {}
@@ -71,7 +73,7 @@ def _built(config: Any) -> Any:
     return model
 
 
-def _cache_for(index: int, kept: KeysAndValues | None) -> Any:
+def _cache_for(index: int, kept: KeysAndValues | None) -> nn.Module | None:
     """Return an attention layer that never runs, and to which vLLM gives one layer's pages."""
     if kept is None:
         return None
@@ -88,7 +90,7 @@ def _pages_of(layer: Any, steps: dict[str, Any]) -> Pages:
 class HostedForCausalLM(nn.Module):
     """The model that vLLM's runner calls. Its weights have their names in transformers."""
 
-    def __init__(self, *, vllm_config: Any, prefix: str = "") -> None:
+    def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
         super().__init__()
         self.hosted = Hosted(_built(vllm_config.model_config))
         self._modules.update(self.hosted.model._modules)
@@ -99,7 +101,7 @@ class HostedForCausalLM(nn.Module):
     def embed_input_ids(self, input_ids: Tensor) -> Tensor:
         return self.hosted.model.get_input_embeddings()(input_ids)
 
-    def forward(self, input_ids: Tensor, positions: Tensor, **_: Any) -> Tensor:
+    def forward(self, input_ids: Tensor, positions: Tensor, **_: object) -> Tensor:
         if not (steps := _context().attn_metadata):
             return self.hosted.without_a_cache(input_ids)
         pages = [None if layer is None else _pages_of(layer, steps) for layer in self._caches]
@@ -125,7 +127,7 @@ def _log_probs(logits: Tensor, token_ids: Tensor) -> Tensor:
 
 
 @contextlib.contextmanager
-def _with_torchs_log_probs(samplers: list[Any]) -> Iterator[None]:
+def _with_torchs_log_probs(samplers: list[ModuleType]) -> Iterator[None]:
     """Only for one call, since the process may hold an engine with no policy too."""
     with contextlib.ExitStack() as stack:
         for module in samplers:
@@ -133,18 +135,16 @@ def _with_torchs_log_probs(samplers: list[Any]) -> Iterator[None]:
         yield
 
 
-def govern(worker: Any, settings: Settings) -> None:
+def install_policy(worker: Worker, settings: Settings) -> None:
     """Have one worker load the hosted model, and give it `fxprecision_report`."""
     config, load, warm_up = worker.vllm_config, worker.load_model, worker.compile_or_warm_up_model
     hooks.find(*hooks.ARCHITECTURE)
-    reports = []
+    (module, name, _), reports = hooks.ARCHITECTURE, []
 
-    def load_model(*arguments: Any, **named: Any) -> None:
+    def load_model(*arguments: object, **named: object) -> None:
         chosen = HostedForCausalLM, config.model_config.architecture
         try:
-            with replaced(
-                sys.modules[hooks.ARCHITECTURE[0]], hooks.ARCHITECTURE[1], lambda _: chosen
-            ):
+            with replaced(sys.modules[module], name, lambda _: chosen):
                 load(*arguments, **named)
             if not isinstance(model := worker.get_model(), HostedForCausalLM):
                 raise PolicyError(f"this load_format builds its own model. {remedy()}")
@@ -155,7 +155,7 @@ def govern(worker: Any, settings: Settings) -> None:
         for note in reports[0].notes:
             _log.warning("fxprecision: %s", note)
 
-    def compile_or_warm_up_model(*arguments: Any, **named: Any) -> Any:
+    def compile_or_warm_up_model(*arguments: object, **named: object) -> Any:
         result = warm_up(*arguments, **named)
         publish(reports[0], settings, config.scheduler_config.max_num_batched_tokens, _log)
         return result

@@ -1,7 +1,6 @@
 """Reading the plugin's options, in the process that builds the engine's config."""
 
-from typing import Any
-
+from fxprecision.aliases import VllmConfig
 from fxprecision.engines.settings import Settings
 from fxprecision.engines.vllm import hooks
 from fxprecision.engines.vllm.hooks import KEY
@@ -25,7 +24,7 @@ def remedy() -> str:
     )
 
 
-def _unserved(config: Any) -> list[str]:
+def _unserved(config: VllmConfig) -> list[str]:
     """Return what to set in place of each option that a hosted model cannot honour."""
     model, ranks = config.model_config, config.parallel_config
     extras = getattr(config, "aux_output_config", model)
@@ -49,7 +48,7 @@ def _unserved(config: Any) -> list[str]:
     return [needed for needed, found in in_use.items() if found]
 
 
-def _prepare_to_host(config: Any, settings: Settings) -> None:
+def _prepare_to_host(config: VllmConfig, settings: Settings) -> None:
     if needs := _unserved(config) + ["kernel='auto'"] * (settings.kernel != "auto"):
         raise PolicyError(
             f"{settings.policy!r} has a rule for the body, which in vLLM needs "
@@ -63,7 +62,7 @@ def _prepare_to_host(config: Any, settings: Settings) -> None:
         )
 
 
-def resolve_into(config: Any) -> Settings:
+def resolve_into(config: VllmConfig) -> Settings:
     """Put the policy's meaning into `additional_config`, and return the settings.
 
     From there it reaches every worker, on any machine, and the key of vLLM's compile cache.

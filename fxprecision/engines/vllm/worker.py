@@ -8,11 +8,13 @@ from typing import Any
 import torch
 from torch import nn
 
+from fxprecision.aliases import Function, Layer, VllmConfig, Worker
 from fxprecision.engines import adapter
-from fxprecision.engines.engine_site import EngineSite
+from fxprecision.engines.layers import EngineSite
 from fxprecision.engines.vllm import experts, hooks, layers, settings
 from fxprecision.errors import PolicyError
 from fxprecision.ir import dtypes
+from fxprecision.patching import patch
 
 _ROUNDED_WEIGHTS = (
     "its TRT-LLM expert kernel chooses by these logits, but rounds top-k weights to bf16"
@@ -21,14 +23,14 @@ _current: list["EngineAdapter"] = []  # the one at work in this process, while i
 
 
 class EngineAdapter(adapter.EngineAdapter):
-    def __init__(self, config: Any) -> None:
+    def __init__(self, config: VllmConfig) -> None:
         super().__init__(settings.resolve_into(config), "vLLM", hooks.logger())
         hooks.check()
         self._dtype, self._source = config.model_config.dtype, config.model_config
         self._contract = experts.contracted_dtype(self.policy)
 
-    def fit_for_experts(self, governed: EngineSite) -> None:
-        site, held = governed.site, governed.chain[-1]
+    def fit_for_experts(self, engine_site: EngineSite) -> None:
+        site, held = engine_site.site, engine_site.chain[-1]
         if self._contract is not None and self._contract[0] != held:
             wanted = self._contract[0]
             change = f"{dtypes.name(held)} to {dtypes.name(self._contract[0])}"
@@ -36,13 +38,13 @@ class EngineAdapter(adapter.EngineAdapter):
                 raise PolicyError(
                     f"a contract forbids casting the logits of {site.module} from {change}"
                 )
-            governed.chain = (*governed.chain, wanted)
+            engine_site.chain = (*engine_site.chain, wanted)
             self.say(f"a contract casts router logits from {change}")
-        super().fit_for_experts(governed)
+        super().fit_for_experts(engine_site)
 
-    def logits_dtype(self, gate: Any) -> torch.dtype | None:
-        governed = self.match_rule("router", gate.prefix, gate, self._dtype, gate.out_dtype)[1]
-        return None if governed is None else governed.chain[-1]
+    def logits_dtype(self, gate: Layer) -> torch.dtype | None:
+        engine_site = self.match_rule("router", gate.prefix, gate, self._dtype, gate.out_dtype)[1]
+        return None if engine_site is None else engine_site.chain[-1]
 
     def adopt(self, model: nn.Module) -> None:
         """Govern a model that has been built, before its weights are loaded."""
@@ -54,29 +56,29 @@ class EngineAdapter(adapter.EngineAdapter):
                 found = self.match_rule("router", name, module, self._dtype, module.out_dtype)
                 self.sites[module] = found
                 if found[1] is not None:
-                    layers.govern_gate(module, found[1])
+                    layers.take_over_gate(module, found[1])
             elif isinstance(module, head_class) and module not in self.sites:
                 self._adopt_head(model, module, path)
         for runner in (m for m in paths if isinstance(m, hooks.find(*hooks.RUNNER))):
             self._adopt_experts(model, runner, paths[runner])
 
-    def _adopt_head(self, model: nn.Module, processor: Any, path: str) -> None:
+    def _adopt_head(self, model: nn.Module, processor: Layer, path: str) -> None:
         """Govern a `LogitsProcessor`. For `targets` it takes the name of the head beside it."""
         found = adapter.head_beside(model, path, hooks.find(*hooks.TABLE))
         if found is None or processor.logits_as_input or not _stages().is_last_rank:
             return
         match_rule = self.match_rule("lm_head", *found, self._dtype, processor.head_dtype)
-        self.sites[processor] = _, governed = match_rule
-        if governed is not None:
-            layers.govern_head(processor, found[1], governed)
+        self.sites[processor] = _, engine_site = match_rule
+        if engine_site is not None:
+            layers.take_over_head(processor, found[1], engine_site)
 
-    def _adopt_experts(self, model: nn.Module, runner: Any, path: str) -> None:
+    def _adopt_experts(self, model: nn.Module, runner: Layer, path: str) -> None:
         gate, block = self._gate_of(model, runner, path)
         if gate is None:
             self.out_of_reach(model, block, runner, "is no GateLinear")
             return
-        site, governed = self.sites[gate]
-        if governed is None:
+        site, engine_site = self.sites[gate]
+        if engine_site is None:
             return
         layers.prove_reads(runner, gate)
         if experts.rounds_the_weights(runner) and _ROUNDED_WEIGHTS not in site.notes:
@@ -84,14 +86,14 @@ class EngineAdapter(adapter.EngineAdapter):
         if getattr(runner, "_fse_fuse_gate", False):
             self.findings.append(f"{site.weight} is fused with a shared expert's gate by vLLM")
         if (bias := experts.selection_bias_of(runner)) is not None:
-            self.store_bias(model, bias, governed)
-            if governed.bias_dtype == torch.float32 and experts.rounds_the_bias(runner):
+            self.store_bias(model, bias, engine_site)
+            if engine_site.bias_dtype == torch.float32 and experts.rounds_the_bias(runner):
                 self.findings.append(
                     f"the expert kernel of {block} rounds its selection bias to bf16; choose "
                     "another --moe-backend, or set bias_dtype: bfloat16"
                 )
 
-    def _gate_of(self, model: nn.Module, runner: nn.Module, path: str) -> tuple[Any, str]:
+    def _gate_of(self, model: nn.Module, runner: nn.Module, path: str) -> tuple[Layer | None, str]:
         """Return the gate of the nearest block with one and no other experts, and that block."""
         gate_class, runner_class = hooks.find(*hooks.GATE), hooks.find(*hooks.RUNNER)
         block = own = path.rpartition(".")[0]
@@ -112,11 +114,11 @@ class EngineAdapter(adapter.EngineAdapter):
         for gate in self.unround_routers(self._source.model, self._source.revision):
             hooks.find(*hooks.BUILT)(gate)  # so that a reload keeps the weight in fp32
         wrappers = {getattr(module, "base_layer", None): module for module in model.modules()}
-        for module, (site, governed) in self.sites.items():
-            if governed is not None and site.role == "lm_head":
-                layers.finish_after(wrappers.get(module, module), governed)
+        for module, (site, engine_site) in self.sites.items():
+            if engine_site is not None and site.role == "lm_head":
+                layers.finish_after(wrappers.get(module, module), engine_site)
 
-    def prove(self, worker: Any) -> None:
+    def prove(self, worker: Worker) -> None:
         """Run whatever vLLM's warm-up has left out, and then judge all sites and contracts."""
         model = worker.get_model()
         if any(site.role == "router" for site in self.unseen(model)):
@@ -134,31 +136,28 @@ def _stages() -> Any:
     return importlib.import_module("vllm.distributed").get_pp_group()
 
 
+def _adopt_then_record(record: Function, model: nn.Module) -> None:
+    for each in _current:
+        each.adopt(model)
+    record(model)  # which notes each tensor's dtype, for reloading
+
+
 @functools.cache
 def _hook_model_building() -> None:
-    module = importlib.import_module(hooks.BUILT[0])
-    record = hooks.find(*hooks.BUILT)
-
-    @functools.wraps(record)
-    def adopt_then_record(model: nn.Module) -> None:
-        for each in _current:
-            each.adopt(model)
-        record(model)  # which notes each tensor's dtype, for reloading
-
-    setattr(module, hooks.BUILT[1], adopt_then_record)
+    patch(importlib.import_module(hooks.BUILT[0]), hooks.BUILT[1], _adopt_then_record)
     experts.follow_the_gates(
         lambda gate: _current[0].logits_dtype(gate) if _current else None,
         lambda note: _current[0].say(note) if _current else None,
     )
 
 
-def govern(worker: Any) -> None:
+def install_policy(worker: Worker) -> None:
     """Wrap one worker's start-up, and give it `fxprecision_report` for `collective_rpc`."""
     own = EngineAdapter(worker.vllm_config)
     _hook_model_building()
     load, warm_up = worker.load_model, worker.compile_or_warm_up_model
 
-    def load_model(*arguments: Any, **named: Any) -> Any:
+    def load_model(*arguments: object, **named: object) -> Any:
         _current[:] = [own]
         try:
             result = load(*arguments, **named)
@@ -168,7 +167,7 @@ def govern(worker: Any) -> None:
         own.loaded(worker.get_model())
         return result
 
-    def compile_or_warm_up_model(*arguments: Any, **named: Any) -> Any:
+    def compile_or_warm_up_model(*arguments: object, **named: object) -> Any:
         result = warm_up(*arguments, **named)
         own.prove(worker)
         return result

@@ -35,9 +35,7 @@ def _batched(
 ) -> Tensor:
     step = max(1, _AT_ONCE // weight[0].numel())
     pairs = zip(x.split(step), weight.split(step), strict=True)
-    return torch.cat(
-        [multiply(left.double(), right.double().mT).to(dtype) for left, right in pairs]
-    )
+    return torch.cat([multiply(a.double(), b.double().mT).to(dtype) for a, b in pairs])
 
 
 class Reference:

@@ -1,6 +1,10 @@
 // Intel's matrix unit, which multiplies tiles of bf16 exactly and sums them in fp32.
 // One operand is bf16. The other is too, or is split into bf16 terms that add up to it.
 // Every output is summed in the same order whatever tile it falls in.
+#if (defined(__AMX_BF16__) && defined(__linux__) && !defined(VECTOR_LANES)) || defined(EMULATE_AMX)
+#define HAS_AMX
+#include <sys/syscall.h>
+#include <unistd.h>
 
 constexpr int TILE_K = 32, TILE_BYTES = 16 * LINE;  // a tile is 16 rows by 32 values of K
 constexpr int AMX_K = 1024;  // the values of K, times their terms, between moves into the sums
@@ -33,28 +37,8 @@ struct TileRegisters {
     asm volatile("tdpbf16ps %%tmm%c2, %%tmm%c1, %%tmm%c0" ::"i"(C), "i"(A), "i"(B));
   }
 };
-#else  // what those instructions do, for tests on other processors
-static bool amx_is_allowed() { return true; }
-
-struct TileRegisters {
-  Floats tiles[8][16];
-  template <int T> void zero() { std::fill_n(tiles[T], 16, Floats{}); }
-  template <int T> void load(const char* from, int64_t stride) {
-    for (int r = 0; r < 16; ++r) memcpy(&tiles[T][r], from + r * stride, LINE);
-  }
-  template <int T> void store(Floats* to) { std::copy_n(tiles[T], 16, to); }
-  template <int C, int A, int B> void add_products() {
-    for (int r = 0; r < 16; ++r) {
-      Floats even = {}, odd = {};
-      for (int k = 0; k < 16; ++k) {
-        const Words a = ((Words)tiles[A][r])[k] + Words{}, b = (Words)tiles[B][k];
-        even += (Floats)(a << 16) * (Floats)(b << 16);
-        odd += (Floats)(a & 0xffff0000u) * (Floats)(b & 0xffff0000u);
-      }
-      tiles[C][r] += even + odd;
-    }
-  }
-};
+#else
+#include EMULATE_AMX  // tests name a header that does the same on other processors
 #endif
 
 INLINE int terms_of(const Problem& p, int format) {
@@ -253,3 +237,4 @@ INLINE bool suits_amx(const Problem& p) {
   if (p.plan.invariant) return terms_of(p) == 1 && amx_is_allowed();
   return p.m >= (terms_of(p) == 1 ? 8 : 24) && p.n >= 16 && amx_is_allowed();
 }
+#endif

@@ -1,6 +1,8 @@
 // Attention for prefill and decoding alike. A query's scores are all computed before its softmax,
 // and both matmuls are ordered, so its result depends only on the keys that it can see.
 
+#include <numeric>
+
 // A [batch, head, position, last] tensor whose last axis is contiguous. Strides count values.
 struct Heads {
   char* data;
@@ -70,9 +72,36 @@ INLINE int64_t attention_row_scratch(const AttentionCall& c) {  // floats
   return 2 * (sum_stride(c.depth) + sum_stride(c.keys) + sum_stride(c.value_depth));
 }
 
+INLINE int64_t attention_panel(const AttentionCall& c) {  // floats, also enough for the matrix unit's tiles
+  return std::max<int64_t>(ORDERED_PANEL, (MOST_ROWS + 32) * round_up(c.depth, 32) / 2);
+}
+
+// Writes the products of some queries with the keys. `row(r)` says where the r-th query lies.
+template <class Row> static void score(int rows, Row row, const Factor& keys, Score* queries, Score* to, int64_t stride, float* panel) {
+#ifdef HAS_AMX
+  if (W == BFLOAT16 && amx_is_allowed()) {
+    for (int r = 0; r < rows; ++r) memcpy((char*)queries + 2 * r * keys.k, row(r), 2 * keys.k);
+    const Tiles packed = packed_tiles(panel, keys.k, 1), x = packed.from(32, 0);
+    pack_tiles<BFLOAT16, 1>({(char*)queries, 2, 2 * keys.k, false, 0, rows, 0, keys.k}, false, false, x);
+    TileRegisters unit;
+    Fetcher none;
+    for (int64_t j = 0; j < keys.n; j += 32) {
+      const Block block(keys.data, 2, keys.stride, false, j, std::min<int64_t>(32, keys.n - j), 0, keys.k);
+      Tiles w{block.data, keys.stride, LINE, 16 * keys.stride, 1};  // whole tiles are read in place
+      if (block.rows % 16 || keys.k % TILE_K) pack_tiles<BFLOAT16, 1>(block, false, true, w = packed);
+      for (int r = 0; r < rows; r += 32)
+        amx_square(unit, true, x.from(r, 0), w, rows - r, block.rows, keys.k, none, false, (float*)to + r * stride + j, stride);
+    }
+    return;
+  }
+#endif
+  for (int r = 0; r < rows; ++r) load_row(row(r), keys.k, queries + r * sum_stride(keys.k));
+  multiply_in_order(queries, sum_stride(keys.k), rows, keys, to, stride, (Score*)panel);
+}
+
 // Serves `rows` rows that read one head of keys. A row is a query position and a head of its group.
 static void attend(const AttentionCall& c, int64_t b, int64_t key_head, int64_t first_row, int rows, float* scratch) {
-  Score* queries = (Score*)(scratch + ORDERED_PANEL);
+  Score* queries = (Score*)(scratch + attention_panel(c));
   double *mixed = (double*)queries + rows * sum_stride(c.depth), *shares = mixed + rows * sum_stride(c.value_depth);
   auto place = [&](const Heads& of, int r) {
     return of.at(b, key_head * c.group + (first_row + r) % c.group, (first_row + r) / c.group, W_SIZE);
@@ -83,21 +112,34 @@ static void attend(const AttentionCall& c, int64_t b, int64_t key_head, int64_t 
   for (int r = 0; r < rows; ++r) {
     biases[r] = Bias(c, b, key_head * c.group + (first_row + r) % c.group, (first_row + r) / c.group);
     first = std::min(first, biases[r].first), stop = std::max(stop, biases[r].stop);
-    load_row(place(c.q, r), c.depth, queries + r * sum_stride(c.depth));
   }
   const int64_t n = stop - first, stride = sum_stride(n);
   const Factor keys{c.k.at(b, key_head, first, W_SIZE), c.k.position * W_SIZE, n, c.depth, false};
-  // A row of `shares` first holds the scores, then their exponentials as floats, and then those as doubles.
-  multiply_in_order(queries, sum_stride(c.depth), rows, keys, (Score*)shares, stride * sizeof(double) / sizeof(Score), (Score*)scratch);
+  // A row of `shares` first holds the scores, as floats, and then their exponentials as doubles.
+  score(rows, [&](int r) { return place(c.q, r); }, keys, queries, (Score*)shares, stride * sizeof(double) / sizeof(Score), scratch);
   for (int r = 0; r < rows; ++r) {
     float* row = (float*)(shares + r * stride);
+    const Bias own = biases[r];
+    const Floats scale = splat(c.scale);
+    Floats tops = splat(-INFINITY);
     for (int64_t j = 0; j < n; j += VL) {
-      const Floats bias = biases[r].at(first + j), product = narrowed((const Score*)row + j);
-      const Floats finite = product - product == 0 ? product : Floats{};
-      store(row + j, add_products(bias, bias <= MASKED ? finite : product, splat(c.scale)));
+      Floats product = narrowed((const Score*)row + j), bias = {};
+      if (own.kind > CAUSAL || first + j + VL > own.stop) {
+        bias = own.at(first + j);
+        product = (bias <= MASKED) & (product - product != 0) ? Floats{} : product;
+      }
+      const Floats scores = add_products(bias, product, scale);
+      store(row + j, scores), tops = scores > tops ? scores : tops;
     }
-    totals[r] = exponentiate(row, n);
-    for (int64_t j = round_up(n, VL) - VL; j >= 0; j -= VL) put_values((double*)row + j, narrowed(row + j));
+    float top = -INFINITY;
+    for (int lane = 0; lane < VL; ++lane) top = std::max(top, tops[lane]);
+    const float shift = top == -INFINITY ? 0 : top;
+    Tile<double>::Vector total = {};
+    for (int64_t j = round_up(n, VL) - VL; j >= 0; j -= VL) {
+      put_values((double*)row + j, exp_of(narrowed(row + j) - shift));
+      total += ((Tile<double>::Vector*)row)[2 * j / VL] + ((Tile<double>::Vector*)row)[2 * j / VL + 1];
+    }
+    totals[r] = std::accumulate(&total[0], &total[0] + VL / 2, 0.0);
   }
   const Factor values{c.v.at(b, key_head, first, W_SIZE), c.v.position * W_SIZE, c.value_depth, n, true};
   sum_over_keys(shares, stride, rows, values, mixed, (double*)scratch);

@@ -5,6 +5,7 @@
 #include "threads.h"
 #include "operands.h"
 #include "panels.h"
+#include "amx.h"
 #include "rows.h"
 #include "ordered.h"
 #include "attention.h"
@@ -118,7 +119,7 @@ extern "C" int fxprecision_attention(const void* words) {
   const AttentionCall c = load<AttentionCall>(words);
   const int64_t all = c.queries * c.group, each = attention_row_scratch(c), height = std::min(all, rows_per_task(each));
   const int64_t blocks = (all + height - 1) / height;
-  return for_each(c.batch * c.key_heads * blocks, height * c.keys * c.depth / 4, c.threads, ORDERED_PANEL + height * each,
+  return for_each(c.batch * c.key_heads * blocks, height * c.keys * c.depth / 4, c.threads, attention_panel(c) + height * each,
                   [&](int64_t i, float* scratch) {
                     const int64_t head = i / blocks, first = i % blocks * height;
                     attend(c, head / c.key_heads, head % c.key_heads, first, std::min(height, all - first), scratch);

@@ -3,15 +3,16 @@
 import ctypes
 import functools
 import struct
-from typing import Any
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
+from fxprecision._torch.dispatcher import empty_on_cpu
+from fxprecision.aliases import Function
 from fxprecision.kernels.body.reference import Reference
 from fxprecision.kernels.cpu import build
 from fxprecision.kernels.cpu.launch import FORMATS, plain_plan
-from fxprecision.torch_private import empty_on_cpu
 
 _NO_MASK, _CAUSAL, _BOOLEAN, _ADDED = range(4)  # `MaskKind` in attention.h
 _threads = torch.get_num_threads
@@ -21,7 +22,7 @@ def _rows(m: int, n: int, dtype: torch.dtype) -> Tensor:
     return empty_on_cpu((m, n), (n, 1), dtype)
 
 
-def _run(entry: Any, layout: str, *words: float) -> None:
+def _run(entry: Callable[[bytes], int], layout: str, *words: float) -> None:
     if not entry(struct.pack(layout, *words)):
         raise MemoryError("fxprecision's CPU kernel could not allocate its scratch space")
 
@@ -49,21 +50,28 @@ class CpuKernels(Reference):
         self._library(torch.float32)  # every model needs this one, and it tries the compiler
 
     @staticmethod
-    def _load_gemm(dtype: torch.dtype, *bias_and_out: Any) -> tuple[Any, int, Any]:
+    def _load_gemm(
+        dtype: torch.dtype, bias: torch.dtype | None, out: torch.dtype
+    ) -> tuple[Function, int, object]:
         library = build.load(FORMATS[dtype], dtype == torch.bfloat16 and build.packs())
-        plan = plain_plan(dtype, *bias_and_out)
+        plan = plain_plan(dtype, bias, out)
         return library.fxprecision_groups, ctypes.addressof(plan), plan
 
     def matmul(self, x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
-        return self._groups(x, weight, 1, None if bias is None else bias.contiguous(), None, dtype)
+        return self._groups(x, weight, None if bias is None else bias.contiguous(), None, dtype)
 
     def grouped(self, x: Tensor, weight: Tensor, ends: Tensor | None, dtype: torch.dtype) -> Tensor:
-        ends = None if ends is None else ends.contiguous()
-        return self._groups(x, weight, weight.shape[0], None, ends, dtype)
+        return self._groups(x, weight, None, None if ends is None else ends.contiguous(), dtype)
 
     def _groups(
-        self, x: Tensor, weight: Tensor, count: int, bias: Any, ends: Any, dtype: torch.dtype
+        self,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        ends: Tensor | None,
+        dtype: torch.dtype,
     ) -> Tensor:
+        count = len(weight) if weight.dim() == 3 else 1
         entry, plan, _ = self._gemm(x.dtype, None if bias is None else bias.dtype, dtype)
         (m, k), n, (x_stride, step) = x.shape, weight.shape[-2], x.stride()
         if step != 1:

@@ -3,8 +3,6 @@
 // The weight is widened in registers or in one cache-sized panel, never as a whole. With PER_LANE=2
 // both operands are bf16 and stay so: the processor multiplies two values in each 32-bit lane.
 #include <sys/mman.h>
-#include <sys/syscall.h>
-#include <unistd.h>
 #include <vector>
 
 #include "vector.h"
@@ -15,10 +13,7 @@
 #include "dots.h"
 #include "panels.h"
 #include "lanes.h"
-#if (defined(__AMX_BF16__) && defined(__linux__) && !defined(VECTOR_LANES)) || defined(EMULATE_AMX)
-#define HAS_AMX
 #include "amx.h"
-#endif
 
 // The result, cut into blocks that are the threads' tasks. A block's sides are whole units.
 struct Grid {

@@ -1,4 +1,4 @@
-"""Calling the C++ kernel: a spec becomes a C struct once, and a call only passes pointers."""
+"""Calling the sites' C++: a spec becomes a C struct once, and a call only passes pointers."""
 
 import ctypes
 import struct
@@ -7,13 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fxprecision._torch.dispatcher import empty_on_cpu
 from fxprecision.ir import dtypes, steps
 from fxprecision.ir.spec import Routing, Spec
-from fxprecision.ir.steps import COLUMN, FORMULAS, TOKEN, Steps
+from fxprecision.ir.steps import COLUMN, FORMULAS, TOKEN, Step, Steps
 from fxprecision.kernels import reference
 from fxprecision.kernels.cpu import build
-from fxprecision.kernels.problem import Named
-from fxprecision.torch_private import empty_on_cpu
+from fxprecision.kernels.problem import Named, Result
+from fxprecision.kernels.tails.stats import Stats, StatsGrad, tiles_of
 
 FORMATS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 _IDS, _SUMS = torch.int64, torch.float32
@@ -53,16 +54,14 @@ def _encode(chain: Steps, has_column: bool) -> _Steps:
 
 def contiguous(named: Named) -> Named:
     """Return the named operands as the C++ reads them."""
-    return {
-        name: (t.float() if name == "per_token" else t).contiguous() for name, t in named.items()
-    }
+    return {k: (t.float() if k == "per_token" else t).contiguous() for k, t in named.items()}
 
 
 def addresses(named: Named, names: tuple[str, ...]) -> list[int]:
     return [named[name].data_ptr() if name in named else 0 for name in names]
 
 
-def plain_plan(operands: torch.dtype, bias: torch.dtype | None, out: torch.dtype) -> Any:
+def plain_plan(operands: torch.dtype, bias: torch.dtype | None, out: torch.dtype) -> _Plan:
     """Return the plan of a batch-invariant GEMM with no step but perhaps a bias."""
     formats = tuple(FORMATS[dtype] for dtype in (operands, bias or out, out, out, out))
     return _Plan(formats, True, False, 3, steps=(_encode((steps.BIAS,), bias is not None),))
@@ -87,9 +86,7 @@ class Gemm:
         self._top_k, self._keep_logits = routing.top_k, routing.keep_logits
         self._out_dtype = dtypes.BY_NAME[spec.out_dtype]
         self._weights_dtype = dtypes.BY_NAME[routing.out_dtype]
-        biases = [
-            named[n].dtype if n in named else torch.float32 for n in ("bias", "selection_bias")
-        ]
+        biases = [named[n].dtype if n in named else _SUMS for n in ("bias", "selection_bias")]
         formats = (x_dtype, *biases, self._out_dtype, self._weights_dtype)
         groups = (routing.groups, routing.top_groups, routing.group_top)
         chains = (routing.choice, routing.values or (), routing.final)
@@ -153,3 +150,53 @@ class Gemm:
         if stride == 1 and self._turns:
             return matrix, step, True
         return matrix.contiguous(), matrix.shape[1], False
+
+
+_PER_ROW = ("per_token", "labels", "states")
+
+
+def _words(*values: int) -> bytes:
+    return struct.pack(f"{len(values)}Q", *values)
+
+
+class Softmax:
+    """The tails stats and stats_grad: a tile of sums from the GEMM, then a pass over its rows."""
+
+    name, tails = "C++", (Stats.name, StatsGrad.name)
+
+    def __init__(self, tail: str, spec: Spec, x: Tensor, weight: Tensor, named: Named) -> None:
+        self._spec, self._gradient = spec, tail == StatsGrad.name
+        self._gemm = Gemm(spec.raw(), x, weight, {})
+        rounding = () if spec.out_dtype == "float32" else (Step("cast", spec.out_dtype),)
+        self._epilogue = Gemm(spec.replace(steps=(*spec.steps, *rounding)), x, weight, named)
+
+    def __call__(self, x: Tensor, weight: Tensor, named: Named) -> Result:
+        if not self._gradient:
+            return self._stats(x, weight, named)
+        sums = named["sums"] if "sums" in named else self._matmul(x, weight)
+        return StatsGrad().of_sums(self._grad, self._spec, sums, named)
+
+    def _matmul(self, x: Tensor, weight: Tensor, out: Tensor | None = None) -> Tensor:
+        if out is None or out.is_contiguous():
+            return self._gemm(x, weight, {}, out)
+        return out.copy_(self._gemm(x, weight, {}))
+
+    def _stats(self, x: Tensor, weight: Tensor, named: Named) -> Tensor:
+        states = x.new_zeros((len(x), 4), dtype=torch.float64)  # `Running` in softmax.h
+        states[:, 0] = torch.finfo(torch.float32).min
+        held = contiguous({k: v for k, v in named.items() if k != "keep"} | {"states": states})
+        for rows, span, sums in tiles_of(self._matmul, x, weight, named.get("keep")):
+            own = {name: held[name][rows] for name in _PER_ROW if name in held}
+            pointers = (sums.data_ptr(), *addresses(held, ("bias",)), *addresses(own, _PER_ROW))
+            sizes = (*sums.shape, sums.stride(0), span.start, torch.get_num_threads())
+            self._gemm.library.fxprecision_fold(_words(self._epilogue.plan, *pointers, *sizes))
+        out = x.new_empty((4, len(x)), dtype=torch.float32)
+        call = _words(states.data_ptr(), out.data_ptr(), len(x), self._spec.entropy)
+        self._gemm.library.fxprecision_stats(call)
+        return out
+
+    def _grad(self, logits: Tensor, labels: Tensor, factors: Tensor) -> Tensor:
+        logits, labels, factors = logits.contiguous(), labels.contiguous(), factors.contiguous()
+        pointers = (logits.data_ptr(), labels.data_ptr(), factors.data_ptr())
+        self._gemm.library.fxprecision_logit_grad(_words(*pointers, *logits.shape, _threads()))
+        return logits

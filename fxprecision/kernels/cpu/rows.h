@@ -49,7 +49,13 @@ template <class Term> INLINE float row_mean(const float* row, int64_t n, Term te
 }
 
 INLINE void put_values(float* to, Floats v) { store(to, v); }
-INLINE void put_values(double* to, Floats v) { *(Doubles*)to = __builtin_convertvector(v, Doubles); }
+INLINE void put_values(double* to, Floats v) {
+#if defined(__AVX512DQ__)  // GCC would take the wide vector through the stack
+  store(to, _mm512_cvtps_pd(_mm512_castps512_ps256(v))), store(to + 8, _mm512_cvtps_pd(_mm512_extractf32x8_ps(v, 1)));
+#else
+  *(Doubles*)to = __builtin_convertvector(v, Doubles);
+#endif
+}
 
 template <class Value> INLINE void load_row(const char* from, int64_t n, Value* row) {
   for (int64_t i = 0; i < n; i += VL) put_values(row + i, widen_some(W, from + i * W_SIZE, n - i));

@@ -43,7 +43,13 @@ template <class V> INLINE V load(const void* from) {
 template <class V> INLINE void store(void* to, V value) { memcpy(to, &value, sizeof value); }
 INLINE Floats splat(float value) { return value - Floats{}; }
 
-INLINE Floats from_bfloat16(Halves h) { return (Floats)(__builtin_convertvector(h, Words) << 16); }
+INLINE Floats from_bfloat16(Halves h) {
+#if defined(__AVX512F__)  // GCC would widen each half on its own
+  return (Floats)((Words)_mm512_cvtepu16_epi32((__m256i)h) << 16);
+#else
+  return (Floats)(__builtin_convertvector(h, Words) << 16);
+#endif
+}
 
 INLINE Halves to_bfloat16(Floats v) {
   Words bits = (Words)v, nearest = (bits + 0x7fff + ((bits >> 16) & 1)) >> 16;

@@ -3,16 +3,16 @@
 import dataclasses
 import functools
 import logging
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Callable, Iterable
 
 import torch
 from torch import Tensor
 
 from fxprecision.kernels.gpu import cublas, hardware, launch, selfcheck, tiles, tuning
+from fxprecision.kernels.gpu.cublas import GpuKernel
 from fxprecision.kernels.gpu.hardware import Gpu
 from fxprecision.kernels.gpu.tiles import Tile
-from fxprecision.kernels.problem import Named, Problem
+from fxprecision.kernels.problem import Kernel, Named, Problem
 
 Operands = tuple[Tensor, Tensor, Named]
 _log = logging.getLogger(__name__)
@@ -22,7 +22,7 @@ class Capturing(Exception):
     """A kernel cannot be checked or timed now, since that waits for the GPU."""
 
 
-def build(problem: Problem, tile: Tile, gpu: Gpu) -> Any:
+def build(problem: Problem, tile: Tile, gpu: Gpu) -> GpuKernel:
     """Return the kernel of one tile, not yet checked."""
     if tile == tiles.CUBLAS:
         return cublas.CublasKernel(problem, gpu)
@@ -41,13 +41,14 @@ class Chooser:
     """The choice for one problem. `checked` are the kernels that this device already uses."""
 
     def __init__(
-        self, problem: Problem, device: torch.device, with_cublas: bool, checked: Iterable[Any]
+        self, problem: Problem, device: torch.device, with_cublas: bool, checked: Iterable[Kernel]
     ) -> None:
         self._problem, self._device, self._gpu = problem, device, hardware.gpu_of(device)
         self._with_cublas = with_cublas
-        self._checked = {_identity(k.problem, k.tile): k for k in checked if hasattr(k, "tile")}
+        own = (kernel for kernel in checked if isinstance(kernel, GpuKernel))
+        self._checked = {_identity(kernel.problem, kernel.tile): kernel for kernel in own}
 
-    def kernel(self, operands: Operands | None, retune: bool) -> Any:
+    def kernel(self, operands: Operands | None, retune: bool) -> GpuKernel:
         """Return the kernel. Tiles are timed if `retune`, or under `autotune` if none ever were.
 
         Timing uses the caller's `operands`, or seeded ones of the same sizes.
@@ -61,7 +62,7 @@ class Chooser:
             return kernel
         return self._fastest({tile: kernel}, options, operands)
 
-    def _first_of(self, ranking: list[Tile]) -> tuple[Tile, Any]:
+    def _first_of(self, ranking: list[Tile]) -> tuple[Tile, GpuKernel]:
         """Return the first tile of `ranking` that may run, and its kernel.
 
         cuBLAS gives way where it misses its bound. A fault of our own kernel is raised.
@@ -72,8 +73,8 @@ class Chooser:
         return tile, self._ready(tile)
 
     def _fastest(
-        self, working: dict[Tile, Any], options: list[Tile], operands: Operands | None
-    ) -> Any:
+        self, working: dict[Tile, GpuKernel], options: list[Tile], operands: Operands | None
+    ) -> GpuKernel:
         problem, device = self._problem, self._device
         self._refuse_in_capture()
         for tile in tuning.open_to_timing(problem, device, options):
@@ -82,10 +83,12 @@ class Chooser:
         sizes = (problem.m, problem.n, problem.k)
         x, weight, named = operands or selfcheck.operands_for(problem, device, *sizes)
         spare = {name: t.clone() if name == "into" else t for name, t in named.items()}
-        runs: Any = {tile: functools.partial(k, x, weight, spare) for tile, k in working.items()}
+        runs: dict[Tile, Callable[[], object]] = {
+            tile: functools.partial(k, x, weight, spare) for tile, k in working.items()
+        }
         return working[tuning.tune(problem, device, runs)]
 
-    def _tried(self, tile: Tile) -> Any:
+    def _tried(self, tile: Tile) -> GpuKernel | None:
         """Return a tile's kernel, or None if it does not build or is not exact enough."""
         try:
             return self._ready(tile)
@@ -93,7 +96,7 @@ class Chooser:
             _log.debug("dropped %s for %s", tile, self._problem, exc_info=True)
             return None
 
-    def _ready(self, tile: Tile) -> Any:
+    def _ready(self, tile: Tile) -> GpuKernel:
         identity = _identity(self._problem, tile)
         if identity not in self._checked:
             self._refuse_in_capture()
@@ -104,7 +107,7 @@ class Chooser:
         return self._checked[identity]
 
     def _refuse_in_capture(self) -> None:
-        if self._device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+        if hardware.is_capturing(self._device):
             raise Capturing(
                 "a first use fell inside a CUDA graph capture; run the model once and call "
                 "fxprecision.warm_up() before it"

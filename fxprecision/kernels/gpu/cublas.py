@@ -10,7 +10,7 @@ from fxprecision.kernels import reference
 from fxprecision.kernels.gpu import tiles
 from fxprecision.kernels.gpu.hardware import Gpu
 from fxprecision.kernels.gpu.launch import TritonKernel
-from fxprecision.kernels.problem import ALIGNMENT, Named, Problem, round_up
+from fxprecision.kernels.problem import ALIGNMENT, Named, Problem, Result, round_up
 from fxprecision.kernels.tails.base import LIVE_UNIT
 from fxprecision.kernels.tails.table import tail_named
 
@@ -42,7 +42,7 @@ class CublasKernel:
         self._finish = None if alone else tail_alone(problem, gpu)
         self.name = f"{self.tile}{'' if alone else ', then Triton'}"
 
-    def __call__(self, x: Tensor, weight: Tensor, named: Named) -> Any:
+    def __call__(self, x: Tensor, weight: Tensor, named: Named) -> Result:
         x = reference.rounded(x, self._x_roundings)
         with torch.autocast(x.device.type, enabled=False):
             if "into" in named:
@@ -76,3 +76,6 @@ class CublasKernel:
                 own["live_rows"] = named["live_rows"] - first
             chunks.append(self._finished(finish, x[rows], weight, own))
         return torch.cat(chunks, 1)
+
+
+GpuKernel = TritonKernel | CublasKernel

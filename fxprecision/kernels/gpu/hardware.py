@@ -47,3 +47,8 @@ def gpu_of(device: torch.device) -> Gpu:
     shared = getattr(found, "shared_memory_per_block_optin", 49152)
     name = f"sm_{found.major}{found.minor}"
     return Gpu(name, found.multi_processor_count, shared, dependent_launch=found.major >= 9)
+
+
+def is_capturing(device: torch.device) -> bool:
+    """Whether a CUDA graph is being captured, so that nothing may wait for this device."""
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()

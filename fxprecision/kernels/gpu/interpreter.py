@@ -14,9 +14,10 @@ import numpy as np
 import torch
 import triton.language as tl
 from triton.runtime import interpreter
+from triton.runtime.interpreter import TensorHandle as Handle
 
 
-def _floats(handle: Any) -> Any:
+def _floats(handle: Handle) -> np.ndarray:
     """Return an interpreter's tensor as floats. It keeps bf16 as raw 16-bit integers."""
     if handle.dtype.scalar == tl.bfloat16:
         return (handle.data.astype(np.uint32) << 16).view(np.float32)
@@ -30,25 +31,25 @@ def corrected() -> Iterator[None]:
     options = interpreter.interpreter_builder.options
     unchecked = dataclasses.replace(options, sanitize_overflow=options.debug)
 
-    def dot(self: Any, a: Any, b: Any, acc: Any, *_: Any) -> Any:
+    def dot(self: object, a: Handle, b: Handle, acc: Handle, *_: object) -> Handle:
         if a.dtype.scalar == tl.float32:  # without tensor cores it is one chain of FMAs along K
             total = acc.data
             for left, right in zip(a.data.T.astype(np.float64), b.data, strict=True):
                 total = (total + left[:, None] * right).astype(np.float32)
-            return interpreter.TensorHandle(total, tl.float32)
+            return Handle(total, tl.float32)
         # In float64, so that the result cannot depend on how BLAS treats a tile's shape.
         product = _floats(a).astype(np.float64) @ _floats(b).astype(np.float64)
-        return interpreter.TensorHandle((product + acc.data).astype(np.float32), tl.float32)
+        return Handle((product + acc.data).astype(np.float32), tl.float32)
 
-    def nearest_even(self: Any, source: Any, target: Any) -> Any:
+    def nearest_even(self: object, source: Handle, target: tl.dtype) -> Handle:
         if target.scalar == tl.bfloat16 and source.dtype.scalar.is_floating():
             rounded = torch.tensor(_floats(source).astype(np.float32)).bfloat16()
-            return interpreter.TensorHandle(rounded.view(torch.uint16).numpy(), tl.bfloat16)
+            return Handle(rounded.view(torch.uint16).numpy(), tl.bfloat16)
         if source.dtype.scalar == tl.bfloat16:
-            source = interpreter.TensorHandle(_floats(source), tl.float32)
+            source = Handle(_floats(source), tl.float32)
         return cast(self, source, target)
 
-    def patch_with_index(tensor: Any, scope: Any) -> None:
+    def patch_with_index(tensor: type[tl.tensor], scope: Any) -> None:
         patch_tensor(tensor, scope)  # Triton 3.6's `__index__` fails under NumPy 2.4
         scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
 

@@ -7,15 +7,16 @@ import linecache
 import os
 import types
 import weakref
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from fxprecision.aliases import Args, CompiledKernel, Function, JITFunction, Kwargs
 from fxprecision.kernels.gpu import source, tiles
 from fxprecision.kernels.gpu.hardware import Gpu
 from fxprecision.kernels.gpu.tiles import Tile
-from fxprecision.kernels.problem import ALIGNMENT, Layout, Named, Problem, round_up
+from fxprecision.kernels.problem import ALIGNMENT, Layout, Named, Problem, Result, round_up
 from fxprecision.kernels.tails.table import tail_named
 
 _FORMS = 256  # of calls, remembered for each kernel
@@ -24,18 +25,18 @@ _REGISTERS = 65536  # of an NVIDIA multiprocessor
 
 
 class Launch(NamedTuple):
-    kernel: Any
+    kernel: JITFunction
     grid: tuple[int, int]
-    arguments: tuple[Any, ...]
-    options: dict[str, Any]
+    arguments: Args
+    options: Kwargs
     form: tuple[int, ...] = ()  # of a call's first launch: all that can select another binary
 
-    def build(self) -> Any:
+    def build(self) -> CompiledKernel | None:
         """Return the binary that Triton's JIT has for these arguments; None if it interprets."""
         return self.kernel.warmup(*self.arguments, grid=self.grid, **self.options)
 
     def through_the_jit(self) -> None:
-        corrections: Any = contextlib.nullcontext
+        corrections: Function = contextlib.nullcontext
         if os.environ.get("TRITON_INTERPRET") == "1":
             from fxprecision.kernels.gpu.interpreter import corrected as corrections
         with corrections():
@@ -92,7 +93,7 @@ class TritonKernel:
         self._width = tiles.finish_width(problem)
         self._in_loop = source.loop_operands(problem)
         # Contraction into FMAs depends on a tile's code, and so would the bits.
-        options: dict[str, Any] = {"enable_fp_fusion": not problem.spec.batch_invariant}
+        options: Kwargs = {"enable_fp_fusion": not problem.spec.batch_invariant}
         self._merge_options = {**options, "num_warps": 4, "num_stages": 1}
         self._gemm_options = {**options, "num_warps": tile.warps, "num_stages": tile.stages}
         if gpu.generation() and (not self._tail.splits or gpu.name == "sm_100"):
@@ -102,9 +103,9 @@ class TritonKernel:
         self._finish_options = {**options, "num_warps": warps, "num_stages": 1}
         if gpu.dependent_launch and self._two:
             self._finish_options["launch_pdl"] = True
-        self._binaries: dict[tuple[Any, ...], list[Any]] = {}
+        self._binaries: dict[tuple[int, ...], list[CompiledKernel | None]] = {}
 
-    def __call__(self, x: Tensor, weight: Tensor, named: Named) -> Any:
+    def __call__(self, x: Tensor, weight: Tensor, named: Named) -> Result:
         if x.is_cuda and x.get_device() != torch.cuda.current_device():
             with torch.cuda.device(x.device):
                 return self(x, weight, named)
@@ -116,7 +117,7 @@ class TritonKernel:
                 binary[(*launch.grid, 1)](*launch.arguments)
         return self._tail.result(self.problem.spec, results, named, len(weight))
 
-    def _binaries_for(self, launches: list[Launch]) -> list[Any]:
+    def _binaries_for(self, launches: list[Launch]) -> list[CompiledKernel | None]:
         """Go straight to the binaries: the JIT's search for one costs more than its launch.
 
         Only binaries are kept, and a grid is always the call's own. AMD's JIT also specialises on
@@ -184,7 +185,7 @@ class TritonKernel:
             Launch(self._module.finish, rows, (parts, *rest, m, n), self._finish_options),
         ]
 
-    def _descriptors(self, x: Tensor, weight: Tensor) -> tuple[Any, Any]:
+    def _descriptors(self, x: Tensor, weight: Tensor) -> tuple[object, object]:
         from triton.tools.tensor_descriptor import TensorDescriptor
 
         return (

@@ -1,13 +1,13 @@
 """Checking a generated kernel against float64 before its first use, on the binary that will run."""
 
 import dataclasses
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from fxprecision.ir.spec import Spec
 from fxprecision.kernels.gpu import tiles
+from fxprecision.kernels.gpu.cublas import GpuKernel
 from fxprecision.kernels.problem import ALIGNMENT, IN_ROWS, Layout, Named, Problem, round_up
 from fxprecision.kernels.tails.base import Trial
 from fxprecision.kernels.tails.table import tail_named
@@ -52,7 +52,7 @@ def operands_for(
     return x, _laid_out(normal(n, k).mul_(k**-0.5).to(problem.w_dtype), problem.w_layout), named
 
 
-def trial_for(kernel: Any, device: torch.device) -> tuple[Tensor, Tensor, Named]:
+def trial_for(kernel: GpuKernel, device: torch.device) -> tuple[Tensor, Tensor, Named]:
     """Return small operands that select the binaries which serve the kernel's problem.
 
     The caller's own data will not do: it may be all zeros, hold NaN, or be very large.
@@ -75,15 +75,14 @@ def _in_float64(spec: Spec) -> Spec:
     def wide(name: str) -> str:
         return "float64" if name == "float32" else name
 
-    routing = spec.routing and dataclasses.replace(
-        spec.routing, out_dtype=wide(spec.routing.out_dtype)
-    )
+    routing = spec.routing
+    routing = routing and dataclasses.replace(routing, out_dtype=wide(routing.out_dtype))
     return spec.replace(
         accumulate="float64", out_dtype=wide(spec.out_dtype), routing=routing, batch_invariant=False
     )
 
 
-def _limit(kernel: Any) -> float:
+def _limit(kernel: GpuKernel) -> float:
     spec = kernel.problem.spec
     stored = {spec.out_dtype, *(step.value for step in spec.all_steps() if step.op == "cast")}
     stored |= {spec.routing.out_dtype} if spec.routing else set()
@@ -93,11 +92,11 @@ def _limit(kernel: Any) -> float:
     if kernel.problem.tail == "stats_grad":  # two bf16 planes keep 16 bits
         return 4e-5
     if kernel.tile == tiles.CUBLAS:
-        return spec.cublas_bound()
+        return spec.cublas_bound() or 0.0
     return 4e-5 if spec.fp32_terms < 3 else 1e-5
 
 
-def check(kernel: Any, device: torch.device) -> None:
+def check(kernel: GpuKernel, device: torch.device) -> None:
     """Raise `Disagreement` unless `kernel` is right on a trial of its problem."""
     tail = tail_named(kernel.problem.tail)
     x, weight, named = trial_for(kernel, device)

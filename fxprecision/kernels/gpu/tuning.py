@@ -1,38 +1,28 @@
 """Tables of timed tiles: one that the package ships for a GPU, and one that the user made.
 
-A table maps a problem's key to its tiles, fastest first. The key covers the kernels' source, so
-that a change to them leaves no stale winner in use. A release whose tiles still mean the same is
-listed in `_RELEASED`, and its entries serve until they are timed again.
+A table maps a problem's key to its tiles, fastest first. A key ends in the kernels' generation.
 """
 
 import contextlib
 import dataclasses
-import functools
-import hashlib
 import json
 import os
 import re
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import torch
 
+from fxprecision.aliases import Json
 from fxprecision.ir.spec import MAX_EXPERTS
 from fxprecision.kernels import cache, timing
 from fxprecision.kernels.gpu.tiles import Tile
 from fxprecision.kernels.problem import Problem
 
 SHIPPED = Path(__file__).with_name("tables")
-_RELEASED = ("8285d8cf9b6e",)  # the digest of 0.2.0
-
-
-@functools.cache
-def _source_digest() -> str:
-    kernels = Path(__file__).parents[1]
-    files = [kernels / "gpu" / f"{name}.py" for name in ("device", "loops", "source")]
-    files += [*sorted((kernels / "tails").glob("*.py")), kernels.parent / "ir" / "steps.py"]
-    return hashlib.sha256("".join(f.read_text("utf-8") for f in files).encode()).hexdigest()[:12]
+# New entries get the first. Replace them all when a tile comes to mean other code; a change that
+# leaves the kernels as they are must not cost users their tables.
+_GENERATIONS = ("292e46b57da9", "8285d8cf9b6e", "dbf2480d582f")
 
 
 def key_of(problem: Problem) -> str:
@@ -44,7 +34,7 @@ def key_of(problem: Problem) -> str:
         f"terms={spec.fp32_terms + problem.has('x_low')}",
         f"units={problem.x_layout.unit},{problem.w_layout.unit}",
         *["invariant"] * spec.batch_invariant,
-        _source_digest(),
+        _GENERATIONS[0],
     ]
     return " ".join(words)
 
@@ -58,7 +48,7 @@ def own_table(device: torch.device) -> Path:
     return cache.directory() / f"tiles-{table_name(device)}"
 
 
-def _read(path: Path) -> dict[str, Any]:
+def _read(path: Path) -> Json:
     """Return a table of tiles. A missing or damaged one counts as empty."""
     try:
         table = json.loads(path.read_bytes())
@@ -67,9 +57,9 @@ def _read(path: Path) -> dict[str, Any]:
     return table if isinstance(table, dict) else {}
 
 
-def _entry(path: Path, key: str) -> Any:
-    table, stem = _read(path), key.removesuffix(_source_digest())
-    keys = (key, *(stem + digest for digest in _RELEASED))
+def _entry(path: Path, key: str) -> object:
+    table, stem = _read(path), key.removesuffix(_GENERATIONS[0])
+    keys = (stem + generation for generation in _GENERATIONS)
     return next((table[each] for each in keys if each in table), None)
 
 
@@ -110,9 +100,9 @@ def remembered(problem: Problem, device: torch.device, candidates: list[Tile]) -
     return []
 
 
-def store(device: torch.device, key: str, value: Any) -> None:
-    path, digests = own_table(device), (_source_digest(), *_RELEASED)
-    table = {k: v for k, v in _read(path).items() if k.endswith(digests)} | {key: value}
+def store(device: torch.device, key: str, value: object) -> None:
+    path = own_table(device)
+    table = {k: v for k, v in _read(path).items() if k.endswith(_GENERATIONS)} | {key: value}
     lines = (f" {json.dumps(k)}: {json.dumps(v)}" for k, v in sorted(table.items()))
     cache.write(path, ("{\n" + ",\n".join(lines) + "\n}\n").encode())
 

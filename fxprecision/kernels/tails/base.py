@@ -6,10 +6,11 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 from torch import Tensor
 
+from fxprecision.aliases import Function
 from fxprecision.ir import dtypes, steps
 from fxprecision.ir.spec import Spec
 from fxprecision.ir.steps import COLUMN, FORMULAS, TOKEN, Steps
-from fxprecision.kernels.problem import LAST_BUCKET, Named, Problem
+from fxprecision.kernels.problem import LAST_BUCKET, Named, Problem, Result
 
 
 class Trial(NamedTuple):
@@ -95,11 +96,11 @@ class Tail:
         """Return the empty results by name."""
         raise NotImplementedError
 
-    def result(self, spec: Spec, results: dict[str, Tensor], named: Named, n: int) -> Any:
+    def result(self, spec: Spec, results: dict[str, Tensor], named: Named, n: int) -> Result:
         """Return what the caller gets, once a kernel has filled `results`."""
         raise NotImplementedError
 
-    def reference(self, spec: Spec, x: Tensor, weight: Tensor, **named: Tensor) -> Any:
+    def reference(self, spec: Spec, x: Tensor, weight: Tensor, **named: Tensor) -> Result:
         """Compute the same in torch ops."""
         raise NotImplementedError
 
@@ -165,7 +166,7 @@ def logits_fragment(problem: Problem, slope: bool = False) -> Fragment:
     return Fragment(vector_loads(problem, bias=COLUMN, per_token=TOKEN), body)
 
 
-def row_by_row(compute: Callable[..., Any], x: Tensor, per_row: Named) -> list[Any]:
+def row_by_row(compute: Function, x: Tensor, per_row: Named) -> list[Any]:
     """Call `compute` on each row of x alone, which makes torch ops batch-invariant."""
     return [
         compute(x[i : i + 1].clone(), **{name: t[i : i + 1] for name, t in per_row.items()})

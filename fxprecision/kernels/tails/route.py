@@ -1,6 +1,7 @@
 """The tail that turns a token's logits into top-k weights and expert ids."""
 
-from typing import Any, ClassVar
+from collections.abc import Sequence
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -9,7 +10,7 @@ from fxprecision.ir import dtypes
 from fxprecision.ir.spec import Routing, Spec
 from fxprecision.ir.steps import COLUMN, Step
 from fxprecision.kernels import reference
-from fxprecision.kernels.problem import Named, Problem, power_of_two
+from fxprecision.kernels.problem import Named, Problem, Result, power_of_two
 from fxprecision.kernels.tails import base
 from fxprecision.kernels.tails.base import PER_COLUMN, Fragment, Operand, Tail, Trial
 from fxprecision.kernels.tails.store import store_line
@@ -63,7 +64,7 @@ class Route(Tail):
     ) -> tuple[Tensor, ...]:
         return tuple(results.values())
 
-    def reference(self, spec: Spec, x: Tensor, weight: Tensor, **named: Tensor) -> Any:
+    def reference(self, spec: Spec, x: Tensor, weight: Tensor, **named: Tensor) -> Result:
         routing = routing_of(spec)
         bias, selection_bias = named.pop("bias", None), named.pop("selection_bias", None)
 
@@ -114,7 +115,7 @@ class Route(Tail):
         ]
         return Fragment(loads, body)
 
-    def pairs(self, got: Any, want: Any) -> list[tuple[Tensor, Tensor]]:
+    def pairs(self, got: Sequence[Tensor], want: Sequence[Tensor]) -> list[tuple[Tensor, Tensor]]:
         """Return the rows whose ids agree. Two right answers may differ at a rare near tie."""
         agree = (got[1] == want[1]).all(-1)
         if (~agree).sum() > min(len(agree) - 1, 2 + len(agree) // 16):

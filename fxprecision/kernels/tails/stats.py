@@ -1,7 +1,7 @@
 """The tails of a loss: the statistics of `softmax_stats`, and the gradient that they lead to."""
 
-from collections.abc import Callable, Iterator
-from typing import Any, ClassVar
+from collections.abc import Callable, Iterator, Sequence
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -213,5 +213,5 @@ class StatsGrad(_LossTail):
     def most_tokens(self, problem: Problem) -> int:
         return CHUNK
 
-    def pairs(self, got: Any, want: Any) -> list[tuple[Tensor, Tensor]]:
+    def pairs(self, got: tuple[Tensor, ...], want: Sequence[Tensor]) -> list[tuple[Tensor, Tensor]]:
         return [(torch.stack(got).double().sum(0), want[0])]

@@ -1,6 +1,6 @@
 """The tails that write their tile: as logits, or added to a gradient."""
 
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -90,5 +90,5 @@ class Accumulate(Tail):
     def most_tokens(self, problem: Problem) -> int:
         return CHUNK
 
-    def comes_padded(self, x: Any) -> bool:
+    def comes_padded(self, x: Tensor) -> bool:
         return x.dtype in dtypes.HALVES  # only a Triton kernel makes such planes

@@ -3,15 +3,12 @@
 import contextlib
 import json
 import os
-import sys
-import time
 
-import requests
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from benchmarks.servers import Sglang, sglang_on_cpu
 from tests.support.helpers import ROOT
-from tests.support.serving import serving
 
 _COMMON = {"vocab_size": 512, "hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 3}
 _COMMON |= {"moe_intermediate_size": 64, "num_attention_heads": 2, "num_key_value_heads": 2}
@@ -28,13 +25,6 @@ CONFIGS = {
     "deepseek_v3": {**_GROUPED, **_LATENT, "topk_method": "noaux_tc", "scoring_func": "sigmoid"},
 }
 BIAS = 7 + torch.arange(32) * 0.0004  # bf16 would make all of these 7
-_ENVIRONMENT = {"SGLANG_USE_CPU_ENGINE": "1", "TORCHDYNAMO_DISABLE": "1", "DO_NOT_TRACK": "1"}
-_ENVIRONMENT |= {"SGLANG_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "HF_HUB_OFFLINE": "1"}
-_ENVIRONMENT |= {"SGLANG_PYSPY_DUMP_BEFORE_CRASH": "0", "SGLANG_CUDA_COREDUMP_BEFORE_CRASH": "0"}
-_ENVIRONMENT |= {"HF_HUB_DISABLE_TELEMETRY": "1"}
-_FLAGS = """--device cpu --attention-backend torch_native --skip-tokenizer-init
---max-total-tokens 1024 --disable-overlap-schedule --grammar-backend none
---enable-return-routed-experts --skip-server-warmup"""
 
 
 @torch.no_grad()
@@ -51,19 +41,13 @@ def checkpoint(name, folder, wide_gates=False):
     return model
 
 
-class Server:
+class Server(Sglang):
     def __init__(self, url, folder):
-        self.url, self.folder, self._http = url, folder, requests.Session()
-        self._http.trust_env = False  # no proxy
+        super().__init__(url)
+        self.folder = folder
 
     def get(self, path):
-        return self._http.get(f"{self.url}/{path}", timeout=60)
-
-    def generate(self, prompt, tokens, temperature=0):
-        sampling = {"temperature": temperature, "max_new_tokens": tokens, "ignore_eos": True}
-        request = {"input_ids": prompt, "sampling_params": sampling}
-        request |= {"return_logprob": True, "return_routed_experts": True}
-        return self._http.post(f"{self.url}/generate", json=request, timeout=600).json()
+        return self.http.get(f"{self.url}/{path}", timeout=60)
 
     def probed(self):
         return json.loads((self.folder / "probed.json").read_text())
@@ -73,18 +57,15 @@ class Server:
 
 
 @contextlib.contextmanager
-def served(model, folder, policy=None, prelude="", probes=True):
+def served(model, folder, policy=None, prelude=""):
     """Run `python -m sglang.launch_server` on a checkpoint, with `folder` for its files."""
     (info := folder / "probe-0.dist-info").mkdir(exist_ok=True)
     (info / "METADATA").write_text("Metadata-Version: 2.1\nName: probe\nVersion: 0\n")
     entry = "[sglang.srt.plugins]\nprobe = tests.engines.sglang.probe:register\n"
-    (info / "entry_points.txt").write_text(entry * probes)
-    variables = {k: v for k, v in os.environ.items() if k != "TRITON_INTERPRET"} | _ENVIRONMENT
-    variables["PYTHONPATH"] = os.pathsep.join([str(folder), str(ROOT), os.getenv("PYTHONPATH", "")])
-    variables |= {"PROBE_FILE": str(folder / "probed.json"), "PROBE_PRELUDE": prelude}
-    variables["FXPRECISION_POLICY"] = policy or ""
-    # A file, since torch's TCP store would listen on every interface.
-    variables["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = f"file://{folder}/{time.time_ns()}"
-    command = [sys.executable, "-m", "sglang.launch_server", "--model-path", str(model)]
-    with serving([*command, *_FLAGS.split()], variables, folder / "log", "ready to roll") as url:
+    (info / "entry_points.txt").write_text(entry)
+    path = os.pathsep.join([str(folder), str(ROOT), os.getenv("PYTHONPATH", "")])
+    probe = {"PROBE_FILE": str(folder / "probed.json"), "PROBE_PRELUDE": prelude}
+    with sglang_on_cpu(
+        model, folder, PYTHONPATH=path, FXPRECISION_POLICY=policy or "", **probe
+    ) as url:
         yield Server(url, folder)

@@ -7,10 +7,10 @@ import pytest
 import torch
 
 import fxprecision
+from benchmarks.servers import Stopped
 from tests.engines.sglang.server import BIAS, checkpoint, served
 from tests.replay.models import by_token, experts_that_ran
 from tests.support.helpers import BOUND, slow
-from tests.support.serving import Stopped
 
 PROMPT = list(range(5, 105))
 

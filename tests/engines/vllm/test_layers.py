@@ -31,12 +31,12 @@ def config(tmp_path):
     cleanup_dist_env_and_memory()
 
 
-def built(governor, bias=False):
+def built(adapter, bias=False):
     model = torch.nn.Module()
     model.gate = GateLinear(128, 16, bias=bias, params_dtype=BF16, prefix="gate")
     model.lm_head = ParallelLMHead(256, 128, params_dtype=BF16)
     model.logits_processor = LogitsProcessor(256, scale=0.125, soft_cap=3.0)
-    governor.adopt(model)
+    adapter.adopt(model)
     for parameter in model.parameters():
         parameter.data.normal_()
     return model
@@ -53,8 +53,8 @@ def logits_of(x, head):
 
 @torch.no_grad()
 def test_a_gate_with_a_bias_and_a_drafts_shared_head_are_exact(config):
-    governor, x = worker.EngineAdapter(config), randn(5, 128, scale=0.1)
-    target, draft = built(governor, bias=True), built(governor)
+    adapter, x = worker.EngineAdapter(config), randn(5, 128, scale=0.1)
+    target, draft = built(adapter, bias=True), built(adapter)
     assert error(target.gate(x)[0], exact(x, target.gate.weight, target.gate.bias)) < BOUND
     draft.lm_head = target.lm_head  # as EAGLE and MTP do, once both are loaded
     assert error(draft.logits_processor(draft.lm_head, x), logits_of(x, target.lm_head)) < BOUND
@@ -79,9 +79,9 @@ def test_lora_wrappers_keep_the_policy(config):
 @torch.no_grad()
 def test_vllms_batch_invariance_holds_at_the_sites(config, monkeypatch):
     monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
-    governor, x = worker.EngineAdapter(config), randn(67, 128)
-    model = built(governor)
-    assert governor.policy == fxprecision.Policy.load("reproducible")
+    adapter, x = worker.EngineAdapter(config), randn(67, 128)
+    model = built(adapter)
+    assert adapter.policy == fxprecision.Policy.load("reproducible")
     for site in (lambda x: model.gate(x)[0], lambda x: model.logits_processor(model.lm_head, x)):
         for size in (1, 3, 16):
             assert torch.equal(torch.cat([site(part) for part in x.split(size)]), site(x))
@@ -89,8 +89,8 @@ def test_vllms_batch_invariance_holds_at_the_sites(config, monkeypatch):
 
 @torch.no_grad()
 def test_identical_gates_give_identical_graphs(config):
-    governor, x, graphs = worker.EngineAdapter(config), randn(5, 128), []
-    for model in (built(governor), built(governor)):
+    adapter, x, graphs = worker.EngineAdapter(config), randn(5, 128), []
+    for model in (built(adapter), built(adapter)):
         torch.compiler.reset()
         run = torch.compile(model.gate, backend=lambda g, _: graphs.append(g.code) or g)
         assert error(run(x)[0], exact(x, model.gate.weight)) < BOUND
@@ -105,7 +105,7 @@ def kernel(routing_logits, routing_bias):
 def test_a_contract_on_a_function_holds_in_the_whole_worker(config):
     contract = {"function": f"{__name__}.kernel", "arguments": {"routing_bias": "bfloat16"}}
     config.additional_config = {"fxprecision": {"policy": {"contracts": [contract]}}}
-    governor = worker.EngineAdapter(config)
+    adapter = worker.EngineAdapter(config)
     assert kernel(torch.ones(2), routing_bias=torch.ones(2)) == (FP32, BF16)
-    governor.judge_contracts()
-    assert ["loses bits" in note for note in governor.notes] == [True]
+    adapter.judge_contracts()
+    assert ["loses bits" in note for note in adapter.notes] == [True]

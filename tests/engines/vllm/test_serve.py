@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from benchmarks.servers import serving
 from tests.engines.vllm.test_bitwise import identical_share, trainer
-from tests.support.serving import serving
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 

@@ -5,24 +5,24 @@ rows of padding on which fp32 and float64 rightly differ.
 """
 
 import functools
-from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
 
+from fxprecision.aliases import Args, Function
 from fxprecision.errors import first_line
 from fxprecision.kernels import dispatch
 from fxprecision.kernels.body.reference import Reference
 from fxprecision.kernels.gpu.body.launches import TritonKernels
-from fxprecision.kernels.gpu.hardware import Gpu
+from fxprecision.kernels.gpu.hardware import Gpu, is_capturing
 from fxprecision.kernels.gpu.launch import Launch
 from fxprecision.kernels.gpu.selfcheck import Disagreement, fewer
+from fxprecision.kernels.problem import Result
 
 _LIMITS = {torch.bfloat16: 5e-3, torch.float16: 1e-3, torch.float32: 2e-5}
 _ROWS = 70  # more than any tile of attention or of the ordered matmul has
 
-Kind = tuple[Any, ...]
+Kind = tuple[object, ...]
 
 
 class _Unchecked(Exception):
@@ -52,7 +52,7 @@ def _noise(like: Tensor, *shape: int, seed: int = 0) -> Tensor:
 # Each of these takes a kernel's arguments, and returns small ones that select the same code.
 
 
-def _small_grouped(x: Tensor, weight: Tensor, ends: Tensor | None, dtype: torch.dtype) -> Any:
+def _small_grouped(x: Tensor, weight: Tensor, ends: Tensor | None, dtype: torch.dtype) -> Args:
     groups, n, k = weight.shape
     n, k = min(n, 32 + n % 16), fewer(k, 256)
     if ends is None:
@@ -64,12 +64,12 @@ def _small_grouped(x: Tensor, weight: Tensor, ends: Tensor | None, dtype: torch.
     return _noise(x, 2 * _ROWS, k), _noise(weight, groups, n, k, seed=1), ends, dtype
 
 
-def _small_ordered(x: Tensor, weight: Tensor, dtype: torch.dtype) -> Any:
+def _small_ordered(x: Tensor, weight: Tensor, dtype: torch.dtype) -> Args:
     rows = min(x.shape[1], _ROWS)
     return _noise(x, 2, rows, _ROWS), _noise(weight, 2, _ROWS, _ROWS, seed=1), dtype
 
 
-def _small_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | bool, *_: Any) -> Any:
+def _small_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | bool, *_: object) -> Args:
     group, queries, depth = q.shape[1] // k.shape[1], min(q.shape[2], _ROWS), q.shape[3]
     keys = _noise(k, 2, 1, _ROWS + 5, depth, seed=1)
     values = _noise(v, 2, 1, _ROWS + 5, v.shape[3], seed=2)
@@ -78,28 +78,27 @@ def _small_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | bool, *_: A
         seen[:, :5] = seen[:, 9] = False
         keys[1, :, 9] = values[1, :, 9] = torch.nan  # this sequence is left to the careful launch
         if mask.dtype != torch.bool:
-            seen = _noise(mask[0, 0, 0], *seen.shape).masked_fill(
-                ~seen, torch.finfo(mask.dtype).min
-            )
+            lowest = torch.finfo(mask.dtype).min
+            seen = _noise(mask[0, 0, 0], *seen.shape).masked_fill(~seen, lowest)
         mask = seen.expand(2, group, -1, -1)
     out = q.new_empty((2, group, queries, v.shape[3]))
     return _noise(q, 2, group, queries, depth), keys, values, mask, depth**-0.5, out
 
 
-def _small_sum(x: Tensor, *rest: Any) -> Any:
+def _small_sum(x: Tensor, *rest: object) -> Args:
     return _noise(x, min(len(x), 3), x.shape[1], min(x.shape[2], 19)).contiguous(), *rest
 
 
-def _small_softmax(x: Tensor, *rest: Any) -> Any:
+def _small_softmax(x: Tensor, *rest: object) -> Args:
     return _noise(x, 3, x.shape[1]).contiguous(), *rest
 
 
-def _small_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, *rest: Any) -> Any:
+def _small_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, *rest: object) -> Args:
     factors = (None if t is None else _noise(t, len(t)) for t in (weight, bias))
     return *_small_softmax(x), *factors, *rest
 
 
-_SMALL: dict[str, Callable[..., Any]] = {
+_SMALL: dict[str, Function] = {
     "grouped": _small_grouped,
     "ordered": _small_ordered,
     "attention": _small_attention,
@@ -120,17 +119,17 @@ class CheckedKernels(TritonKernels):
 
     def check_basics(self, device: torch.device) -> None:
         """Raise `Disagreement` if Triton, or its matrix instructions, do not work on a device."""
-        if not _is_capturing(device):
+        if not is_capturing(device):
             x = torch.empty((1, 1, 1, 64), dtype=torch.bfloat16, device=device)
             self._check("sum", (x[0].mT, 1, x.dtype))
             self._check("attention", (x, x, x, False))
 
     def start(self, launch: Launch) -> None:
-        if _kind_of(launch) not in self._passed and not _is_capturing(launch.arguments[0].device):
+        if _kind_of(launch) not in self._passed and not is_capturing(launch.arguments[0].device):
             raise _Unchecked
         super().start(launch)
 
-    def _checked(self, name: str, *arguments: Any) -> Any:
+    def _checked(self, name: str, *arguments: object) -> Result:
         try:
             return getattr(TritonKernels, name)(self, *arguments)
         except _Unchecked:
@@ -152,7 +151,7 @@ class CheckedKernels(TritonKernels):
         kernels.start = start  # type: ignore[method-assign]
         return kernels
 
-    def _check(self, name: str, arguments: tuple[Any, ...]) -> None:
+    def _check(self, name: str, arguments: Args) -> None:
         """Raise `Disagreement` unless the code that this call selects is right on a small trial."""
         trial, small = TritonKernels(self._gpu), _SMALL[name](*arguments)
         run = getattr(trial, name)
@@ -171,7 +170,3 @@ class CheckedKernels(TritonKernels):
         size, miss = float(want[finite].norm()), float((got.float() - want)[finite].norm())
         if not miss <= size * max(_LIMITS[got.dtype], _LIMITS[small[0].dtype]):
             raise Disagreement(f"{name} has a relative error of {miss / max(size, 1e-30):.1e}")
-
-
-def _is_capturing(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()

@@ -1,27 +1,21 @@
 """The body's kernels on Triton: tiles and launches. `kernels.body.reference` defines each."""
 
 import functools
-from typing import Any
 
 import torch
 from torch import Tensor
 
+from fxprecision.aliases import Args, JITFunction
 from fxprecision.ir import dtypes
 from fxprecision.ir.spec import Spec
 from fxprecision.kernels import dispatch
+from fxprecision.kernels import problem as problems
 from fxprecision.kernels.body.reference import Reference
 from fxprecision.kernels.gpu import tiles
 from fxprecision.kernels.gpu.body import attention, matmuls, rows
 from fxprecision.kernels.gpu.hardware import Gpu
 from fxprecision.kernels.gpu.launch import Launch
-from fxprecision.kernels.problem import (
-    IN_ROWS,
-    Problem,
-    bucket,
-    power_of_two,
-    round_up,
-    with_plain_rows,
-)
+from fxprecision.kernels.problem import IN_ROWS, Problem, bucket, power_of_two, round_up
 
 _WIDEST_NORM = 16384  # one program holds a row
 
@@ -62,7 +56,12 @@ class TritonKernels(Reference):
             launch.through_the_jit()
 
     def _launch(
-        self, kernel: Any, grid: tuple[int, int], *arguments: Any, warps: int = 4, stages: int = 1
+        self,
+        kernel: JITFunction,
+        grid: tuple[int, int],
+        *arguments: object,
+        warps: int = 4,
+        stages: int = 1,
     ) -> None:
         # Contraction into FMAs depends on a kernel's code, and so would the bits.
         options = {"enable_fp_fusion": False, "num_warps": warps, "num_stages": stages}
@@ -72,7 +71,7 @@ class TritonKernels(Reference):
 
     def matmul(self, x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
         text = dispatch.encode(gemm_spec(dtype))
-        return dispatch.run("store", text, with_plain_rows(x), weight, bias=bias)
+        return dispatch.run("store", text, problems.with_plain_rows(x), weight, bias=bias)
 
     def grouped(self, x: Tensor, weight: Tensor, ends: Tensor | None, dtype: torch.dtype) -> Tensor:
         return self.grouped_by(self.group_tile(x, weight), x, weight, ends, dtype)
@@ -85,7 +84,7 @@ class TritonKernels(Reference):
     def grouped_by(
         self, tile: tiles.Tile, x: Tensor, weight: Tensor, ends: Tensor | None, dtype: torch.dtype
     ) -> Tensor:
-        x, (m, k), (groups, n, _) = with_plain_rows(x), x.shape, weight.shape
+        x, (m, k), (groups, n, _) = problems.with_plain_rows(x), x.shape, weight.shape
         out = x.new_empty((m, n), dtype=dtype)
         down = groups * _cdiv(m // groups, tile.m)
         if ends is not None:  # each group may end in part of a tile
@@ -115,7 +114,7 @@ class TritonKernels(Reference):
         (batch, heads, queries, depth), (_, key_heads, keys, width) = q.shape, v.shape
         lanes, group = [max(16, power_of_two(size)) for size in (depth, width)], heads // key_heads
         height, block, warps, stages = self._attention_tile(max(lanes), q.dtype)
-        masking: tuple[Any, ...] = (None, None, None)
+        masking: Args = (None, None, None)
         strides: tuple[int, ...] = (0, 0, 0)
         if isinstance(mask, Tensor):
             aligned, bounds = self._aligned(mask)

@@ -1,0 +1,1 @@
+"""What `apply` works out once, from recorded runs of the model."""
