@@ -3,18 +3,27 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 PYTEST = -m pytest -q -n 2 --dist worksteal
 # Byte-compiling all of torch takes minutes, so Python compiles and keeps what it imports.
-INSTALL = install -q --no-compile
+# uv unpacks a large wheel many times as fast as pip.
+UV = .venv-uv/bin/uv
+INSTALL = $(UV) pip install -q --python
+export UV_NATIVE_TLS = 1
+ifdef PIP_FIND_LINKS
+export UV_FIND_LINKS ?= $(PIP_FIND_LINKS)
+endif
 unexport PYTHONDONTWRITEBYTECODE
 OLDEST = .venv-oldest
 VLLM = .venv-vllm
 SGLANG = .venv-sglang
 BENCH = vllm_check
-CORE = tests/ops tests/passes tests/semantics tests/binding/test_apply.py tests/released \
-	tests/kernels/test_triton_build.py tests/kernels/test_dispatch.py tests/test_torch_private.py \
-	tests/binding/test_checkpointing.py tests/binding/test_model_code.py tests/binding/test_patches.py \
-	tests/coverage tests/integration/test_generated_programs.py tests/body
-# Costly cases that run on the newest torch alone.
-ONCE = other_processors or no_compiler or sm_80 or sm_100 or gfx942 or (any_backend and inductor)
+# What can differ on the oldest torch and Triton: private APIs, what Dynamo makes of our code,
+# torch's own kernels and loaders, and the Triton compiler and interpreter.
+BY_VERSION = tests/private_apis tests/passes tests/coverage tests/released \
+	$(addprefix tests/binding/test_,apply.py checkpointing.py model_code.py) \
+	$(addprefix tests/body/test_,compiled.py other_ops.py against_torch.py first_use.py) \
+	tests/kernels/test_dispatch.py::test_every_public_call_runs_on_generated_kernels_forward_and_backward \
+	$(addprefix tests/kernels/test_triton_build.py::test_,$(TRITON_BUILDS))
+TRITON_BUILDS = partial_sums_leave_the_tensor_core the_bodys_kernels_build_without_spills[sm_90] \
+	a_launch_and_its_trial_get_the_binary_that_the_jit_would_give_them
 
 .PHONY: demo test test-oldest test-trainers test-vllm test-sglang bench-vllm bench-sglang test-all zoo lint
 
@@ -28,7 +37,7 @@ test: $(VENV)/installed-dev
 	$(BIN)/python $(PYTEST)
 
 test-oldest: $(OLDEST)/installed
-	$(OLDEST)/bin/python $(PYTEST) $(CORE) -k "not ($(ONCE))"
+	$(OLDEST)/bin/python $(PYTEST) $(BY_VERSION) -k "not (any_backend and inductor)"
 
 test-trainers: $(VENV)/installed-trainers
 	$(BIN)/python $(PYTEST) -m trainers tests/engines/trainers tests/semantics
@@ -59,35 +68,39 @@ lint: $(VENV)/installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-$(VENV)/installed: pyproject.toml
+$(UV):
+	$(PYTHON) -m venv .venv-uv
+	.venv-uv/bin/pip install -q uv
+
+$(VENV)/installed: pyproject.toml | $(UV)
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip $(INSTALL) -e .
+	$(INSTALL) $(BIN)/python -e .
 	touch $@
 
-$(VENV)/installed-dev: pyproject.toml
+$(VENV)/installed-dev: pyproject.toml | $(UV)
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip $(INSTALL) -e ".[dev]"
+	$(INSTALL) $(BIN)/python -e ".[dev]"
 	touch $@
 
 # Megatron-Core's router and the others' fused heads need none of their other dependencies.
 $(VENV)/installed-trainers: $(VENV)/installed-dev
-	$(BIN)/pip $(INSTALL) -e ".[test-trainers]"
-	$(BIN)/pip $(INSTALL) --no-deps "megatron-core==0.16.*" "verl==0.9.*" "liger-kernel==0.8.*" \
+	$(INSTALL) $(BIN)/python -e ".[test-trainers]"
+	$(INSTALL) $(BIN)/python --no-deps "megatron-core==0.16.*" "verl==0.9.*" "liger-kernel==0.8.*" \
 		"cut-cross-entropy==25.1.*" "flashinfer-python==0.7.*"
 	touch $@
 
-$(OLDEST)/installed: pyproject.toml
+$(OLDEST)/installed: pyproject.toml | $(UV)
 	$(PYTHON) -m venv $(OLDEST)
-	$(OLDEST)/bin/pip $(INSTALL) -e ".[test]" "torch==2.11.*"
+	$(INSTALL) $(OLDEST)/bin/python -e ".[test]" "torch==2.11.*"
 	touch $@
 
-$(VLLM)/installed: pyproject.toml
-	$(PYTHON) tests/engines/vllm/install.py $(VLLM)
-	$(VLLM)/bin/pip $(INSTALL) -e ".[test]" "trl>=1.20,<1.21"
+$(VLLM)/installed: pyproject.toml | $(UV)
+	$(PYTHON) tests/engines/vllm/install.py $(VLLM) $(UV)
+	$(INSTALL) $(VLLM)/bin/python -e ".[test]" "trl>=1.20,<1.21"
 	touch $@
 
-$(SGLANG)/installed: pyproject.toml tests/engines/sglang/install.sh
+$(SGLANG)/installed: pyproject.toml tests/engines/sglang/install.sh | $(UV)
 	$(PYTHON) -m venv $(SGLANG)
-	tests/engines/sglang/install.sh $(SGLANG)
-	$(SGLANG)/bin/pip $(INSTALL) -e ".[test]"
+	tests/engines/sglang/install.sh $(SGLANG) $(UV)
+	$(INSTALL) $(SGLANG)/bin/python -e ".[test]"
 	touch $@
