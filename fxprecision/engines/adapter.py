@@ -27,7 +27,7 @@ class EngineAdapter:
     """Each engine's subclass finds the layers, and runs them for the proof.
 
     Attributes:
-        sites: For each layer: its site and, unless that is skipped, what governs it.
+        sites: For each layer: its site and, unless that is skipped, what runs it under its rule.
         findings: What will stop the engine.
     """
 
@@ -102,7 +102,7 @@ class EngineAdapter:
             )
 
     def out_of_reach(self, model: nn.Module, block: str, reader: nn.Module, why: str) -> None:
-        """Note a block whose router cannot be governed. That is a finding if a rule covers it."""
+        """Note a block whose router is out of our reach. That is a finding if a rule covers it."""
         children = model.get_submodule(block).named_children()
         name = next((n for n, _ in children if names.like_a_router(n)), "gate")
         site = Site("router", f"{block}.{name}.weight", f"{block}.{name}", [], (0, 0), {})

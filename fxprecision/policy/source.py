@@ -44,7 +44,9 @@ def read_file(path: str | os.PathLike[str]) -> Located:
         text = data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
-        raise PolicyError(f"{path}:{line}: the file is neither UTF-8 nor UTF-16 text") from None
+        raise PolicyError(
+            f"{path}:{line}: the file is not Unicode text; save it as UTF-8"
+        ) from None
     text = _tidied(text)
     try:
         _check_limits(text, str(path))

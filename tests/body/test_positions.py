@@ -85,11 +85,14 @@ def test_padding_between_turns_in_one_pass_and_in_generate(kind):
     assert torch.equal(torch.stack(out.logits, 1)[0], model(input_ids=alone).logits[0, -9:])
 
 
-def test_compiled_decoding_after_padding_between_turns():
-    model, mask = bound("all sliding", num_hidden_layers=1), torch.ones(1, 21)
-    ids, mask[0, 14:18] = torch.randint(3, 290, (1, 21)), 0
-    cache = model(ids[:, :20], mask[:, :20]).cache
-    got = torch.compile(model, backend="eager")(ids[:, 20:], mask, cache=cache).logits[0]
+@pytest.mark.parametrize(("prompt", "compiles"), [(20, "decoding"), (20, "both"), (6, "decoding")])
+def test_compiled_code_goes_on_after_padding_between_turns(prompt, compiles):
+    model, mask = bound("all sliding", num_hidden_layers=1), torch.ones(1, prompt + 5)
+    ids, mask[0, prompt - 4 : prompt - 1] = torch.randint(3, 290, mask.shape), 0
+    compiled = torch.compile(model, backend="eager", fullgraph=True, dynamic=True)
+    cache = (compiled if compiles == "both" else model)(ids[:, :prompt], mask[:, :prompt]).cache
+    for end in range(prompt + 1, prompt + 6):
+        got = compiled(ids[:, end - 1 : end], mask[:, :end], cache=cache).logits[0]
     assert torch.equal(got, model(ids[:, mask[0].bool()]).logits[0, -1:])
 
 

@@ -106,7 +106,7 @@ def test_other_bad_sources(tmp_path):
     for cause, source in sources.items():
         with pytest.raises(PolicyError, match=cause):
             Policy.load(source)
-    with pytest.raises(PolicyError, match="neither UTF-8"):
+    with pytest.raises(PolicyError, match="not Unicode text"):
         load(tmp_path, b"# caf\xe9\n" + TEXT.encode())
 
 

@@ -19,6 +19,7 @@ from fxprecision.semantics.calls import words
 from fxprecision.semantics.orders import CACHES
 
 KINDS = _FULL, _SLIDING, _CHUNKED = "full_attention", "sliding_attention", "chunked_attention"
+_UNCOUNTED = 1 << 30  # so much padding that a cache keeps all of its keys
 _PLAIN = words("input_ids inputs_embeds attention_mask position_ids labels cache_position")
 
 
@@ -55,7 +56,7 @@ class Positions(NamedTuple):
                 _warn_of_holes(_diagonal(mask, new), spans)
         elif able or given.get("cu_seq_lens_q") is None:  # which sdpa would ignore
             starts = _starts(positions, mask, tokens) if fresh and new > 1 else None
-            holes = _holes(mask, spans, fresh or _was_widened(cache, spans))
+            holes = _holes(mask, spans, new > 1 or _was_widened(cache, spans))
             # A wrapper makes masks of its own for images.
             others = [v for k, v in given.items() if k not in _PLAIN and isinstance(v, Tensor)]
             able = able and not (self.wraps and others)
@@ -84,14 +85,14 @@ class Positions(NamedTuple):
         real = torch.ones((rows, keys), device=tokens.device) if mask is None else mask
         real = real.to(tokens.device) != 0
         wanted = config.use_cache if given.get("use_cache") is None else given["use_cache"]
-        if holes and cache is None and wanted and not module.training and can_read(tokens):
+        if holes and cache is None and wanted and not module.training:
             from transformers import DynamicCache
 
             name = next(name for name in CACHES if name in self.parameters)
             changes[name] = cache = DynamicCache(config=config)
         kept = keys
         for layer in () if cache is None else cache.layers:
-            if layer.is_sliding and holes and can_read(tokens):
+            if layer.is_sliding and holes:
                 layer.sliding_window = max(layer.sliding_window, max(spans.values()) + holes)
             if layer.is_sliding and layer.get_seq_length():  # to draft, it holds more than it shows
                 kept = new + min(layer.keys.shape[-2], layer.sliding_window - 1)
@@ -164,13 +165,13 @@ def _starts(positions: object, mask: Tensor | None, tokens: Tensor) -> Tensor | 
 def _holes(mask: Tensor | None, spans: dict[str, int], in_doubt: bool) -> int:
     """Return the most padding after any row's first token, if a window could count it.
 
-    Compiled code cannot count, and returns `in_doubt`.
+    `in_doubt` is False in a decode step that has no sign of any. Compiled code cannot count.
     """
     sizes = [span for span in spans.values() if span]
-    if mask is None or not sizes or mask.shape[1] < min(sizes):
+    if mask is None or not sizes or not (in_doubt or mask.shape[1] >= min(sizes)):
         return 0
     if not can_read(mask):
-        return int(in_doubt)
+        return _UNCOUNTED * in_doubt
     return int(((mask == 0) & (mask.cumsum(-1) > 0)).sum(-1).max())
 
 

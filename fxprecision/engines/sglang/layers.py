@@ -1,4 +1,4 @@
-"""Finding SGLang's gates, and what a governed gate or head runs. Top-k stays with SGLang."""
+"""Finding SGLang's gates, and what a gate or head runs under a rule. Top-k stays with SGLang."""
 
 import copy
 

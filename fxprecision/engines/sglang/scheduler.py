@@ -40,7 +40,7 @@ class EngineAdapter(adapter.EngineAdapter):
         self._trying, self.restored = False, list[nn.Module]()
 
     def adopt(self, model: nn.Module, dtype: torch.dtype) -> None:
-        """Govern a model that has been built, before its weights are loaded."""
+        """Take over a model that has been built, before its weights are loaded."""
         paths = {module: path for path, module in model.named_modules()}
         top_k = hooks.find(*hooks.TOP_K)
         for module, path in paths.items():

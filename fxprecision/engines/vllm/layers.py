@@ -1,4 +1,4 @@
-"""What a governed gate or head runs: vLLM's own kernel where that meets the rule, else ours.
+"""What a gate or head runs under a rule: vLLM's kernel where that meets it, else ours.
 
 Each keeps its class's name and gains one method, so subclasses and other plugins' layers are
 served too. Top-k stays with vLLM, whose expert kernels, load balancing and capture live there.

@@ -47,7 +47,7 @@ class EngineAdapter(adapter.EngineAdapter):
         return None if engine_site is None else engine_site.chain[-1]
 
     def adopt(self, model: nn.Module) -> None:
-        """Govern a model that has been built, before its weights are loaded."""
+        """Take over a model that has been built, before its weights are loaded."""
         gate_class, head_class = hooks.find(*hooks.GATE), hooks.find(*hooks.HEAD)
         paths = {module: path for path, module in model.named_modules()}
         for module, path in paths.items():
@@ -63,7 +63,7 @@ class EngineAdapter(adapter.EngineAdapter):
             self._adopt_experts(model, runner, paths[runner])
 
     def _adopt_head(self, model: nn.Module, processor: Layer, path: str) -> None:
-        """Govern a `LogitsProcessor`. For `targets` it takes the name of the head beside it."""
+        """Take over a `LogitsProcessor`. For `targets` it has the name of its head."""
         found = adapter.head_beside(model, path, hooks.find(*hooks.TABLE))
         if found is None or processor.logits_as_input or not _stages().is_last_rank:
             return
