@@ -12,14 +12,13 @@ from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.utils import _disable_side_effect_safety_checks_for_current_subtracer
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
-import fxprecision
 from fxprecision.aliases import Function
 
 F = TypeVar("F", bound=Function)
 
 graph_break = torch._dynamo.graph_break
 
-_NOT_THE_USERS = tuple(package.__path__[0] + os.sep for package in (torch, fxprecision))
+_NOT_THE_USERS = (torch.__path__[0] + os.sep, os.path.dirname(os.path.dirname(__file__)) + os.sep)
 
 
 def constant(function: F) -> F:
