@@ -20,6 +20,8 @@ BENCH = vllm_check
 BY_VERSION = tests/private_apis tests/passes tests/coverage tests/released \
 	$(addprefix tests/binding/test_,apply.py checkpointing.py model_code.py) \
 	$(addprefix tests/body/test_,compiled.py other_ops.py against_torch.py first_use.py) \
+	tests/body/test_fused.py::test_inductors_code_has_the_bits_of_eager_code \
+	tests/body/test_attention.py::test_the_backward_pass_reads_our_statistics[auto-dtype0-spans] \
 	tests/kernels/test_dispatch.py::test_every_public_call_runs_on_generated_kernels_forward_and_backward \
 	$(addprefix tests/kernels/test_triton_build.py::test_,$(TRITON_BUILDS))
 TRITON_BUILDS = partial_sums_leave_the_tensor_core the_bodys_kernels_build_without_spills[sm_90] \

@@ -1,4 +1,7 @@
-"""The time and memory of a whole model under `bitwise`, as ratios to plain bf16 in the same run."""
+"""The time and memory of a whole model under `bitwise`, as ratios to plain bf16 in the same run.
+
+Both sides are eager or, with `--compiled`, under Inductor: ours by the backend, and theirs stock.
+"""
 
 import argparse
 import copy
@@ -18,10 +21,11 @@ import fxprecision
 from benchmarks import resources
 from benchmarks.real_model import GRANITE
 from fxprecision.audit import loading
+from fxprecision.backend import backend
 from fxprecision.binding.plan.invariance_check import cache_argument
 from fxprecision.kernels import timing
 
-TIME, MEMORY = 1.25, 1.1  # the targets
+TIME, COMPILED_TIME, MEMORY = 1.25, 1.1, 1.1  # the targets
 Work = Callable[[Any, Tensor], timing.Run]  # from a model and ids [rows, tokens] to one step
 
 
@@ -36,6 +40,29 @@ def decoding(model: Any, ids: Tensor) -> timing.Run:
         cache.crop(-1)
 
     return step
+
+
+def static_decoding(model: Any, ids: Tensor) -> timing.Run:
+    """As `generate` compiles it. Each step writes the last place of the cache again."""
+    from transformers import StaticCache
+
+    cache, inner = StaticCache(model.config, ids.shape[1]), getattr(model, "_orig_mod", model)
+    given = {cache_argument(inner): cache}
+    with torch.no_grad():
+        inner(input_ids=ids[:, :-1], logits_to_keep=1, **given)
+    last, lengths = ids[:, -1:].clone(), [layer.cumulative_length for layer in cache.layers]
+
+    @torch.no_grad()
+    def step() -> None:
+        model(input_ids=last, **given)
+        torch._foreach_sub_(lengths, 1)
+
+    return step
+
+
+def compiled(plain: Any, bound: Any, mode: str | None = None) -> list[Any]:
+    options: dict[str, Any] = {"dynamic": False, "mode": mode}
+    return [torch.compile(plain, **options), torch.compile(bound, backend=backend, **options)]
 
 
 def prefill(model: Any, ids: Tensor) -> timing.Run:
@@ -81,6 +108,8 @@ def _peak(run: timing.Run, device: str) -> int:
 def measure(models: list[Any], work: Work, ids: Tensor, turns: int) -> dict[str, Any]:
     """`models` are the plain one and the bound one. They take turns, so that drift hits both."""
     runs, device, pairs = [work(model, ids) for model in models], ids.device.type, []
+    for run in runs * hasattr(models[0], "_orig_mod"):  # the first call compiles
+        run()
     peaks = [_peak(run, device) for run in runs]  # this also warms both up
     for turn in range(turns):
         order = slice(None, None, -1 if turn % 2 else 1)
@@ -100,6 +129,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=GRANITE)
     parser.add_argument("--only", nargs="*", type=int, help="places in the list of cases")
+    parser.add_argument("--compiled", action="store_true")
     arguments = parser.parse_args()
     loaded = loading.with_weights(arguments.model, "bfloat16", None, trust=False)
     model: Any = loaded.model
@@ -110,10 +140,15 @@ def main() -> int:
     rows = []
     for work, height, width, turns in [CASES[i] for i in arguments.only or range(len(CASES))]:
         ids = sample[0, torch.arange(height * width) % sample.shape[1]].view(height, width)
-        rows.append(measure(models, work, ids, turns))
+        if arguments.compiled:
+            torch.compiler.reset()
+            work = static_decoding if work is decoding else work
+        rows.append(measure(compiled(*models) if arguments.compiled else models, work, ids, turns))
+        print(rows[-1], file=sys.stderr, flush=True)
     print(timing.machine(sample.device.type))
     print(tabulate(rows, "keys", floatfmt=".2f"))
-    return int(any(row["time"] > TIME or row["memory"] > MEMORY for row in rows))
+    most = COMPILED_TIME if arguments.compiled else TIME
+    return int(any(row["time"] > most or row["memory"] > MEMORY for row in rows))
 
 
 if __name__ == "__main__":

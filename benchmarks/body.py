@@ -58,9 +58,16 @@ def _cases_of(layer: Layer, m: int, dtype: torch.dtype) -> Iterator[Case]:
     yield Case("bmm", "grouped", (empty(m * layer.experts, layer.hidden), weight, None, dtype))
     q = empty(1, m, layer.heads, layer.depth).transpose(1, 2)
     k = empty(1, layer.key_heads, KEYS, layer.depth)
-    for label, kind in (("causal", None), ("masked", torch.bool), ("biased", dtype)):
-        mask = True if kind is None else empty(m, KEYS, of=kind).expand(1, layer.heads, -1, -1)
-        yield Case(f"attention-{label}", "attention", (q, k, k, mask, 0.1, q))
+    masks: dict[str, Tensor | bool] = {"causal": True}
+    for label, kind in (("packed", torch.int32), ("masked", torch.bool), ("biased", dtype)):
+        width = 2 if label == "packed" else KEYS
+        masks[label] = empty(m, width, of=kind).expand(1, layer.heads, -1, -1)
+    stats, into = empty(1, layer.heads, m, of=torch.float32), (q, k, k)
+    for label, mask in masks.items():
+        yield Case(f"attention-{label}", "attention", (q, k, k, mask, 0.1, q, stats))
+        if m > 1:
+            operands = (q, k, k, mask, 0.1, q, stats, q, into)
+            yield Case(f"attention-{label}-backward", "attention_grad", operands)
     values = empty(layer.heads, KEYS, layer.depth).mT
     yield Case("ordered", "ordered", (empty(layer.heads, m, KEYS), values, dtype))
     yield Case("softmax", "softmax", (empty(layer.heads * m, KEYS), False, dtype))

@@ -52,6 +52,15 @@ TARGETS = [
         )
         for work in (whole_model.EAGER, whole_model.GRAPHED)
     ),
+    *(
+        Target(
+            f"{work}: bitwise within 1.1x of bf16 under stock Inductor",
+            rows_of(work),
+            lambda r: 1 / gain_over(whole_model.PLAIN)(r),
+            most=1.1,
+        )
+        for work in (whole_model.DECODING, whole_model.TRAINING)
+    ),
     Target(
         "every result within its error bound", lambda r: INVARIANT in r["rivals"], _error, most=1
     ),
@@ -255,6 +264,7 @@ def main() -> int:
     check(whole_model.a_whole_model_decodes_with_a_trainers_bits)
     sizes, tokens = (whole_model.LARGE, (1, 32, 2048)) if on_gpu else (whole_model.SMALL, (1,))
     results.time(Job(whole_model.contests, sizes, tokens), deadline)
+    results.time(Job(whole_model.compiled_contests, sizes, (8, 2048 if on_gpu else 256)), deadline)
     check(*gpu_tests.ANY_DEVICE, *gpu_tests.CUDA_ONLY * on_gpu)
     jobs = gpu_jobs() if on_gpu else cpu_jobs()
     if on_gpu:

@@ -6,7 +6,7 @@ Heads of 256 fill the most shared memory, and an odd vocabulary leaves no row of
 import copy
 import warnings
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 
@@ -16,6 +16,7 @@ from benchmarks.contests import OURS, Contest
 from fxprecision.kernels import timing, whole_rows
 
 PLAIN, EAGER, GRAPHED = "plain bf16", "whole model, eager", "whole model, graphed"
+DECODING, TRAINING = "compiled decode step", "compiled training step"
 
 
 class Sizes(NamedTuple):
@@ -95,3 +96,27 @@ def contests(sizes: Sizes, tokens: Sequence[int], device: str) -> Iterator[Conte
             for run in runs.values():
                 _never_waits(run)
             yield Contest(GRAPHED, shown, count, "bf16", runs)
+
+
+def compiled_contests(sizes: Sizes, tokens: Sequence[int], device: str) -> Iterator[Contest]:
+    """Against stock Inductor: a decode step of that many rows, or from 256 a training step."""
+    eager, shown = _built(sizes, device), cast(Any, sizes)
+    models = dict(zip((PLAIN, OURS), bitwise.compiled(*eager), strict=True))
+    for count in tokens:
+        ids = torch.randint(
+            1, sizes.vocabulary, (count, 1024) if count < 256 else (1, count), device=device
+        )
+        if count < 256:
+            runs = {name: bitwise.static_decoding(model, ids) for name, model in models.items()}
+            for run in [*runs.values()] * (device == "cuda"):
+                run()
+                _never_waits(run)
+            yield Contest(DECODING, shown, count, "bf16", runs)
+            continue
+        with torch.enable_grad():
+            given = {"input_ids": ids, "labels": ids, "use_cache": False}
+            got, want = (model(**given).logits for model in (models[OURS], eager[1]))
+            assert torch.equal(got, want), "compiled code has other logits than eager code"
+        del got, want
+        runs = {n: torch.enable_grad()(bitwise.training(model, ids)) for n, model in models.items()}
+        yield Contest(TRAINING, shown, count, "bf16", runs, capturable=False)

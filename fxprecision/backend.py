@@ -1,5 +1,6 @@
 """The `torch.compile` backend: run the passes, then hand the graph to Inductor."""
 
+import functools
 import traceback
 from collections.abc import Sequence
 from typing import Any
@@ -10,7 +11,8 @@ from fxprecision import events
 from fxprecision._torch import compilation, dispatcher, patches
 from fxprecision.aliases import Function, Kwargs
 from fxprecision.binding import wrapper_methods
-from fxprecision.compiler import dynamo
+from fxprecision.body.torch_calls import fused_call
+from fxprecision.compiler import dynamo, fusion
 from fxprecision.errors import suggest, warn
 from fxprecision.ir.spec import KERNELS
 from fxprecision.passes.context import Context
@@ -84,7 +86,10 @@ class _Backend:
             raise ValueError(f"unknown kernel {kernel!r}; {suggest(kernel, KERNELS)}")
         context = dynamo.context_for(nodes.graphs_in(module), options.get("policy"))
         context.kernel, context.autotune = kernel, bool(settings.get("max_autotune"))
+        context.fuses_on = functools.cache(functools.partial(fusion.is_exact, settings))
         dump = dynamo.run_passes(context, options.get("dump"))
+        if any(graph.find_nodes(op="call_function", target=fused_call) for graph in context.graphs):
+            settings = fusion.FAST | settings | fusion.EXACT
         dynamo.warn_of_eager_code(context)
         _warn_of_rounded_values(context)
         try:

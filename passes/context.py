@@ -1,8 +1,10 @@
 """What the passes share while they work on one graph."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
@@ -45,6 +47,7 @@ class Context:
     policy: Policy
     kernel: str = "auto"
     autotune: bool = False
+    fuses_on: Callable[[torch.device], bool] = lambda device: False  # see `compiler.fusion`
     strict: bool = True  # whether a rule that cannot be placed is an error or a skipped site
     bound: dict[int, tuple[str, Rule | None]] = field(default_factory=dict)  # by id of weight
     found: list[Found] = field(default_factory=list)

@@ -23,6 +23,7 @@ from fxprecision.passes.context import Context, Found
 from fxprecision.passes.fuse_epilogues import FUSED
 from fxprecision.passes.graph import logsumexp_matching, nodes, step_matching
 from fxprecision.passes.graph.nodes import call_of, tensor_of, width
+from fxprecision.policy.model import body_rules
 from fxprecision.semantics import calls
 
 _ENDS = ("cross_entropy", "log_softmax", "logsumexp")
@@ -38,7 +39,7 @@ def fuse_log_probs(context: Context) -> None:
         after = nodes.downstream(found.gemm, lambda node, kinds=light: call_of(node).name in kinds)  # type: ignore[misc]
         if any(call_of(node).name in _ENDS for node in after):
             try:
-                _fuse(found)
+                _fuse(found, bool(body_rules(context.policy)))
             except _Kept as reason:
                 found.site.notes.append(f"the logits are kept: {reason}")
 
@@ -176,12 +177,17 @@ def _drop_logsumexp(difference: logsumexp_matching.Difference, gathered: Node) -
     node.graph.erase_node(node)
 
 
-def _fuse(found: Found) -> None:
+def _fuse(found: Found, same_bits: bool) -> None:
+    """With `same_bits`, the result must be that of eager code, as under a rule for the body."""
     op, spec = found.gemm, nodes.spec_of(found.gemm)
     chain = [dtypes.BY_NAME[spec.out_dtype]]
     if reason := label_ops.unsupported_reason(chain):
         raise _Kept(reason)
     way, end, loss, difference = _end_of(op, spec.steps)
+    if same_bits:
+        by_hand = difference or any(call_of(node).name == "sub" for node in way.passed)
+        if by_hand or not spec.whole_rows or sharded.is_sharded(tensor_of(op.args[1])):
+            raise _Kept("a fused loss would not have the bits of eager code")
     call = call_of(end)
     target: Function
     if call.name == loss:

@@ -7,6 +7,7 @@ Before:                        After:
 
 The second argument names the kernels, and the third says that a matmul sums over keys. Traced to
 ATen, each op becomes `fxprecision::body`. A bound model's graph comes with these calls in place.
+Where the compiler keeps every rounding, the call is `fused_call`, whose steps it can fuse.
 """
 
 import contextlib
@@ -35,6 +36,16 @@ from fxprecision.report.sites import Body, Finding, merged
 from fxprecision.semantics import calls
 from fxprecision.semantics.names import family, plain_path
 
+_OPENED = "fxprecision_body"  # in a node's meta: the kernel and the order that its `call` named
+
+
+def open_calls(context: Context) -> None:
+    """Give a bound model's calls their own functions back, so that a loss can be recognised."""
+    for graph in context.graphs if context.lowered("lm_head") else ():
+        for node in graph.find_nodes(op="call_function", target=torch_calls.call):
+            key, *node.meta[_OPENED] = node.args[:3]
+            node.target, node.args = torch_calls.function_of(key), node.args[3:]
+
 
 def lower_body(context: Context) -> None:
     view, shares, counted = context.view, Shares(), dict[str, Census]()
@@ -44,16 +55,18 @@ def lower_body(context: Context) -> None:
         paths.add(path := view.path_of(node))
         kernel = kernel_at(context.policy, path, context.kernel)
         function, args = node.target, node.args
-        if lowered := function is torch_calls.call:
-            function, args = torch_calls.function_of(args[0]), args[3:]  # type: ignore[arg-type]
-            kernel = context.kernel if node.args[1] == "auto" else str(node.args[1])
+        lowered = node.meta.get(_OPENED)
+        if function is torch_calls.call:
+            function, lowered, args = torch_calls.function_of(args[0]), args[1:3], args[3:]  # type: ignore[arg-type]
+        if lowered:
+            kernel = context.kernel if lowered[0] == "auto" else lowered[0]
         name = "" if dispatcher.is_higher_order(function) else calls.name_of(function)
         values = calls.operands(calls.Call(name, map_arg(args, nodes.value_of), {}))  # type: ignore[arg-type]
-        ordered = node.args[2] if lowered else shares.orders(name, values)
+        ordered = lowered[1] if lowered else shares.orders(name, values)
         shares.note(name, values, nodes.value_of(node))
         tensors = [value for value in values if isinstance(value, Tensor)]
         needs_no_kernel = torch_calls.moves(name) or _is_ours(function) or (name and not tensors)
-        if kernel is None or needs_no_kernel:
+        if kernel is None or (needs_no_kernel and not lowered):
             continue
         census = _census(function, args, node.kwargs, counted)
         rows.update(row for row in census.rows if row != table.ELEMENTWISE.name)
@@ -61,7 +74,9 @@ def lower_body(context: Context) -> None:
         kernels.add(kernel)
         if name and view.faithful and (lowered or not bound):
             node.args = (torch_calls.key_of(function), kernel, ordered, *args)
-            node.op, node.target = "call_function", torch_calls.call
+            fuses = kernel == "auto" and all(context.fuses_on(t.device) for t in tensors)
+            node.op = "call_function"
+            node.target = torch_calls.fused_call if fuses else torch_calls.call
     findings += _of_sites(context)
     if view.partial and not bound:
         why = "Dynamo may leave code to torch's own kernels there; fxprecision.apply covers it"

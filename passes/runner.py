@@ -17,7 +17,7 @@ from fxprecision.passes.fuse_routing import fuse_routing
 from fxprecision.passes.graph import nodes, verifier
 from fxprecision.passes.graph.verifier import Snapshot
 from fxprecision.passes.lower import lower
-from fxprecision.passes.lower_body import lower_body
+from fxprecision.passes.lower_body import lower_body, open_calls
 from fxprecision.passes.match_rules import match_rules
 from fxprecision.policy.model import body_rules
 from fxprecision.report.tables import Dump
@@ -26,19 +26,19 @@ Pass = Callable[[Context], None]
 
 ANALYSIS: tuple[Pass, ...] = (canonicalise, detect_sites, match_rules, restore_forms)
 FUSIONS: tuple[Pass, ...] = (fold_casts, fuse_epilogues, fuse_routing, fuse_log_probs, lower)
-REWRITES: tuple[Pass, ...] = (apply_policy, apply_contracts, *FUSIONS, lower_body)
+REWRITES: tuple[Pass, ...] = (apply_policy, apply_contracts, open_calls, *FUSIONS, lower_body)
 PASSES = ANALYSIS + REWRITES
 # These leave every value as it is, but for the dtypes that a contract states.
-_UNCHECKED = (*ANALYSIS, apply_contracts, lower, lower_body)
-# Eager code fuses nothing, and under a rule for the body a graph must give the same bits as that.
-_OTHER_BITS = (fuse_epilogues, fuse_routing, fuse_log_probs)
+_UNCHECKED = (*ANALYSIS, apply_contracts, open_calls, lower, lower_body)
+# Their kernels round otherwise than the body's, so under its rule Inductor fuses those steps.
+_OTHER_BITS = (fuse_epilogues, fuse_routing)
 
 _log = logging.getLogger("fxprecision")
 
 
 def run(context: Context, passes: Sequence[Pass] = PASSES, dump: Dump | None = None) -> None:
     """Run `passes` over the context's graphs, in place."""
-    left_out = _OTHER_BITS if body_rules(context.policy) else (lower_body,)
+    left_out = _OTHER_BITS if body_rules(context.policy) else (open_calls, lower_body)
     passes = [each for each in passes if each not in left_out]
     if dump:
         dump.graph("input", _code(context))

@@ -136,6 +136,20 @@ def compile_with_inductor(graph: GraphModule, inputs: Sequence[Any], patches: Kw
     return compile_fx(graph, inputs, config_patches=patches)  # type: ignore[return-value]
 
 
+def compile_aside(function: Function, inputs: Sequence[torch.Tensor], patches: Kwargs) -> Function:
+    """Compile a function of real tensors with Inductor, in the middle of another compilation."""
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    with torch._guards.tracing(None), torch.fx.traceback.preserve_node_meta(False):
+        graph = make_fx(lambda *own: function(*own), tracing_mode="fake")(*inputs)
+        return compile_with_inductor(graph, inputs, patches)
+
+
+def look_up(table: torch.Tensor, index: torch.Tensor) -> torch.Tensor:
+    """Trace `table[index]` with no check of bounds. The table is real, and becomes a constant."""
+    return torch.ops.aten._unsafe_index(torch.ops.aten.lift_fresh(table), [index])
+
+
 def inductor_options() -> Kwargs:
     """Return every Inductor option with its present value."""
     import torch._inductor.config as config

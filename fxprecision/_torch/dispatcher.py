@@ -115,6 +115,10 @@ def is_higher_order(target: object) -> TypeGuard[torch._ops.HigherOrderOperator]
     return isinstance(target, torch._ops.HigherOrderOperator)
 
 
+# FlashAttention's backward pass on a CPU. It reads the result and each row's logsumexp.
+cpu_attention_grad = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
+
+
 def assert_on_device(condition: Tensor, message: str) -> None:
     torch._assert_async(condition, message)
 
@@ -136,6 +140,11 @@ def is_wrapper(tensor: Tensor) -> bool:
     """Whether a subclass stands between this tensor and its values, as a quantised one does."""
     own = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
     return own and not is_fake(tensor)
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """Whether a tensor holds its own dense values, or is being traced for one that does."""
+    return isinstance(tensor, TRACED_TENSORS) or not (is_wrapper(tensor) or tensor.is_nested)
 
 
 def has_own_functions(value: object) -> bool:

@@ -11,7 +11,14 @@ from torch import nn
 
 from fxprecision._torch import nn_modules
 from fxprecision.aliases import Trainer
-from fxprecision.binding.plan import body_plan, copies, invariance_check, placement, storage
+from fxprecision.binding.plan import (
+    body_plan,
+    copies,
+    flash_attention,
+    invariance_check,
+    placement,
+    storage,
+)
 from fxprecision.binding.runtime import batch_sampler, mode, wrapper
 from fxprecision.binding.runtime.operands import Memory
 from fxprecision.binding.runtime.scope import Scope
@@ -73,19 +80,36 @@ class Prepared:
         self._convert = convert
         if any(binding.replay_state is not None for _, binding in bindings_in(model)):
             raise ValueError("cannot apply a policy while routing is being recorded or replayed")
+        flash_attention.replace(earlier := state_of(model).attention, [])
+        self._attention = flash_attention.switches(model, policy)
+        try:
+            flash_attention.replace([], self._attention)
+            lines = self._examine(inputs, policy, needs_sites)
+            if self._attention and not any(
+                b.body and b.body.record.takes_masks for _, b in self._planned
+            ):
+                # Only FlashAttention itself would then keep packed sequences apart.
+                flash_attention.replace(self._attention, [])
+                self._attention, lines = [], self._examine(inputs, policy, needs_sites)
+        finally:
+            flash_attention.replace(self._attention, earlier)
+        if needs_sites and not (lines or self._planned):
+            lines = ["no router or head was found"]
+        for line in dict.fromkeys(lines):
+            warn(line, 3)
+
+    def _examine(self, inputs: Inputs, policy: Policy, needs_sites: bool) -> list[str]:
+        """Run the model, with what loading has rounded restored for the while, and plan."""
+        model = self._model
         self._runs = _runs(model, inputs, policy)
         self._rounded = rounded.in_model(model, self._contexts())
         rounded.refuse_the_lost(model, self._contexts(), self._rounded)
         conversions = storage.unround(self._rounded)
         try:
             self._runs = _runs(model, inputs, policy) if conversions else self._runs
-            lines = self._plan(policy, needs_sites)
+            return self._plan(policy, needs_sites)
         finally:
             storage.restore(conversions)
-        if needs_sites and not (lines or self._planned):
-            lines = ["no router or head was found"]
-        for line in dict.fromkeys(lines):
-            warn(line, 3)
 
     def _plan(self, policy: Policy, needs_sites: bool) -> list[str]:
         """Decide on the bindings, and return what the user must be warned of."""
@@ -139,17 +163,24 @@ class Prepared:
         except BaseException:
             storage.restore(conversions)
             raise
+        state, attention = state_of(self._model), self._attention
+        flash_attention.replace(state.attention, attention)
+        state.attention = attention
+        report.notes += {f"{s.ours} attention runs in the place of {s.loaded}" for s in attention}
         copies.cover_draft_models(self._model)
         if first.body is not None:
             batch_sampler.cover()
         wrapper.replace(bindings_in(self._model), self._planned)
-        state_of(self._model).dismissed.update(first.dismissed)
+        state.dismissed.update(first.dismissed)
         held = [(weakref.ref(module), binding) for module, binding in self._planned]
 
         def unbind() -> None:
             planned: Any = [(module(), binding) for module, binding in held]
             wrapper.replace([pair for pair in planned if pair[0] is not None], [])
             storage.restore(conversions)
+            if state.attention is attention:  # or a later binding has taken them over
+                flash_attention.replace(attention, [])
+                state.attention = []
 
         return Handle(report, unbind)
 

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from fxprecision import __version__
-from fxprecision._torch import dispatcher, dynamo_hints
+from fxprecision._torch import dispatcher, dynamo_hints, patches
 from fxprecision._torch.dispatcher import OpOverload
 from fxprecision.aliases import Args, Kwargs
 from fxprecision.body import matmuls, reductions, table
@@ -52,7 +52,7 @@ def compute(
         result = row.lowerings[name](job, *args, **kwargs)
         require(not in_place or torch.can_cast(result.dtype, args[0].dtype))
     except Malformed:
-        op(*args, **kwargs)
+        op(*args, **{key: value for key, value in kwargs.items() if key != "with_stats"})
         raise RuntimeError(f"fxprecision's body has no kernel for these operands of {op}") from None
     return args[0].copy_(result) if in_place and result is not args[0] else result
 
@@ -139,6 +139,14 @@ def run(*encoded: Any) -> list[Tensor]:
     return [own if own.stride() == form.stride() else form.copy_(own) for own, form in pairs]
 
 
+def _directly(*encoded: Any) -> list[Tensor]:
+    """Inductor's code skips the dispatcher, unless someone is watching the ops."""
+    return BODY(*encoded) if dispatcher.is_intercepted() else run(*encoded)
+
+
+patches.call_directly_from_inductor(BODY, _directly)
+
+
 def _like_an_operand(result: Tensor, operands: list[Tensor]) -> Tensor:
     """torch's meta kernels and its real ones do not always agree on whose layout a result takes."""
     lead = next((t for t in operands if t.shape == result.shape), None)
@@ -151,7 +159,8 @@ def fake(*encoded: Any) -> list[Tensor]:
     op, kernel, _, args, kwargs = decode(*encoded)
     row = table.info_of(op).verdict
     if row is table.ATTENTION:
-        return [matmuls.empty_result(*args, **kwargs)]
+        out = matmuls.empty_result(*args, **kwargs)
+        return [out, matmuls.empty_stats(out)] if kwargs.get("with_stats") else [out]
     results = _listed(op(*args, **kwargs))
     if op is torch.ops.aten.convolution.default:
         layout = matmuls.convolution_format(*args[:2])

@@ -55,7 +55,7 @@ def _attention(
     is_causal: bool = False,
     scale: float | None = None,
     enable_gqa: bool = False,
-) -> Tensor | None:
+) -> Tensor | tuple[Tensor, Tensor] | None:
     if dropout_p or type(key) is not Tensor or type(value) is not Tensor or not value.numel():
         return None
     if attn_mask is not None and type(attn_mask) is not Tensor:

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from fxprecision._torch import dispatcher
 from fxprecision.body.lowering import Dtype, Job, require
+from fxprecision.kernels.body.reference import are_spans
 from fxprecision.kernels.dispatch import check_storage
 
 
@@ -174,7 +175,11 @@ def empty_result(
     return q.new_empty((*batch, q.shape[-2], v.shape[-1]))
 
 
-def _as_heads(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
+def empty_stats(out: Tensor) -> Tensor:
+    return out.new_empty(out.shape[:-1], dtype=torch.float32)
+
+
+def as_heads(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
     """Broadcast to `shape`, and return that as [batch, head, position, last] with dense rows."""
     if len(shape) == 4 and tensor.shape == shape and tensor.stride(3) == 1:
         return tensor
@@ -195,7 +200,8 @@ def attention(
     *,
     scale: float | None,
     enable_gqa: bool,
-) -> Tensor:
+    with_stats: bool = False,
+) -> Tensor | tuple[Tensor, Tensor]:
     require(q.dtype == k.dtype == v.dtype and q.device == k.device == v.device)
     require(min(q.dim(), k.dim(), v.dim()) >= 2 + enable_gqa)
     require(q.shape[-1] == k.shape[-1] and k.shape[-2] == v.shape[-2])
@@ -207,15 +213,19 @@ def attention(
             k, v = (t.repeat_interleave(batch[-1] // t.shape[-3], -3) for t in (k, v))
         shared = (*batch[:-1], k.shape[-3])  # type: ignore[assignment]
     seen: Tensor | bool = bool(is_causal)
-    if mask is not None:
+    if mask is not None and are_spans(mask):
+        require(not is_causal and mask.device == q.device)
+        seen = as_heads(mask, (*batch, q.shape[-2], 2))
+    elif mask is not None:
         require(mask.dtype in (torch.bool, torch.float32, q.dtype) and mask.device == q.device)
         sizes = (q.shape[-2], k.shape[-2])
         if is_causal:
             earlier = torch.ones(sizes, dtype=torch.bool, device=q.device).tril_()
             mask = mask.where(earlier, False if mask.dtype == torch.bool else -torch.inf)
-        seen = _as_heads(mask, (*batch, *sizes))
-    k, v = _as_heads(k, (*shared, *k.shape[-2:])), _as_heads(v, (*shared, *v.shape[-2:]))
+        seen = as_heads(mask, (*batch, *sizes))
+    k, v = as_heads(k, (*shared, *k.shape[-2:])), as_heads(v, (*shared, *v.shape[-2:]))
     scale = q.shape[-1] ** -0.5 if scale is None else scale
-    q = _as_heads(q, (*batch, *q.shape[-2:]))
-    job.kernels.attention(q, k, v, seen, scale, _as_heads(out, out.shape))
-    return out
+    q = as_heads(q, (*batch, *q.shape[-2:]))
+    stats = empty_stats(out) if with_stats else None
+    job.kernels.attention(q, k, v, seen, scale, as_heads(out, out.shape), stats)
+    return out if stats is None else (out, stats)

@@ -14,7 +14,7 @@ from torch import Tensor
 from fxprecision._torch import dispatcher
 from fxprecision._torch.dispatcher import OpOverload
 from fxprecision.aliases import Args, Kwargs
-from fxprecision.body import custom_op, findings, table
+from fxprecision.body import custom_op, findings, fusable, table
 from fxprecision.body.safe_ops import Safe
 from fxprecision.body.table import Row
 from fxprecision.kernels.body.reference import without_masked_nan
@@ -33,13 +33,14 @@ class Override(dispatcher.ThreadsOwnMode):
     Args:
         kernel: "auto", "triton", or "torch" for the float64 reference.
         ordered: Whether a matmul may be summing over keys, or an addition be masking scores.
+        fuses: Whether the compiler that traces this keeps every rounding, and may see the steps.
     """
 
     supports_higher_order_operators = True
 
-    def __init__(self, kernel: str, ordered: bool) -> None:
+    def __init__(self, kernel: str, ordered: bool, fuses: bool = False) -> None:
         super().__init__()
-        self.kernel, self.ordered = kernel, ordered
+        self.kernel, self.ordered, self.fuses = kernel, ordered, fuses
 
     def __torch_dispatch__(
         self, op: OpOverload, types: Sequence[type[Tensor]], args: Args, kwargs: Kwargs
@@ -63,6 +64,9 @@ class Override(dispatcher.ThreadsOwnMode):
             scores = without_masked_nan(*args[:2])
             args = (args[0].copy_(scores) if op is _ADDS[1] else scores, *args[1:])
         verdict = table.judge(op, args, kwargs)
+        if self.fuses and (isinstance(verdict, Row) or verdict is Safe.ROUNDS) and _is_traced(args):
+            if (result := fusable.decomposed(op, args, kwargs)) is not None:
+                return result
         if isinstance(verdict, Row):
             if dispatcher.has_dispatch_mode() or _is_traced(args):
                 return custom_op.call(op, self.kernel, self.ordered, args, kwargs)

@@ -16,7 +16,7 @@ from fxprecision.kernels.dispatch import check_storage
 Dims = int | list[int] | None
 
 
-def _axes(x: Tensor, dim: Dims) -> list[int]:
+def axes_of(x: Tensor, dim: Dims) -> list[int]:
     named = [dim] if isinstance(dim, int) else dim or range(x.dim())
     rank = x.dim() or 1
     require(all(-rank <= axis < rank for axis in named))
@@ -28,7 +28,7 @@ def _total(job: Job, x: Tensor, dim: Dims, keepdim: bool, mean: bool, dtype: tor
     if dim in (-1, [-1]) and shape and x.is_contiguous():  # a norm's, many times in each layer
         rows, result = x.view(-1, shape[-1], 1), (*shape[:-1], *(1,) * keepdim)
     else:
-        axes = _axes(x, dim)
+        axes = axes_of(x, dim)
         require(len(set(axes)) == len(axes))
         count = math.prod(shape[axis] for axis in axes)
         kept = [axis for axis in range(x.dim()) if keepdim or axis not in axes]
@@ -76,7 +76,7 @@ def _log_sum(job: Job, x: Tensor, dim: list[int]) -> tuple[Tensor, Tensor]:
 def logsumexp(job: Job, x: Tensor, dim: list[int], keepdim: bool = False) -> Tensor:
     top, log_sum = _log_sum(job, x, dim)
     log_sum = log_sum.add_(top).to(x.dtype)
-    return log_sum if keepdim else log_sum.squeeze_(_axes(x, dim))
+    return log_sum if keepdim else log_sum.squeeze_(axes_of(x, dim))
 
 
 def why_not_vector_norm(

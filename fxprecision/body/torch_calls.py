@@ -7,7 +7,6 @@ the override, which sees the ATen ops that they come down to.
 import functools
 import operator
 import types
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -16,14 +15,13 @@ from torch import Tensor
 from torch.nn.attention.bias import CausalBias, CausalVariant
 from torch.overrides import TorchFunctionMode
 
-from fxprecision._torch import autograd, dispatcher, dynamo_hints
+from fxprecision._torch import dispatcher, dynamo_hints
 from fxprecision.aliases import Args, Function, Kwargs
-from fxprecision.body import custom_op, elementwise, safe_ops
+from fxprecision.body import attention, custom_op, elementwise, safe_ops
 from fxprecision.body.override import Override
 from fxprecision.body.written_out import Shares
 from fxprecision.errors import PolicyError
 from fxprecision.ops.library import BODY_CALL
-from fxprecision.report.sites import RANDOM
 from fxprecision.semantics import calls
 
 # By the names that `calls.name_of` gives them. A compiler cannot change these either.
@@ -40,7 +38,6 @@ _OFTEN_PLAIN: dict[str, elementwise.CallTest] = {
     "dropout": lambda _, kw: bool(kw) and not (kw.get("training", 1) and kw.get("p", 1)),
 }
 _COMPUTE_AS_OUT = calls.words("sum mean cumsum")  # their `out=` stands for a `dtype=`
-_ATTENTION = torch.ops.aten.scaled_dot_product_attention.default
 _functions: dict[str, Function] = {}
 
 
@@ -91,6 +88,12 @@ def call(key: str, kernel: str, ordered: bool, /, *args: object, **kwargs: objec
     """
     kind = _Exporting if torch.compiler.is_exporting() else Override
     return run(kind(kernel, ordered), _functions[key], args, kwargs)
+
+
+@torch.fx.node.has_side_effect
+def fused_call(key: str, kernel: str, ordered: bool, /, *args: object, **kwargs: object) -> Any:
+    """As `call`, but AOTAutograd finds the steps of `body.fusable` for each op that has them."""
+    return run(Override(kernel, ordered, fuses=True), _functions[key], args, kwargs)
 
 
 class _Exporting(Override):
@@ -165,32 +168,15 @@ def _into_out(override: Override, function: Function, args: Args, kwargs: Kwargs
     return out if isinstance(out, Tensor) else type(result)(targets)
 
 
-def _is_plain(tensor: Tensor) -> bool:
-    traced = isinstance(tensor, dispatcher.TRACED_TENSORS)
-    return traced or not (dispatcher.is_wrapper(tensor) or tensor.is_nested)
-
-
 def _linear(
     override: Override, input: Tensor, weight: Tensor, bias: Tensor | None = None
 ) -> Tensor:
     """torch adds the bias before or after it rounds, by the input's strides. This is before."""
     with override:
-        if bias is None or input.dim() == 2 or weight.dim() != 2 or not _is_plain(input):
+        if bias is None or input.dim() == 2 or weight.dim() != 2 or not dispatcher.is_plain(input):
             return F.linear(input, weight, bias)
         rows = input.flatten(0, -2) if input.dim() > 2 else input[None]
         return F.linear(rows, weight, bias).view(*input.shape[:-1], weight.shape[0])
-
-
-class _WithValues(torch.autograd.Function):
-    """Our result, with the gradient of torch's."""
-
-    @staticmethod
-    def forward(ctx: object, theirs: Tensor, ours: Callable[[], Tensor]) -> Tensor:
-        return ours()
-
-    @staticmethod
-    def backward(ctx: object, grad: Tensor) -> tuple[Tensor, None]:
-        return grad, None
 
 
 def _written_out(bias: CausalBias, device: torch.device) -> Tensor:
@@ -211,11 +197,6 @@ def _attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    """Attention is taken whole, since torch picks among its kernels by the mask and the gradients.
-
-    Each of those has a backward kernel that needs its own statistics. So where a gradient is
-    wanted, torch's forward pass runs too.
-    """
     if isinstance(attn_mask, CausalBias):  # it holds no values, and on CUDA picks torch's kernels
         attn_mask = _written_out(attn_mask, query.device)
     tensors = [query, key, value, *([] if attn_mask is None else [attn_mask])]
@@ -226,23 +207,7 @@ def _attention(
             return kinds[0].__torch_function__(
                 F.scaled_dot_product_attention, tuple(set(kinds)), given, options
             )
-
-    def theirs() -> Tensor:
-        return _ATTENTION(query, key, value, attn_mask, dropout_p, is_causal, **options)
-
-    def ours() -> Tensor:
-        given = [t.detach() if t.requires_grad else t for t in tensors]
-        if dtype := calls.autocast_dtype(query):
-            given = [t.to(dtype) if t.is_floating_point() else t for t in given]
-        return override.run(_ATTENTION, (*(*given, None)[:4], dropout_p, is_causal), options)
-
-    if dropout_p or autograd.transforms_active() or not all(map(_is_plain, tensors)):
-        why = RANDOM if dropout_p else "its operands are no plain tensors"
-        override.refuse("aten::scaled_dot_product_attention", why)
-        return theirs()
-    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
-        return _WithValues.apply(theirs(), ours)
-    return ours()
+    return attention.attend(override, (query, key, value, attn_mask), dropout_p, is_causal, options)
 
 
 class _Within(TorchFunctionMode):

@@ -102,4 +102,12 @@ torch.library.register_fake("fxprecision::body", _lazily("custom_op", "fake"), l
 # One torch call of the body, in an exported program. Autograd and compilers see into it.
 _library.define(f"body_call{_ENCODED}")
 _library.impl("body_call", _lazily("torch_calls", "run_exported"), "CompositeImplicitAutograd")
+_library.define(
+    "attention_grad(Tensor grad, Tensor q, Tensor k, Tensor v, Tensor? mask, Tensor out,"
+    " Tensor stats, bool causal, float scale, str kernel) -> (Tensor, Tensor, Tensor)"
+)
+_library.impl("attention_grad", _lazily("attention", "gradients"), "CompositeExplicitAutograd")
+_empty = _lazily("attention", "empty_gradients")
+torch.library.register_fake("fxprecision::attention_grad", _empty, lib=_library)
+ATTENTION_GRAD = torch.ops.fxprecision.attention_grad.default
 BODY, BODY_CALL = torch.ops.fxprecision.body.default, torch.ops.fxprecision.body_call.default

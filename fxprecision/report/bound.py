@@ -18,6 +18,7 @@ from fxprecision.policy.model import Policy
 from fxprecision.report.sites import Finding, Site
 
 if TYPE_CHECKING:
+    from fxprecision.binding.plan.flash_attention import Switch
     from fxprecision.binding.runtime.sites import BoundSite
     from fxprecision.binding.runtime.wrapper import Binding
 
@@ -77,6 +78,7 @@ class CompileState:
     met: set[str] = field(default_factory=set)  # the calls of contracts, in its graphs
     told: set[str] = field(default_factory=set)  # warnings that are given once
     body_findings: list[Finding] = field(default_factory=list)  # of its graphs
+    attention: list["Switch"] = field(default_factory=list)  # what `apply` has changed in configs
 
 
 _entries: weakref.WeakKeyDictionary[nn.Module, CompileState] = weakref.WeakKeyDictionary()

@@ -11,6 +11,7 @@ import fxprecision
 from fxprecision.audit import evaluation, loading
 from tests.audit.test_audit import run
 from tests.replay.models import language_model
+from tests.support.helpers import slow
 
 transformers = pytest.importorskip("transformers", minversion="5.27")
 lm_eval, peft = pytest.importorskip("lm_eval"), pytest.importorskip("peft")
@@ -87,7 +88,7 @@ def test_flips_are_told_from_noise(gained, lost, noise, interval):
 
 @pytest.mark.parametrize(
     ("task", "cause"),
-    [("dataless", "'dataless' or its data set"), ("", "no task"), ("choise", "'choice'")],
+    [("dataless", "'dataless' or its data set"), ("", "no task"), slow("choise", "'choice'")],
 )
 def test_bad_tasks_get_one_line(folder, task, cause):
     done = evaluated(folder, "--tasks", task)

@@ -7,7 +7,7 @@ from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 
 from fxprecision.binding import body_mode
 from tests.body.test_matmuls import DTYPES, assert_no_worse
-from tests.support.helpers import BF16, FP32, error, randn
+from tests.support.helpers import BF16, FP32, error, randn, slow
 
 LENGTH = 75
 attend = F.scaled_dot_product_attention
@@ -37,7 +37,7 @@ def padded(tensor, before, after):
     return torch.cat([junk[0], tensor, junk[1]], 2)
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("dtype", [BF16, slow(FP32)])
 def test_masks_padding_and_decoding_are_forms_of_one_computation(body, dtype):
     q, k, v = heads(dtype, width=40)
     want = body(grouped, q, k, v, is_causal=True)
@@ -124,6 +124,55 @@ def test_gradients_are_torchs_and_reach_the_bias(body):
         assert torch.equal(got, body(grouped, *operands))
     pairs = zip(*(torch.autograd.grad(out, operands, grad) for out in (got, want)), strict=True)
     assert all(error(ours, theirs) < 1e-2 for ours, theirs in pairs)
+
+
+def packed(lengths, window=10**6):
+    """Return the spans of a packed row, and the mask that they stand for."""
+    stop = torch.arange(1, sum(lengths) + 1)
+    first = torch.tensor([0, *lengths[:-1]]).cumsum(0).repeat_interleave(torch.tensor(lengths))
+    spans = torch.stack([first.maximum(stop - window), stop], 1).int()
+    return spans[None, None], (stop > spans[:, :1]) & (stop <= spans[:, 1:])
+
+
+def test_spans_stand_for_a_mask_and_keep_a_nan_in_its_sequence(body):
+    (q, k, v), (spans, mask) = heads(), packed([7, 1, 67], window=66)
+    spans[0, 0, 3], mask[3] = torch.tensor([9, 9]), False
+    want = body(grouped, q, k, v, mask)
+    k[:, :, 7], v[:, :, 7] = torch.nan, torch.nan
+    got, others = body(grouped, q, k, v, spans), torch.arange(LENGTH) != 7
+    assert torch.equal(got[:, :, others], want[:, :, others])
+
+
+@pytest.mark.parametrize("window", [10**6, 600])
+def test_decoding_a_long_context_has_the_bits_of_prefill(body, window):
+    q, (k, v) = randn(1, 2, 40, 16) * 2, randn(2, 1, 1, 1100, 16)
+    spans, mask = (each[..., -40:, :] for each in packed([37, 1063], window))
+    want = body(grouped, q, k, v, spans)
+    assert_no_worse(want, grouped, q, k, v, mask)
+    for row in (0, 39):
+        keys, one = slice(*spans[0, 0, row].tolist()), slice(row, row + 1)
+        alone = body(grouped, q[:, :, one], k[:, :, keys], v[:, :, keys])
+        assert torch.equal(alone, want[:, :, one])
+        assert torch.equal(body(grouped, q[:, :, one], k, v, mask[one]), alone)
+
+
+@pytest.mark.parametrize("form", ["causal", "none", "spans", "bools", "bias"])
+@pytest.mark.parametrize("dtype", [BF16, slow(FP32)])
+def test_the_backward_pass_reads_our_statistics(body, form, dtype):
+    (spans, seen), operands = packed([7, 1, 67], window=40), heads(dtype, width=40)
+    spans[0, 0, 3], seen[3] = 0, False
+    bias = randn(1, 2, LENGTH, LENGTH, dtype=dtype).masked_fill(~seen, -torch.inf)
+    given = {"spans": spans, "bools": seen, "bias": bias}.get(form)
+    meant = {"spans": seen, "bias": bias.double()}.get(form, given)
+    ours = [t.requires_grad_() for t in operands]
+    exact = [t.detach().double().requires_grad_() for t in operands]
+    grad, options = randn(1, 2, LENGTH, 40, dtype=dtype), {"is_causal": form == "causal"}
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        got = body(grouped, *ours, given, **options)
+    assert not [event.name for event in profile.events() if "scaled_dot" in event.name]
+    wanted = torch.autograd.grad(grouped(*exact, meant, **options), exact, grad.double())
+    pairs = zip(torch.autograd.grad(got, ours, grad), wanted, strict=True)
+    assert max(error(*pair) for pair in pairs) < (7e-3 if dtype == BF16 else 2e-6)
 
 
 def written_out(q, k, v, bias):

@@ -101,6 +101,7 @@ def test_calls_that_dynamo_would_hide_from_a_bound_model(function):
 def test_the_backend_alone_with_dynamic_shapes_and_its_dump(tmp_path, aten_graphs):
     model = Decoder(checkpointed=True)
     options = {"dynamic": True, "policy": "bitwise", "dump": tmp_path}
+    options["emulate_precision_casts"] = False  # so every op that rounds must be opaque
     function = assert_agrees(model, lambda m: compiled(m, **options), False, (20, 9))
     assert len(aten_graphs) == 2  # one forward and one backward graph serve both lengths
     folder = max(tmp_path.iterdir())

@@ -4,10 +4,11 @@ import warnings
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import fxprecision
 from fxprecision.errors import PrecisionWarning
-from tests.support.helpers import BF16, FP16, skip_inductor, slow
+from tests.support.helpers import BF16, FP16, error, skip_inductor, slow
 
 transformers = pytest.importorskip("transformers", minversion="5.27")
 pytestmark = pytest.mark.filterwarnings("error::fxprecision.PrecisionWarning")
@@ -85,7 +86,9 @@ def test_padding_between_turns_in_one_pass_and_in_generate(kind):
     assert torch.equal(torch.stack(out.logits, 1)[0], model(input_ids=alone).logits[0, -9:])
 
 
-@pytest.mark.parametrize(("prompt", "compiles"), [(20, "decoding"), (20, "both"), (6, "decoding")])
+@pytest.mark.parametrize(
+    ("prompt", "compiles"), [slow(20, "decoding"), (20, "both"), slow(6, "decoding")]
+)
 def test_compiled_code_goes_on_after_padding_between_turns(prompt, compiles):
     model, mask = bound("all sliding", num_hidden_layers=1), torch.ones(1, prompt + 5)
     ids, mask[0, prompt - 4 : prompt - 1] = torch.randint(3, 290, mask.shape), 0
@@ -235,3 +238,65 @@ def test_drafts_beyond_the_window():
     want = model.generate(ids, max_new_tokens=12, do_sample=False)
     drafted = model.generate(ids, max_new_tokens=12, do_sample=False, prompt_lookup_num_tokens=3)
     assert torch.equal(drafted, want)
+
+
+class Largest(TorchDispatchMode):
+    size = 0
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        result = op(*args, **kwargs or {})
+        self.size = max(self.size, result.numel() if isinstance(result, torch.Tensor) else 0)
+        return result
+
+
+@pytest.mark.parametrize("kind", ["full", "all sliding"])
+def test_packed_rows_train_without_a_tensor_of_tokens_by_tokens(kind):
+    model, rows = bound(kind, num_hidden_layers=1), torch.randint(3, 290, (3, 400))
+    packed = {"input_ids": rows.view(1, -1), "position_ids": torch.arange(1200)[None] % 400}
+    weight = model.model.layers[0].self_attn.k_proj.weight
+    with torch.enable_grad():
+        with Largest() as largest:
+            got = model(**packed).logits.view(3, 400, -1)
+            (grad,) = torch.autograd.grad(got.square().sum(), weight)
+        want = model(rows).logits
+        assert error(grad, torch.autograd.grad(want.square().sum(), weight)[0]) < 1e-2
+    assert torch.equal(got, want)
+    assert largest.size <= got.numel()
+
+
+@pytest.mark.parametrize(("kind", "ours"), [("full", "sdpa"), ("some sliding", "eager")])
+def test_our_attention_takes_the_place_of_flash_attention(kind, ours):
+    model, ids = built(kind), torch.randint(3, 290, (1, 30))
+    model.config._attn_implementation = "flash_attention_2"
+    with pytest.raises(IndexError):
+        fxprecision.apply(model, (ids + 300,), policy="bitwise")
+    assert model.config._attn_implementation == "flash_attention_2"
+    with fxprecision.apply(model, policy="bitwise") as handle:
+        assert f"{ours} attention runs in the place of flash_attention_2" in str(handle.report)
+        assert handle.report.body.tried and not handle.report.body.findings
+        ends = dict.fromkeys(("cu_seq_lens_q", "cu_seq_lens_k"), torch.tensor([0, 13, 30]))
+        places = torch.cat([torch.arange(13), torch.arange(17)])[None]
+        assert model.config._attn_implementation == ours
+        got = model(ids, position_ids=places, **ends).logits
+        assert torch.equal(got[:, 13:], model(ids[:, 13:]).logits)
+        other = torch.cat([ids[:, :13].flip(1), ids[:, 13:]], 1)
+        assert torch.equal(*(model(each, **ends).logits[:, 13:] for each in (ids, other)))
+    assert model.config._attn_implementation == "flash_attention_2"
+
+
+def test_flash_attention_stays_where_our_masks_cannot_stand_in_and_under_another_policy():
+    sdpa = transformers.AttentionInterface()["sdpa"]
+    transformers.AttentionInterface.register("flash of a test", sdpa)
+    model = built("full")
+    model.config._attn_implementation = "flash of a test"
+    first = fxprecision.apply(model, policy="bitwise")
+    second = fxprecision.apply(model, policy="bitwise")
+    first.remove()
+    assert model.config._attn_implementation == "sdpa"
+    fxprecision.apply(model, policy="accurate")
+    assert model.config._attn_implementation == "flash of a test"
+    second.remove()
+    model.config.is_causal = False
+    with pytest.warns(PrecisionWarning):
+        fxprecision.apply(model, policy="bitwise")
+    assert model.config._attn_implementation == "flash of a test"

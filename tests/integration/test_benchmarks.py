@@ -21,16 +21,16 @@ def test_the_gpu_check_on_small_cpu_sizes(tmp_path, monkeypatch, capsys, aten_gr
     command = ["gpu_check", "--output", str(tmp_path / "out")]
     monkeypatch.setattr(sys, "argv", [*command, "--only", "whole_model"])
     assert gpu_check.main() == 0
-    assert capsys.readouterr().out.count("passed: ") == 2
+    assert capsys.readouterr().out.count("passed: ") == 3
     monkeypatch.setattr(sys, "argv", [*command, "--resume", str(tmp_path / "out.json")])
     assert gpu_check.main() == 0
     results = json.loads((tmp_path / "out.json").read_text())
     rest = len(gpu_tests.ANY_DEVICE) + len(gpu_check.cpu_jobs())
-    assert capsys.readouterr().out.count("passed: ") == rest == len(results["done"]) - 2
+    assert capsys.readouterr().out.count("passed: ") == rest == len(results["done"]) - 3
     assert results["rows"][0]["work"] == "whole model, eager"
-    assert len({row["work"] for row in results["rows"]}) == 14
+    assert len({row["work"] for row in results["rows"]}) == 16
     assert {target["status"] for target in results["targets"]} == {"not run"}
-    assert all(row["rivals"]["fxprecision"]["error"] < BOUND for row in results["rows"][1:6])
+    assert all(row["rivals"]["fxprecision"]["error"] < BOUND for row in results["rows"][3:8])
     assert "| router, small" in (tmp_path / "out.md").read_text()
 
     assert {row["rivals"]["fxprecision"]["kernel"] for row in results["rows"]} == {"C++"}

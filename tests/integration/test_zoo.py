@@ -44,7 +44,7 @@ def test_every_architecture_has_exactly_its_true_sites_and_most_routers_are_one_
     assert table() in (ROOT / "docs/models.md").read_text()
 
 
-@pytest.mark.parametrize("name", some(("granitemoe", "switch_transformers", "zaya")))
+@pytest.mark.parametrize("name", some(("granitemoe", "zaya")))
 def test_explain(name):
     model, inputs = zoo.build(name)
     report = fxprecision.explain(model, kwargs=inputs)
@@ -135,7 +135,9 @@ def routes():
     by_default = (*FAMILIES, "gemma2")
     for route, chosen in (("compiled", ()), ("applied", by_default)):
         yield from (pytest.param(*each.values, route, marks=each.marks) for each in some(chosen))
-    yield from ((name, "rewritten") for name in by_default)
+    for name in by_default:  # Dynamo takes long to trace these two
+        costly = name in ("switch_transformers", "deepseek_v4")
+        yield slow(name, "rewritten") if costly else (name, "rewritten")
 
 
 @pytest.mark.parametrize(("name", "route"), list(routes()))

@@ -18,7 +18,7 @@ from fxprecision.kernels import dispatch, timing
 from fxprecision.kernels.gpu import hardware, source, tiles, tuning
 from fxprecision.kernels.problem import Problem
 from tests.kernels.test_kernels import operands
-from tests.support.helpers import BF16, BOUND, ROOT, error, exact, python
+from tests.support.helpers import BF16, BOUND, ROOT, error, exact, python, slow
 
 
 @pytest.fixture(autouse=True)
@@ -90,7 +90,7 @@ def test_every_public_call_runs_on_generated_kernels_forward_and_backward(triton
 _SMALL = dataclasses.replace(MODELS[0], hidden=80, vocabulary=147, experts=32, softcap=9.0)
 
 
-@pytest.mark.parametrize("tokens", [1, 64])
+@pytest.mark.parametrize("tokens", [1, slow(64)])
 def test_every_kind_of_row_in_the_kernel_report_passes_its_check(triton_device, tokens):
     def real(tensor):
         zeros = torch.zeros(1 << 15, dtype=tensor.dtype, device=triton_device)

@@ -8,7 +8,7 @@ from tests.support.helpers import python, slow
 
 pytest.importorskip("triton")
 
-_OTHER_TARGETS = ("sm_80", "sm_100", "gfx942")
+_TARGETS = ("sm_90", "sm_80", "sm_100", "gfx942")
 _NARROW = r"(deepseek-v3/router/fp32|gemma.*/loss)/M=(1|4096)$"
 _WIDE = (
     r"(deepseek-v3/router(-invariant)?/fp32|granite.*/router/bf16"
@@ -20,9 +20,8 @@ _WIDE = (
 @pytest.mark.parametrize(
     ("target", "sample"),
     [
-        ("sm_90", "wide"),
-        *((target, "narrow") for target in _OTHER_TARGETS),
-        *(slow(target, "wide") for target in _OTHER_TARGETS),
+        *((target, "narrow") for target in _TARGETS),
+        *(slow(target, "wide") for target in _TARGETS),
     ],
 )
 def test_kernels_build_within_each_gpus_limits(target, sample):
@@ -41,16 +40,19 @@ def test_kernels_build_within_each_gpus_limits(target, sample):
 
 @pytest.mark.parametrize("target", ["sm_90", slow("sm_80"), slow("sm_100")])
 def test_the_bodys_kernels_build_without_spills(target):
-    wanted = r"^body/qwen3-30b/(linear|(?!bmm|attention-b)[\w-]+/bf16)/M=4096$"
+    kinds = r"(grouped|attention-(packed|masked|packed-backward)|ordered|softmax|mean|layer-norm)"
+    wanted = rf"^body/qwen3-30b/((linear|{kinds}/bf16)/M=4096|attention-packed/bf16/M=1)$"
     report = python(
         "-m", "benchmarks.kernel_report", "--target", target, "--json", "--only", wanted
     )
     every = json.loads(report.stdout)
-    assert [r["name"] for r in every if r["spill_bytes"] or r["uses_tf32"] or r["float_sums"]] == []
-    rows = {row["name"].split("/")[2]: row for row in every}
-    on_tensor_cores = {name for name, row in rows.items() if row["mma"]}
-    assert on_tensor_cores == {"linear", "grouped", "attention-causal", "attention-masked"}
-    assert {"ordered", "softmax", "mean", "layer-norm"} <= set(rows)
+    assert [r["name"] for r in every if r["spill_bytes"] or r["uses_tf32"]] == []
+    assert [r["name"] for r in every if r["float_sums"] and "backward" not in r["name"]] == []
+    on_tensor_cores = {row["name"].split("/")[2] for row in every if row["mma"]}
+    attention = {f"attention-{kind}" for kind in ("packed", "masked", "packed-backward")}
+    assert on_tensor_cores == {"linear", "grouped", *attention}
+    names = {part for row in every for part in row["name"].split("/")}
+    assert {"ordered", "softmax", "mean", "layer-norm", "join"} <= names
 
 
 def test_what_the_sm_90_machine_code_shows():

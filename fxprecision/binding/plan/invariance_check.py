@@ -139,9 +139,10 @@ def _compared(
         return [Finding(where.module, where.op, _PADDED)]
     places = torch.cat([torch.arange(n, device=ids.device) for n in (_PADDING, ids.shape[1])])
     decoders, packed = body_plan.decoders_in(model), list[differences.Event]()
-    # With our masks if the model takes them, or else with its own.
-    for record.takes_masks in [True] * all(map(body_plan.can_be_masked, decoders)) + [False]:
-        with contextlib.suppress(TypeError, ValueError, RuntimeError, AttributeError, KeyError):
+    # With spans or our masks if the model takes them, or else with its own.
+    ours = [(True, True), (True, False)] * all(map(body_plan.can_be_masked, decoders))
+    for record.takes_masks, record.takes_spans in [*ours, (False, False)]:
+        with contextlib.suppress(TypeError, ValueError, RuntimeError, AttributeError, LookupError):
             packed = events(input_ids=padded, position_ids=places[None])
             if not (where := differences.first_difference(alone, packed)):
                 break

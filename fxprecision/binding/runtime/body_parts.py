@@ -31,6 +31,7 @@ class BodyState:
             would only round what such a model keeps in fp32, so it is turned off within it.
         tried: Whether the trial in `apply` has run.
         takes_masks: Whether the trial found that the decoder reads our masks as we mean them.
+        takes_spans: Whether it also hands spans on to attention, in the place of a mask.
         mixes_packed: Where the trial saw one packed sequence reach into the next, if it did.
     """
 
@@ -41,6 +42,7 @@ class BodyState:
     tried: bool = False
     takes_masks: bool = False
     mixes_packed: str | None = None
+    takes_spans: bool = False
 
 
 @serialization.stored
@@ -77,9 +79,7 @@ class BodyPart:
             rotary.check_call(self.longest, args, kwargs)
         if self.positions is None:
             return args, kwargs
-        record = self.record
-        found = (record.takes_masks, record.mixes_packed)
-        return self.positions.completed(module, args, kwargs, *found)
+        return self.positions.completed(module, args, kwargs, self.record)
 
     def run(
         self, function: Function, module: nn.Module, forward: Function, args: Args, kwargs: Kwargs

@@ -142,6 +142,11 @@ class Classes:
             kept = [] if binding is None else binding.kept_in_fp32(module)
             return base._apply(module, _sparing(kept, function), *args, **kwargs)
 
+        def compiled_call(module: nn.Module, config: object) -> Function:
+            binding = getattr(module, ATTRIBUTE)
+            config = config if binding is None else binding.compile_config(module, config)
+            return base.get_compiled_call(module, config)  # type: ignore[attr-defined]
+
         if base not in self._made:
             members = {
                 "forward": _wrapped(base.forward, base),
@@ -150,6 +155,8 @@ class Classes:
                 "_apply": convert,
                 ATTRIBUTE: None,
             }
+            if hasattr(base, "get_compiled_call"):  # by which `generate` compiles its decoding
+                members["get_compiled_call"] = compiled_call
             self._made[base] = subclass(base, members, _metaclass(type(base)))  # type: ignore[arg-type]
             # Only now, since what `__init_subclass__` sets is no patch.
             self._made[base]._fxprecision_patches = {}

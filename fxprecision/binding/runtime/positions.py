@@ -4,7 +4,7 @@ Left to itself it counts padding as positions and as part of a sliding window, a
 sequences see each other as soon as there is a cache or a mask. Dynamo traces `Positions`.
 """
 
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,9 +18,13 @@ from fxprecision.kernels.body.reference import MASKED
 from fxprecision.semantics.calls import words
 from fxprecision.semantics.orders import CACHES
 
+if TYPE_CHECKING:
+    from fxprecision.binding.runtime.body_parts import BodyState
+
 KINDS = _FULL, _SLIDING, _CHUNKED = "full_attention", "sliding_attention", "chunked_attention"
 _UNCOUNTED = 1 << 30  # so much padding that a cache keeps all of its keys
 _PLAIN = words("input_ids inputs_embeds attention_mask position_ids labels cache_position")
+_PLAIN |= words("cu_seq_lens_q cu_seq_lens_k")
 
 
 @serialization.stored
@@ -36,9 +40,9 @@ class Positions(NamedTuple):
     wraps: bool = False
 
     def completed(
-        self, module: PreTrainedModel, args: Args, kwargs: Kwargs, masks: bool, mixes: str | None
+        self, module: PreTrainedModel, args: Args, kwargs: Kwargs, trial: "BodyState"
     ) -> tuple[Args, Kwargs]:
-        """Return `args` and `kwargs`. `masks` and `mixes` are what the trial in `apply` found."""
+        """Return `args` and `kwargs`. `trial` holds what `apply` found of the model."""
         given = {**dict(zip(self.parameters, args, strict=False)), **kwargs}
         mask, positions = given.get("attention_mask"), given.get("position_ids")
         tokens, cache = _tokens_and_cache(given)
@@ -50,12 +54,18 @@ class Positions(NamedTuple):
         if positions is None and (counted := _counted(mask, past, new, spans)) is not None:
             changes["position_ids"] = counted.to(tokens.device)
         fresh = isinstance(past, int) and past == 0
-        able = masks and config._attn_implementation in ("sdpa", "eager") and _is_dynamic(cache)
+        able = (
+            trial.takes_masks
+            and config._attn_implementation in ("sdpa", "eager")
+            and _is_dynamic(cache)
+        )
         if mask is not None and not (isinstance(mask, Tensor) and mask.dim() == 2):
             if fresh and can_read(tokens) and not _is_dynamic(cache):  # else the masks are ours
                 _warn_of_holes(_diagonal(mask, new), spans)
-        elif able or given.get("cu_seq_lens_q") is None:  # which sdpa would ignore
+        else:
             starts = _starts(positions, mask, tokens) if fresh and new > 1 else None
+            if fresh and starts is None and mask is None:
+                starts = _starts_at(given.get("cu_seq_lens_q"), tokens)
             holes = _holes(mask, spans, new > 1 or _was_widened(cache, spans))
             # A wrapper makes masks of its own for images.
             others = [v for k, v in given.items() if k not in _PLAIN and isinstance(v, Tensor)]
@@ -64,9 +74,10 @@ class Positions(NamedTuple):
             # Some models leave the window to their cache, so that only decoding slides.
             slides = able and new > 1 and any([0 < n < past + new for n in spans.values()])  # noqa: C419
             if able and (starts is not None or holes or slides):
-                changes |= self._masked(module, given, starts, holes)
+                in_spans = trial.takes_spans and positions is not None and mask is None
+                changes |= self._masked(module, given, starts, holes, in_spans)
             if starts is not None and can_read(tokens):
-                _warn_of_packing(able, mixes, given, cache)
+                _warn_of_packing(able, trial.mixes_packed, given, cache)
             if holes and not able and can_read(tokens):
                 _warn_of_holes(mask, spans)
         named = self.parameters[: len(args)]
@@ -75,7 +86,12 @@ class Positions(NamedTuple):
         return args, {**kwargs, **changes}
 
     def _masked(
-        self, module: PreTrainedModel, given: Kwargs, starts: Tensor | None, holes: int
+        self,
+        module: PreTrainedModel,
+        given: Kwargs,
+        starts: Tensor | None,
+        holes: int,
+        in_spans: bool,
     ) -> Kwargs:
         """Return the masks of all kinds of layer, and a cache that keeps enough keys for them."""
         config, mask, changes = module.config.get_text_config(), given.get("attention_mask"), {}
@@ -98,6 +114,9 @@ class Positions(NamedTuple):
                 kept = new + min(layer.keys.shape[-2], layer.sliding_window - 1)
         masks = {}
         for kind, span in spans.items():
+            if in_spans and starts is not None and config._attn_implementation == "sdpa":
+                masks[kind] = _key_spans(starts.expand(rows, new), kind, span)
+                continue
             seen = _visible(real, starts, new, kind, span)[:, None, :, -kept if span else 0 :]
             if config._attn_implementation == "eager":
                 dtype = module.dtype
@@ -162,6 +181,14 @@ def _starts(positions: object, mask: Tensor | None, tokens: Tensor) -> Tensor | 
     return None if can_read(starts) and not starts.any() else starts.to(tokens.device)
 
 
+def _starts_at(ends: Tensor | None, tokens: Tensor) -> Tensor | None:
+    """The same, from FlashAttention's cumulative lengths, which sdpa would ignore."""
+    if ends is None or len(ends) <= len(tokens) + 1:
+        return None
+    places = torch.arange(tokens.shape[0] * tokens.shape[1], device=tokens.device)
+    return (places[:, None] == ends[1:].to(tokens.device)).any(1).view(tokens.shape[:2])
+
+
 def _holes(mask: Tensor | None, spans: dict[str, int], in_doubt: bool) -> int:
     """Return the most padding after any row's first token, if a window could count it.
 
@@ -203,6 +230,17 @@ def _visible(real: Tensor, starts: Tensor | None, new: int, kind: str, span: int
     return seen & (counts[:, None] > counts[:, -new:, None] - span) if span else seen
 
 
+def _key_spans(starts: Tensor, kind: str, window: int) -> Tensor:
+    """Return [rows, 1, tokens, 2]: each token's first key, and the end of its last."""
+    columns = torch.arange(starts.shape[1], device=starts.device).expand_as(starts)
+    first = (columns * starts).cummax(-1).values
+    if window and kind == _CHUNKED:
+        first = columns - (columns - first) % window
+    elif window:
+        first = first.maximum(columns - window + 1)
+    return torch.stack([first, columns + 1], -1).int()[:, None]
+
+
 def _warn_of_packing(able: bool, mixes: str | None, given: Kwargs, cache: Cache | None) -> None:
     """Warn of packed rows that no mask of ours keeps apart."""
     bare = given.get("attention_mask") is None and cache is None and given.get("use_cache") is False
@@ -223,5 +261,5 @@ def _warn_of_holes(mask: Tensor | None, spans: dict[str, int]) -> None:
 
 dynamo_hints.inline_only(
     Positions.completed, Positions._masked, spans_of, can_read, _is_dynamic, _counted, _starts,
-    _holes, _was_widened, _tokens_and_cache, _visible,
+    _holes, _was_widened, _tokens_and_cache, _visible, _starts_at, _key_spans,
 )  # fmt: skip

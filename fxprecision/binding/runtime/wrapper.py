@@ -5,6 +5,7 @@ children, so that the rest of the model pays nothing. Dynamo traces `Binding.run
 """
 
 import contextlib
+import dataclasses
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
@@ -15,7 +16,7 @@ from torch.utils.hooks import RemovableHandle
 
 from fxprecision import serialization
 from fxprecision._torch import dynamo_hints, nn_modules
-from fxprecision.aliases import Args, Function, Kwargs
+from fxprecision.aliases import Args, Function, Kwargs, PreTrainedModel
 from fxprecision.binding.runtime import batch_sampler, forwards, gemm_only, mode, sites, topk_replay
 from fxprecision.binding.runtime.body_parts import BodyPart
 from fxprecision.binding.runtime.operands import Memory
@@ -138,6 +139,12 @@ class Binding:
             owners = [weight] * site.stays_wide + [bias] * wide_bias
             kept += [nn_modules.own_tensor(*owner) for owner in owners if owner is not None]
         return kept
+
+    def compile_config(self, model: PreTrainedModel, config: Any) -> object:
+        """Return a `CompileConfig` of transformers, with our backend if that can fuse the body."""
+        config = config or model._default_compile_config()
+        stock = self.body is not None and config.backend == "inductor"
+        return dataclasses.replace(config, backend="fxprecision") if stock else config
 
     def places(self, module: nn.Module) -> list[Place]:
         """Find the tensors of each site that has a rule, or whose choice is being followed."""

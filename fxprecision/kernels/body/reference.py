@@ -14,6 +14,31 @@ _AT_ONCE = 1 << 22  # float64 values in one block of a weight, or of attention's
 # A bias at or below this hides its key, even one that holds NaN. Models use -1e4, -1e9 or their
 # dtype's lowest number.
 MASKED = -1e4
+GRID_BITS = 40  # fast kernels add terms as integers, on a grid this far below the largest
+WIDEST_NORM = 16384  # on a GPU one program holds a row
+
+
+def are_spans(mask: object) -> bool:
+    """Whether attention's mask is [B, H, L, 2]: each query's first key, and the end of its last."""
+    return isinstance(mask, Tensor) and mask.dtype == torch.int32 and mask.shape[3:] == (2,)
+
+
+def spans_as_mask(spans: Tensor, first: int, stop: int) -> Tensor:
+    """Return [B, H, L, stop - first]: which of those keys each query sees."""
+    keys = torch.arange(first, stop, device=spans.device)
+    return (keys >= spans[..., :1]) & (keys < spans[..., 1:])
+
+
+def _scores(q: Tensor, k: Tensor, mask: Tensor | bool, scale: float, rows: slice) -> Tensor:
+    """Return the masked scores of some queries. k is in float64, and has all of their heads."""
+    scores = q[:, :, rows].double() @ k.mT * scale
+    if not isinstance(mask, Tensor):
+        later = torch.ones_like(scores[0, 0], dtype=torch.bool).triu(rows.start + 1)
+        return scores.masked_fill(later, -torch.inf) if mask else scores
+    own = spans_as_mask(mask[:, :, rows], 0, k.shape[2]) if are_spans(mask) else mask[:, :, rows]
+    if own.dtype == torch.bool:
+        return scores.where(own, -torch.inf)
+    return without_masked_nan(scores, own) + own
 
 
 def without_masked_nan(scores: Tensor, bias: Tensor) -> Tensor:
@@ -77,29 +102,57 @@ class Reference:
         return _batched(_sum_over_keys, x, weight, dtype)
 
     def attention(
-        self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | bool, scale: float, out: Tensor
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        mask: Tensor | bool,
+        scale: float,
+        out: Tensor,
+        stats: Tensor | None = None,
     ) -> Tensor:
         """Fill and return `out` [B, H, L, E], from q [B, H, L, D] and the keys and their values.
 
         k is [B, G, S, D] and v is [B, G, S, E], where G divides H. `mask` is [B, H, L, S], of bools
-        or of biases, or else says whether to mask causally. Each last axis is contiguous. A query
-        that sees no key gives zeros, and a key that it does not see may hold anything.
+        or of biases, or is spans, or else says whether to mask causally. Each last axis is
+        contiguous. A query that sees no key gives zeros, and a key that it does not see may hold
+        anything. A contiguous fp32 `stats` [B, H, L] gets the logsumexp of the scores, or else 0.
         """
         k, v = (t.double().repeat_interleave(q.shape[1] // t.shape[1], 1) for t in (k, v))
         for first in range(0, q.shape[2], step := max(1, _AT_ONCE // k[..., 0].numel())):
-            rows = slice(first, first + step)
-            scores = q[:, :, rows].double() @ k.mT * scale
-            if isinstance(mask, Tensor):
-                own = mask[:, :, rows]
-                if own.dtype == torch.bool:
-                    scores = scores.where(own, -torch.inf)
-                else:
-                    scores = without_masked_nan(scores, own) + own
-            elif mask:
-                later = torch.ones_like(scores[0, 0], dtype=torch.bool).triu(first + 1)
-                scores = scores.masked_fill(later, -torch.inf)
+            scores = _scores(q, k, mask, scale, rows := slice(first, first + step))
             out[:, :, rows] = _sum_over_keys(Reference.softmax(self, scores, True, v.dtype), v)
+            if stats is not None:
+                stats[:, :, rows] = scores.logsumexp(-1).nan_to_num(torch.nan, torch.inf, 0)
         return out
+
+    def attention_grad(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        mask: Tensor | bool,
+        scale: float,
+        out: Tensor,
+        stats: Tensor,
+        grad: Tensor,
+        into: tuple[Tensor, ...],
+    ) -> tuple[Tensor, ...]:
+        """Fill and return `into`: the gradients of q, k and v, each stored token by token."""
+        group = q.shape[1] // k.shape[1]
+        k, v = (t.double().repeat_interleave(group, 1) for t in (k, v))
+        for_k, for_v = torch.zeros_like(k), torch.zeros_like(v)
+        for first in range(0, q.shape[2], step := max(1, _AT_ONCE // k[..., 0].numel())):
+            scores = _scores(q, k, mask, scale, rows := slice(first, first + step))
+            shares, own = Reference.softmax(self, scores, True, v.dtype), grad[:, :, rows].double()
+            slopes = own @ v.mT
+            slopes = shares * (slopes - (shares * slopes).sum(-1, True)) * scale
+            into[0][:, :, rows] = slopes @ k
+            for_k += slopes.mT @ q[:, :, rows].double()
+            for_v += shares.mT @ own
+        for target, sums in zip(into[1:], (for_k, for_v), strict=True):
+            target.copy_(sums.unflatten(1, (-1, group)).sum(2))
+        return into
 
     def sum(self, x: Tensor, divisor: int, dtype: torch.dtype) -> Tensor:
         """Sum a contiguous x [outer, n, inner] over n, and divide. Order and zeros do not count."""

@@ -11,10 +11,11 @@ struct Heads {
   char* at(int64_t b, int64_t h, int64_t i, int size) const { return data + (b * batch + h * head + i * position) * size; }
 };
 
-enum MaskKind { NO_MASK, CAUSAL, BOOLEAN, ADDED };  // ADDED + f is a bias in the format f
+enum MaskKind { NO_MASK, CAUSAL, SPANS, BOOLEAN, ADDED };  // ADDED + f is a bias in the format f
 
 struct AttentionCall {
   Heads q, k, v, mask, out;
+  float* stats;  // [batch, head, position], or null
   int64_t batch, key_heads, group, queries, keys, depth, value_depth, mask_kind, threads;
   double scale;
 };
@@ -24,11 +25,17 @@ struct Bias {
   const char* row;
   int kind;
   int64_t first, stop;  // the keys outside these have no share
+  int64_t begins = 0;   // nor have those before this one. `first` is a multiple of VL
 
   Bias() = default;
   Bias(const AttentionCall& c, int64_t b, int64_t h, int64_t i)
-      : row(c.mask.at(b, h, i, c.mask_kind >= ADDED ? size_of(c.mask_kind - ADDED) : 1)), kind(c.mask_kind), first(0),
-        stop(kind == CAUSAL ? std::min(i + 1, c.keys) : c.keys) {
+      : row(c.mask.at(b, h, i, c.mask_kind >= ADDED ? size_of(c.mask_kind - ADDED) : c.mask_kind == SPANS ? 4 : 1)),
+        kind(c.mask_kind), first(0), stop(kind == CAUSAL ? std::min(i + 1, c.keys) : c.keys) {
+    if (kind == SPANS) {
+      begins = std::max(0, load<int32_t>(row)), stop = std::min<int64_t>(stop, load<int32_t>(row + 4));
+      if (begins >= stop) begins = stop = 1;  // one key, which is hidden
+      first = std::min(begins, stop - 1) / VL * VL;
+    }
     if (kind < BOOLEAN) return;
     // Models mask with their dtype's lowest number. A row of nothing else weighs all keys, as in torch.
     auto hidden = [&](int64_t j) {
@@ -50,7 +57,7 @@ struct Bias {
     const int count = std::clamp<int64_t>(stop - j, 0, VL);
     Ints seen;
     for (int lane = 0; lane < VL; ++lane) seen[lane] = lane;
-    seen = seen < count;
+    seen = (seen < count) & (seen >= int(begins - j));
     Floats bias = {};
     if (kind == BOOLEAN) {
       Flags flags = {};
@@ -140,6 +147,8 @@ static void attend(const AttentionCall& c, int64_t b, int64_t key_head, int64_t 
       total += ((Tile<double>::Vector*)row)[2 * j / VL] + ((Tile<double>::Vector*)row)[2 * j / VL + 1];
     }
     totals[r] = std::accumulate(&total[0], &total[0] + VL / 2, 0.0);
+    const int64_t head = (b * c.key_heads + key_head) * c.group + (first_row + r) % c.group;
+    if (c.stats) c.stats[head * c.queries + (first_row + r) / c.group] = totals[r] == 0 ? 0 : shift + std::log(totals[r]);
   }
   const Factor values{c.v.at(b, key_head, first, W_SIZE), c.v.position * W_SIZE, c.value_depth, n, true};
   sum_over_keys(shares, stride, rows, values, mixed, (double*)scratch);

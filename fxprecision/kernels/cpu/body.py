@@ -2,19 +2,22 @@
 
 import ctypes
 import functools
+import itertools
 import struct
 from collections.abc import Callable
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from fxprecision._torch.dispatcher import empty_on_cpu
+from fxprecision._torch.dispatcher import cpu_attention_grad, empty_on_cpu
 from fxprecision.aliases import Function
-from fxprecision.kernels.body.reference import Reference
+from fxprecision.kernels.body.reference import Reference, are_spans, spans_as_mask
 from fxprecision.kernels.cpu import build
 from fxprecision.kernels.cpu.launch import FORMATS, plain_plan
 
-_NO_MASK, _CAUSAL, _BOOLEAN, _ADDED = range(4)  # `MaskKind` in attention.h
+_NO_MASK, _CAUSAL, _SPANS, _BOOLEAN, _ADDED = range(5)  # `MaskKind` in attention.h
+_QUERIES = 256  # at once, in a backward pass whose mask must be written out
 _threads = torch.get_num_threads
 
 
@@ -37,6 +40,43 @@ def _readable(weight: Tensor) -> tuple[Tensor, int, int, bool]:
     if step != 1 and row != 1:
         return _readable(weight.clone(memory_format=torch.contiguous_format))
     return weight, outer[0] if outer else 0, row if step == 1 else step, step != 1
+
+
+def _once(mask: Tensor) -> Tensor:
+    """Undo the broadcast of a mask over its batch and its heads."""
+    return mask[: len(mask) if mask.stride(0) else 1, : mask.shape[1] if mask.stride(1) else 1]
+
+
+def _bias(mask: Tensor, q: Tensor) -> Tensor:
+    return _once(mask).to(q.dtype).log_() if mask.dtype == torch.bool else _once(mask)
+
+
+def _grad_of_spans(
+    grad: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    stats: Tensor,
+    spans: Tensor,
+    scale: float,
+) -> list[Tensor]:
+    """Take a few queries at a time, with only the keys that those can see."""
+    sums = [torch.zeros_like(q), *(torch.zeros_like(t, dtype=torch.float32) for t in (k, v))]
+    for row, start in itertools.product(range(len(q)), range(0, q.shape[2], _QUERIES)):
+        queries = slice(row, row + 1), slice(None), slice(start, start + _QUERIES)
+        own = _once(spans[queries])
+        first, stop = max(0, int(own[..., 0].min())), min(k.shape[2], int(own[..., 1].max()))
+        if first < stop:
+            keys, bias = (
+                (*queries[:2], slice(first, stop)),
+                _bias(spans_as_mask(own, first, stop), q),
+            )
+            parts = grad[queries], q[queries], k[keys], v[keys], out[queries], stats[queries]
+            found = cpu_attention_grad(*parts, 0.0, False, attn_mask=bias, scale=scale)
+            for total, place, part in zip(sums, (queries, keys, keys), found, strict=True):
+                total[place] += part
+    return sums
 
 
 class CpuKernels(Reference):
@@ -91,19 +131,65 @@ class CpuKernels(Reference):
         return out
 
     def attention(
-        self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | bool, scale: float, out: Tensor
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        mask: Tensor | bool,
+        scale: float,
+        out: Tensor,
+        stats: Tensor | None = None,
     ) -> Tensor:
         if isinstance(mask, bool):
             kind, mask = _CAUSAL if mask else _NO_MASK, q
+        elif are_spans(mask):
+            kind = _SPANS
         else:
             kind = _BOOLEAN if mask.dtype == torch.bool else _ADDED + FORMATS[mask.dtype]
         words: list[int] = []
         for tensor in (q, k, v, mask, out):
             words += (tensor.data_ptr(), *tensor.stride()[:3])
         (batch, heads, queries, depth), (_, key_heads, keys, width) = q.shape, v.shape
-        words += (batch, key_heads, heads // key_heads, queries, keys, depth, width, kind)
-        _run(self._library(q.dtype).fxprecision_attention, "29Qd", *words, _threads(), scale)
+        words += (
+            _address(stats),
+            batch,
+            key_heads,
+            heads // key_heads,
+            queries,
+            keys,
+            depth,
+            width,
+            kind,
+        )
+        _run(self._library(q.dtype).fxprecision_attention, "30Qd", *words, _threads(), scale)
         return out
+
+    def attention_grad(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        mask: Tensor | bool,
+        scale: float,
+        out: Tensor,
+        stats: Tensor,
+        grad: Tensor,
+        into: tuple[Tensor, ...],
+    ) -> tuple[Tensor, ...]:
+        """torch's own kernel, on our result and statistics. It takes only heads of one width."""
+        width = max(q.shape[3], v.shape[3])
+        grad, q, k, v, out = (
+            t if t.shape[3] == width else F.pad(t, (0, width - t.shape[3]))
+            for t in (grad, q, k, v, out)
+        )
+        operands = grad, q, k, v, out, stats
+        if isinstance(mask, bool):
+            found = cpu_attention_grad(*operands, 0.0, mask, scale=scale)
+        elif are_spans(mask):
+            found = _grad_of_spans(*operands, mask, scale)
+        else:
+            found = cpu_attention_grad(*operands, 0.0, False, attn_mask=_bias(mask, q), scale=scale)
+        return tuple(t.copy_(own[..., : t.shape[3]]) for t, own in zip(into, found, strict=True))
 
     def sum(self, x: Tensor, divisor: int, dtype: torch.dtype) -> Tensor:
         outer, n, inner = x.shape

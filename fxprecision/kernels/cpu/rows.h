@@ -1,5 +1,6 @@
 // Sums, softmax and norms whose result depends neither on the order of their terms nor on zeros
 // among them. The terms are rounded to one grid, far finer than fp32's, and added as integers.
+// body/fusable.py takes the same steps, so nothing here may become an FMA.
 
 typedef double Doubles __attribute__((vector_size(8 * VL), aligned(4 * VL)));
 typedef int64_t Wholes __attribute__((vector_size(8 * VL)));
@@ -69,7 +70,7 @@ static float exponentiate(float* row, int64_t n) {
   Wholes total = {};
   Floats plain = {};
   map(row, n, [&](Floats v, int64_t) {
-    const Floats weight = exp_of(v - shift);
+    const Floats weight = exp_of<false>(v - shift);
     add_on_grid(total, weight, scale), plain += weight;
     return weight;
   });
@@ -83,7 +84,8 @@ static void normalize(float* row, int64_t n, bool centres, float eps, const floa
   const float inverse = 1 / std::sqrt(double(variance) + eps);
   map(row, n, [=](Floats v, int64_t i) {
     const Floats by = weight ? widen_some(FLOAT32, (const char*)(weight + i), n - i) : splat(1);
-    return add_products(bias ? widen_some(FLOAT32, (const char*)(bias + i), n - i) : Floats{}, (v - mean) * inverse, by);
+    return bias ? rounded_product((v - mean) * inverse, by) + widen_some(FLOAT32, (const char*)(bias + i), n - i)
+                : (v - mean) * inverse * by;
   });
   stats[0] = mean, stats[1] = inverse;
 }

@@ -159,15 +159,20 @@ INLINE Floats sum_each(Floats (&rows)[VL]) {
   return rows[0];
 }
 
-// Within 2 units in the last place; results below the normal range become 0.
-INLINE Floats exp_of(Floats x) {
+// A product that is rounded before anything is added to it. Only this 0 can join it in an FMA.
+INLINE Floats rounded_product(Floats a, Floats b) { return a * b + 0.0f; }
+
+// Within 2 units in the last place; results below the normal range become 0. Unless it CONTRACTS,
+// its bits are the same in any compiler.
+template <bool CONTRACTS = true> INLINE Floats exp_of(Floats x) {
+  auto times = [](Floats a, Floats b) { return CONTRACTS ? a * b : rounded_product(a, b); };
   const float shift = 0x1.8p23f;
   Floats held = x < -88.0f ? splat(-88.0f) : x > 89.0f ? splat(89.0f) : x;
-  Floats biased = held * 1.44269504f + shift, n = biased - shift;
-  Floats r = (held - n * 0.693359375f) + n * 2.12194440e-4f;
+  Floats biased = times(held, splat(1.44269504f)) + shift, n = biased - shift;
+  Floats r = (held - n * 0.693359375f) + times(n, splat(2.12194440e-4f));
   Floats series = splat(1.0f / 5040);
   for (float term : {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f})
-    series = series * r + term;
+    series = times(series, r) + term;
   return series * (Floats)(((Words)biased + 127) << 23);
 }
 

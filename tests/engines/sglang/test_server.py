@@ -41,6 +41,7 @@ def test_the_sites_are_exact_and_the_ids_replay(name, tmp_path):
     ).abs().max() < 0.05
 
 
+@pytest.mark.slow
 def test_a_router_that_was_saved_in_fp32_is_restored(tmp_path):
     checkpoint("qwen3_moe", tmp_path, wide_gates=True)
     with served(tmp_path, tmp_path, "accurate") as server:

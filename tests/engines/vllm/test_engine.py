@@ -28,14 +28,19 @@ def test_a_warm_cache_does_not_cancel_a_policy(qwen, tmp_path):
     """The longest test stands first, so that the others run beside it."""
     options = {"env": {"VLLM_CACHE_ROOT": str(tmp_path)}, "piecewise": True}
     assert engine(qwen, **options)["errors"] == {}
-    one = engine(qwen, policy(targets=["model.layers.1.*"]), **options)
-    holds(one, GATES[1:])
-    assert list(one["logits dtypes"].values()) == ["torch.bfloat16", "torch.float32"]
-    assert one["head is bf16"]
     for cached in (False, True):
         seen = engine(qwen, "accurate", **options)
         holds(seen, [*GATES, "lm_head.weight"])
         assert ("Directly load" in seen["log"]) == cached
+
+
+@pytest.mark.parametrize("piecewise", [False, slow(True)])
+def test_a_rule_for_one_of_two_like_layers(qwen, piecewise, tmp_path):
+    options = {"env": {"VLLM_CACHE_ROOT": str(tmp_path)}, "piecewise": piecewise}
+    one = engine(qwen, policy(targets=["model.layers.1.*"]), **options)
+    holds(one, GATES[1:])
+    assert list(one["logits dtypes"].values()) == ["torch.bfloat16", "torch.float32"]
+    assert one["head is bf16"]
 
 
 @pytest.mark.parametrize(

@@ -12,6 +12,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks.servers import serving
 from tests.engines.vllm.test_bitwise import identical_share, trainer
+from tests.support.helpers import slow
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
@@ -37,7 +38,7 @@ def server(model, ranks, log, policy="accurate"):
         yield post
 
 
-@pytest.mark.parametrize(("layers", "ranks"), [(24, 1), (2, 2)])
+@pytest.mark.parametrize(("layers", "ranks"), [slow(24, 1), (2, 2)])
 def test_granite_answers_with_float64s_experts_and_log_probs(layers, ranks, tmp_path):
     model = GRANITE
     if layers < 24:

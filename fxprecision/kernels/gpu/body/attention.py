@@ -4,6 +4,9 @@ A query meets its keys in blocks of a fixed size, counted from the first that it
 padding nor a cache that has dropped old keys moves its blocks, and a block that it cannot see
 changes no bit. The queries of a tile whose blocks line up take one pass over the keys together.
 
+Blocks form segments of a fixed length. Each segment is summed from zero, and then joined to those
+before it. So decoding can give each segment a program of its own, and still has prefill's bits.
+
 Each kind of mask has its own binary, and Triton orders a floating-point `tl.sum` by the layout that
 it picks for each. So no floats are summed along an axis here, except by `tl.dot`.
 """
@@ -20,6 +23,7 @@ from fxprecision.kernels.gpu.body.rows import is_finite
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 BLOCKS = tl.constexpr(64)  # a multiple of every block of keys
+SEGMENT = tl.constexpr(512)
 HIDDEN = tl.constexpr(5000.0)  # a key whose bias is this far below its row's best has no share
 MASKED = tl.constexpr(reference.MASKED)
 GRID = tl.constexpr(2.0**48)  # a block's shares, which are at most 1, are added as integers
@@ -96,7 +100,8 @@ def attend(
         k = tile_of(K + place * k_row, slot * k_row, there, DEPTH, q.shape[1])
         scores = tl.dot(q, tl.trans(k), input_precision="ieee") * scale
         if MASK is None:
-            scores = tl.where(slot[None, :] < (stop - block)[:, None], scores, float("-inf"))
+            seen = tl.where(block >= first, stop - block, 0)
+            scores = tl.where(slot[None, :] < seen[:, None], scores, float("-inf"))
         else:
             own = (block >= first) & (block < stop)
             at = MASK[:, None] + (block - first)[:, None] // KEYS * KEYS + slot[None, :]
@@ -122,6 +127,70 @@ def attend(
     return top, total, mixed
 
 
+@triton.jit
+def blank(HEIGHT: tl.constexpr, LANES: tl.constexpr):
+    """The state before any key: the best score, the sum of shares, and the weighted values."""
+    zeros = tl.zeros((HEIGHT,), tl.float32)
+    return zeros - float("inf"), zeros, tl.zeros((HEIGHT, LANES), tl.float32)
+
+
+@triton.jit
+def one_segment(
+    q, K, V, MASK, first, stop, skipped, k_row, v_row, scale,
+    DEPTH: tl.constexpr, WIDTH: tl.constexpr, LANES: tl.constexpr,
+    KEYS: tl.constexpr, CAREFUL: tl.constexpr,
+):  # fmt: skip
+    """Return the state of the segment that begins `skipped` keys after each query's first."""
+    first += skipped
+    stop = tl.minimum(stop, first + SEGMENT)
+    if MASK is not None:
+        MASK += skipped
+    state, offset = blank(q.shape[0], LANES), tl.where(first < stop, first % KEYS, KEYS)
+    turn = tl.min(offset, 0)
+    while turn < KEYS:
+        own = tl.where(offset == turn, stop, 0)
+        end = tl.max(own, 0)
+        start = tl.min(tl.where(offset == turn, first, end), 0)
+        state = attend(
+            state, q, K, V, MASK, first, own, start, end, k_row, v_row, scale,
+            DEPTH, WIDTH, KEYS, CAREFUL,
+        )  # fmt: skip
+        turn = tl.min(tl.where(offset > turn, offset, KEYS), 0)
+    return state
+
+
+@triton.jit
+def joined(before, segment):
+    """Joining a blank state changes no bit."""
+    top = tl.maximum(before[0], segment[0])
+    shift = tl.where(top == float("-inf"), 0.0, top)
+    old, new = tl.exp2((before[0] - shift) * LOG2_E), tl.exp2((segment[0] - shift) * LOG2_E)
+    mixed = before[2] * old[:, None] + segment[2] * new[:, None]
+    return top, before[1] * old + segment[1] * new, mixed
+
+
+@triton.jit
+def finish(state, OUT, STATS, rows, live, WIDTH: tl.constexpr, CAREFUL: tl.constexpr):
+    """OUT points at each row's result, and `rows` are their places in STATS."""
+    top, total, mixed = state
+    mixed /= tl.where(total == 0.0, 1.0, total)[:, None]
+    if CAREFUL:
+        # A query that does see such a key keeps its first result.
+        live &= tl.min(is_finite(mixed).to(tl.int32), 1) != 0
+    store_tile(OUT, live, tl.arange(0, mixed.shape[1]), WIDTH, mixed)
+    if STATS is not None:
+        tl.store(STATS + rows, tl.where(total == 0.0, 0.0, top + tl.log(total)), mask=live)
+
+
+@triton.jit
+def rows_at(slot, ORDER, batch, key_head, group, queries):
+    """Return each row's query and head, and whether there is such a row."""
+    query, live = slot // group, slot < queries * group
+    if ORDER is not None:
+        query = tl.load(ORDER + batch * queries + query, mask=live, other=0).to(tl.int32)
+    return query, key_head * group + slot % group, live
+
+
 @triton.jit(
     do_not_specialize=[
         "key_heads", "group", "queries", "keys", "causal",
@@ -129,7 +198,7 @@ def attend(
     ]
 )  # fmt: skip
 def attention(
-    Q, K, V, OUT, MASK, BOUNDS, ORDER, key_heads, group, queries, keys, causal, scale,
+    Q, K, V, OUT, STATS, PARTS, MASK, BOUNDS, ORDER, key_heads, group, queries, keys, causal, scale,
     q_batch, q_head, q_row, k_batch, k_head, k_row, v_batch, v_head, v_row, o_batch, o_head, o_row,
     m_batch, m_head, m_row,
     DEPTH: tl.constexpr, DEPTH_LANES: tl.constexpr, WIDTH: tl.constexpr, WIDTH_LANES: tl.constexpr,
@@ -137,8 +206,9 @@ def attention(
 ):  # fmt: skip
     """One program serves HEIGHT pairs of a query and a head, which all read one head of keys.
 
-    MASK and BOUNDS come from `align`, and their strides count rows.
-    ORDER lists the queries so that those whose blocks line up are neighbours.
+    MASK and BOUNDS come from `align`, or BOUNDS alone are spans. Their strides count rows.
+    ORDER lists the queries so that those whose blocks line up are neighbours. Given PARTS, a
+    program takes one segment, and leaves its state there for `join`.
 
     A tensor core makes NaN of a masked NaN. That is rare and takes registers to avoid, so a second,
     CAREFUL launch mends it. Its programs end at once if their results are finite.
@@ -148,42 +218,62 @@ def attention(
     key_head = (tl.program_id(0) // tiles % key_heads).to(tl.int64)
     # Under a causal mask the last tiles have the most work, so they start first.
     slot = (tiles - 1 - tl.program_id(0) % tiles) * HEIGHT + tl.arange(0, HEIGHT)
-    query, head, live = slot // group, key_head * group + slot % group, slot < queries * group
-    if ORDER is not None:
-        query = tl.load(ORDER + batch * queries + query, mask=live, other=0).to(tl.int32)
-    place, lane = query.to(tl.int64), tl.arange(0, WIDTH_LANES)
-    results = batch * o_batch + head * o_head + place * o_row
+    query, head, live = rows_at(slot, ORDER, batch, key_head, group, queries)
+    place = query.to(tl.int64)
     if CAREFUL:
+        results = batch * o_batch + head * o_head + place * o_row
         if tl.min(is_finite(tile_of(OUT, results, live, WIDTH, WIDTH_LANES)).to(tl.int32)) != 0:
             return
     q = tile_of(Q, batch * q_batch + head * q_head + place * q_row, live, DEPTH, DEPTH_LANES)
     K, V = K + batch * k_batch + key_head * k_head, V + batch * v_batch + key_head * v_head
-    zeros = tl.zeros((HEIGHT,), tl.float32)
-    state = zeros - float("inf"), zeros, tl.zeros((HEIGHT, WIDTH_LANES), tl.float32)
-    if MASK is None:
+    row = batch * m_batch + head * m_head + place * m_row
+    if BOUNDS is None:
         stop = tl.where(live, tl.where(causal != 0, tl.minimum(query + 1, keys), keys), 0)
-        state = attend(
-            state, q, K, V, None, tl.zeros_like(stop), stop, 0, tl.max(stop, 0), k_row, v_row,
-            scale, DEPTH, WIDTH, KEYS, CAREFUL,
-        )  # fmt: skip
+        first = tl.zeros_like(stop)
     else:
-        row = batch * m_batch + head * m_head + place * m_row
-        first = tl.load(BOUNDS + 2 * row, mask=live, other=0)
-        stop = tl.load(BOUNDS + 2 * row + 1, mask=live, other=0)
-        rows = MASK + row * pitch(keys)
-        offset = tl.where(first < stop, first % KEYS, KEYS)
-        turn = tl.min(offset, 0)
-        while turn < KEYS:
-            own = tl.where(offset == turn, stop, 0)
-            start = tl.min(tl.where(offset == turn, first, keys), 0)
-            state = attend(
-                state, q, K, V, rows, first, own, start, tl.max(own, 0), k_row, v_row,
-                scale, DEPTH, WIDTH, KEYS, CAREFUL,
+        first = tl.maximum(tl.load(BOUNDS + 2 * row, mask=live, other=0), 0)
+        stop = tl.minimum(tl.load(BOUNDS + 2 * row + 1, mask=live, other=0), keys)
+    if MASK is not None:
+        MASK += row * pitch(keys)
+    if PARTS is None:
+        done = blank(HEIGHT, WIDTH_LANES)
+        for skipped in range(0, tl.max(stop - first, 0), SEGMENT):
+            state = one_segment(
+                q, K, V, MASK, first, stop, skipped, k_row, v_row, scale,
+                DEPTH, WIDTH, WIDTH_LANES, KEYS, CAREFUL,
             )  # fmt: skip
-            turn = tl.min(tl.where(offset > turn, offset, KEYS), 0)
-    _, total, mixed = state
-    mixed /= tl.where(total == 0.0, 1.0, total)[:, None]
-    if CAREFUL:
-        # A query that does see such a key keeps its first result.
-        live &= tl.min(is_finite(mixed).to(tl.int32), 1) != 0
-    store_tile(OUT + results, live, lane, WIDTH, mixed)
+            done = joined(done, state)
+    else:
+        done = one_segment(
+            q, K, V, MASK, first, stop, tl.program_id(1) * SEGMENT, k_row, v_row, scale,
+            DEPTH, WIDTH, WIDTH_LANES, KEYS, CAREFUL,
+        )  # fmt: skip
+    # This adds 0. Working the rows out again frees the registers that would have held them.
+    query, head, live = rows_at(slot + (keys >> 31), ORDER, batch, key_head, group, queries)
+    index = (batch * key_heads * group + head) * queries + query
+    if PARTS is None:
+        OUT += batch * o_batch + head * o_head + query.to(tl.int64) * o_row
+        finish(done, OUT, STATS, index, live, WIDTH, CAREFUL)
+    else:
+        top, total, mixed = done
+        part = PARTS + (index * tl.num_programs(1) + tl.program_id(1)) * (WIDTH_LANES + 16)
+        store_tile(part, live, tl.arange(0, WIDTH_LANES), WIDTH_LANES, mixed)
+        tl.store(part + WIDTH_LANES, top, mask=live)
+        tl.store(part + WIDTH_LANES + 1, total, mask=live)
+
+
+@triton.jit(do_not_specialize=["count", "heads", "queries", "segments"])
+def join(
+    PARTS, OUT, STATS, count, heads, queries, segments, o_batch, o_head, o_row,
+    WIDTH: tl.constexpr, LANES: tl.constexpr, HEIGHT: tl.constexpr,
+):  # fmt: skip
+    """Join the states of PARTS [count, segments, LANES + 16] in order. The 16 keep rows aligned."""
+    index = tl.program_id(0).to(tl.int64) * HEIGHT + tl.arange(0, HEIGHT)
+    live, done = index < count, blank(HEIGHT, LANES)
+    for segment in range(segments):
+        at = (index * segments + segment) * (LANES + 16)
+        top = tl.load(PARTS + at + LANES, mask=live, other=0.0)
+        total = tl.load(PARTS + at + LANES + 1, mask=live, other=0.0)
+        done = joined(done, (top, total, tile_of(PARTS, at, live, LANES, LANES)))
+    OUT += index // queries // heads * o_batch + index // queries % heads * o_head
+    finish(done, OUT + index % queries * o_row, STATS, index, live, WIDTH, False)

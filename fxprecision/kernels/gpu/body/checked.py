@@ -5,6 +5,7 @@ rows of padding on which fp32 and float64 rightly differ.
 """
 
 import functools
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,7 +13,8 @@ from torch import Tensor
 from fxprecision.aliases import Args, Function
 from fxprecision.errors import first_line
 from fxprecision.kernels import dispatch
-from fxprecision.kernels.body.reference import Reference
+from fxprecision.kernels.body.reference import Reference, are_spans, spans_as_mask
+from fxprecision.kernels.gpu.body.attention import SEGMENT
 from fxprecision.kernels.gpu.body.launches import TritonKernels
 from fxprecision.kernels.gpu.hardware import Gpu, is_capturing
 from fxprecision.kernels.gpu.launch import Launch
@@ -69,20 +71,39 @@ def _small_ordered(x: Tensor, weight: Tensor, dtype: torch.dtype) -> Args:
     return _noise(x, 2, rows, _ROWS), _noise(weight, 2, _ROWS, _ROWS, seed=1), dtype
 
 
-def _small_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | bool, *_: object) -> Args:
+def _small_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | bool, *rest: object) -> Args:
     group, queries, depth = q.shape[1] // k.shape[1], min(q.shape[2], _ROWS), q.shape[3]
-    keys = _noise(k, 2, 1, _ROWS + 5, depth, seed=1)
-    values = _noise(v, 2, 1, _ROWS + 5, v.shape[3], seed=2)
+    count = _ROWS + 5 + SEGMENT.value * (k.shape[2] > SEGMENT.value)
+    keys, values = _noise(k, 2, 1, count, depth, seed=1), _noise(v, 2, 1, count, v.shape[3], seed=2)
     if isinstance(mask, Tensor):  # left padding, and then a causal mask
-        seen = q.new_ones((queries, _ROWS + 5), dtype=torch.bool).tril(_ROWS + 5 - queries)
-        seen[:, :5] = seen[:, 9] = False
-        keys[1, :, 9] = values[1, :, 9] = torch.nan  # this sequence is left to the careful launch
-        if mask.dtype != torch.bool:
+        stops = torch.arange(count - queries, count, dtype=torch.int32, device=q.device) + 1
+        seen = torch.stack([torch.full_like(stops, 5), stops], 1)
+        keys[1, :, 3] = values[1, :, 3] = torch.nan  # this sequence is left to the careful launch
+        if not are_spans(mask):
+            seen = spans_as_mask(seen, 0, count)
+            seen[:, 9] = False
+        if mask.is_floating_point():
             lowest = torch.finfo(mask.dtype).min
             seen = _noise(mask[0, 0, 0], *seen.shape).masked_fill(~seen, lowest)
         mask = seen.expand(2, group, -1, -1)
     out = q.new_empty((2, group, queries, v.shape[3]))
-    return _noise(q, 2, group, queries, depth), keys, values, mask, depth**-0.5, out
+    wanted = any(isinstance(value, Tensor) for value in rest[2:])
+    stats = out.new_empty(out.shape[:3], dtype=torch.float32) if wanted else None
+    return _noise(q, 2, group, queries, depth), keys, values, mask, depth**-0.5, out, stats
+
+
+def _small_attention_grad(*arguments: Any) -> Args:
+    q, k, v, *rest = _small_attention(*arguments)
+    k, v = k.nan_to_num(), v.nan_to_num()
+    out = Reference().attention(q, k, v, *rest)
+    into = [q.new_empty(t.transpose(1, 2).shape).transpose(1, 2) for t in (q, k, v)]
+    return q, k, v, *rest, _noise(out, *out.shape, seed=3), tuple(into)
+
+
+def _values(name: str, result: Result) -> Tensor:
+    """Return a copy, in fp32, of what is to be checked."""
+    parts = [result] if isinstance(result, Tensor) else result[:1] if name == "norm" else result
+    return torch.cat([part.flatten() for part in parts]).float()
 
 
 def _small_sum(x: Tensor, *rest: object) -> Args:
@@ -102,6 +123,7 @@ _SMALL: dict[str, Function] = {
     "grouped": _small_grouped,
     "ordered": _small_ordered,
     "attention": _small_attention,
+    "attention_grad": _small_attention_grad,
     "sum": _small_sum,
     "softmax": _small_softmax,
     "norm": _small_norm,
@@ -163,10 +185,11 @@ class CheckedKernels(TritonKernels):
             raise
         except Exception as error:  # a compiler can fail in any way
             raise Disagreement(first_line(error)) from error
-        got = (got[0] if name == "norm" else got).clone()
-        want = getattr(Reference(), name)(*small)
-        want = (want[0] if name == "norm" else want).float()
+        limit = max(
+            _LIMITS[t.dtype] for t in (small[0], got if isinstance(got, Tensor) else got[0])
+        )
+        got, want = _values(name, got), _values(name, getattr(Reference(), name)(*small))
         finite = want.isfinite()
-        size, miss = float(want[finite].norm()), float((got.float() - want)[finite].norm())
-        if not miss <= size * max(_LIMITS[got.dtype], _LIMITS[small[0].dtype]):
+        size, miss = float(want[finite].norm()), float((got - want)[finite].norm())
+        if not miss <= size * limit:
             raise Disagreement(f"{name} has a relative error of {miss / max(size, 1e-30):.1e}")

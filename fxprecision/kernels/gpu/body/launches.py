@@ -10,14 +10,12 @@ from fxprecision.ir import dtypes
 from fxprecision.ir.spec import Spec
 from fxprecision.kernels import dispatch
 from fxprecision.kernels import problem as problems
-from fxprecision.kernels.body.reference import Reference
+from fxprecision.kernels.body.reference import GRID_BITS, WIDEST_NORM, Reference, are_spans
 from fxprecision.kernels.gpu import tiles
-from fxprecision.kernels.gpu.body import attention, matmuls, rows
+from fxprecision.kernels.gpu.body import attention, attention_grad, matmuls, rows
 from fxprecision.kernels.gpu.hardware import Gpu
 from fxprecision.kernels.gpu.launch import Launch
 from fxprecision.kernels.problem import IN_ROWS, Problem, bucket, power_of_two, round_up
-
-_WIDEST_NORM = 16384  # one program holds a row
 
 
 @functools.cache
@@ -33,11 +31,15 @@ def _group_tile(m: int, n: int, k: int, dtype: torch.dtype, gpu: Gpu) -> tiles.T
 
 
 def _grid_bits(n: int) -> int:
-    return min(40, 62 - n.bit_length())
+    return min(GRID_BITS, 62 - n.bit_length())
 
 
 def _cdiv(n: int, unit: int) -> int:
     return -(-n // unit)
+
+
+def _strides(*tensors: Tensor) -> tuple[int, ...]:
+    return tuple(stride for tensor in tensors for stride in tensor.stride()[:3])
 
 
 class TritonKernels(Reference):
@@ -109,7 +111,14 @@ class TritonKernels(Reference):
         return out
 
     def attention(
-        self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | bool, scale: float, out: Tensor
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        mask: Tensor | bool,
+        scale: float,
+        out: Tensor,
+        stats: Tensor | None = None,
     ) -> Tensor:
         (batch, heads, queries, depth), (_, key_heads, keys, width) = q.shape, v.shape
         lanes, group = [max(16, power_of_two(size)) for size in (depth, width)], heads // key_heads
@@ -117,36 +126,100 @@ class TritonKernels(Reference):
         masking: Args = (None, None, None)
         strides: tuple[int, ...] = (0, 0, 0)
         if isinstance(mask, Tensor):
-            aligned, bounds = self._aligned(mask)
+            aligned, bounds = self._bounded(mask)
             firsts, order = bounds[..., 0].expand(batch, heads, queries), None
             if queries * group > height:
                 order = (firsts[:, 0] % block).argsort(stable=True).contiguous()
             masking, strides = (aligned, bounds, order), tuple(s // 2 for s in firsts.stride())
-        for careful in (False,) if mask is False else (False, True):
+        down, segments = _cdiv(queries * group, height), _cdiv(keys, attention.SEGMENT.value)
+
+        def launch(parts: Tensor | None, careful: bool) -> None:
             self._launch(
-                attention.attention, (batch * key_heads * _cdiv(queries * group, height), 1),
-                q, k, v, out, *masking, key_heads, group, queries, keys,
-                int(mask is True), float(scale),
-                *(stride for tensor in (q, k, v, out) for stride in tensor.stride()[:3]), *strides,
+                attention.attention, (batch * key_heads * down, 1 if parts is None else segments),
+                q, k, v, out, stats, parts, *masking, key_heads, group, queries, keys,
+                int(mask is True), float(scale), *_strides(q, k, v, out), *strides,
                 depth, lanes[0], width, lanes[1], height, block, careful,
                 warps=warps, stages=1 if careful else stages,
             )  # fmt: skip
+
+        if down == 1 and segments > 1:  # so few queries would leave most of the GPU idle
+            count = batch * heads * queries
+            parts = q.new_empty((count, segments, lanes[1] + 16), dtype=torch.float32)
+            launch(parts, careful=False)
+            sizes = (count, heads, queries, segments, *_strides(out), width, lanes[1], 4)
+            self._launch(attention.join, (_cdiv(count, 4), 1), parts, out, stats, *sizes)
+        else:
+            launch(None, careful=False)
+        if mask is not False:
+            launch(None, careful=True)
         return out
+
+    def attention_grad(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        mask: Tensor | bool,
+        scale: float,
+        out: Tensor,
+        stats: Tensor,
+        grad: Tensor,
+        into: tuple[Tensor, ...],
+    ) -> tuple[Tensor, ...]:
+        (batch, heads, queries, depth), (_, key_heads, keys, width) = q.shape, v.shape
+        lanes = [max(16, power_of_two(size)) for size in (depth, width)]
+        if q.dtype == torch.float32 and max(lanes) > 128:  # such rows do not fit the registers
+            return super().attention_grad(q, k, v, mask, scale, out, stats, grad, into)
+        own, step, warps, stages = self._gradient_tile(max(lanes), q.dtype)
+        dense, steps = None, tuple[int, ...]((0, 0, 0))
+        if isinstance(mask, Tensor):
+            aligned, bounds = self._bounded(mask)
+            if aligned is not None:
+                dense = mask.view(torch.uint8) if mask.dtype == torch.bool else mask
+                steps = _strides(mask)
+        else:
+            bounds = q.new_zeros((1, 1, queries, 2), dtype=torch.int32)
+            bounds[..., 1] = torch.arange(1, queries + 1, device=q.device) if mask else keys
+        bounds = bounds.expand(-1, -1, queries, 2).contiguous().expand(batch, heads, queries, 2)
+        operands = q, k, v, grad, stats, torch.empty_like(stats), bounds, dense
+        sizes: Args = heads, heads // key_heads, queries, keys, float(scale)
+        sizes += (*_strides(q, k, v, grad), *bounds.stride()[:2], *steps)
+        tile = depth, lanes[0], width, lanes[1], own, step
+        self._launch(
+            attention_grad.for_queries, (batch * heads * _cdiv(queries, own), 1),
+            *operands, out, into[0], *sizes, *_strides(out), *tile, warps=warps, stages=stages,
+        )  # fmt: skip
+        self._launch(
+            attention_grad.for_keys, (batch * key_heads * _cdiv(keys, own), 1),
+            *operands, *into[1:], *sizes, *tile, warps=warps, stages=stages,
+        )  # fmt: skip
+        return into
+
+    def _gradient_tile(self, lanes: int, dtype: torch.dtype) -> tuple[int, int, int, int]:
+        """Return a program's own rows, the other side's rows in one step, warps and stages."""
+        if dtype == torch.float32 or lanes > 128:
+            return 16, 16, 8, 1
+        return (64, 32, 4 if lanes <= 64 else 8, 2) if self._gpu.name == "sm_90" else (64, 16, 8, 2)
 
     def _attention_tile(self, lanes: int, dtype: torch.dtype) -> tuple[int, int, int, int]:
         """Return queries, keys, warps and stages. They fix the bits, so no length may count."""
         if dtype == torch.float32:
-            return 16, 16, 8, 1
-        if lanes <= 128 and self._gpu.name in ("sm_90", "sm_100"):
-            return 64, 64 if lanes <= 64 else 32, 4, 2
+            return 16, 16, 4 if lanes == 128 else 8, 1
+        if lanes <= 64:
+            return 64, 32, 4, 2
         if lanes <= 128:  # other GPUs also hold the operands in registers
-            return 64, 32, 4 if lanes <= 64 else 8, 2
+            return (64, 16, 4, 2) if self._gpu.name in ("sm_90", "sm_100") else (32, 32, 8, 2)
         return (32, 32, 8, 1) if lanes <= 256 else (16, 16, 8, 1)
 
-    def _aligned(self, mask: Tensor) -> tuple[Tensor, Tensor]:
-        """Run `attention.align` on a mask [B, H, L, S], taking a row that is shared only once."""
+    def _bounded(self, mask: Tensor) -> tuple[Tensor | None, Tensor]:
+        """Run `attention.align` on a mask [B, H, L, S], taking a row that is shared only once.
+
+        Spans are their own bounds, and need nothing else.
+        """
         mask, keys = mask.view(torch.uint8) if mask.dtype == torch.bool else mask, mask.shape[3]
         sizes = [n if step else 1 for n, step in zip(mask.shape, mask.stride()[:3], strict=False)]
+        if are_spans(mask):
+            return None, mask[: sizes[0], : sizes[1], : sizes[2]].contiguous()
         aligned = mask.new_empty((*sizes, round_up(keys, attention.BLOCKS.value)))
         bounds = mask.new_empty((*sizes, 2), dtype=torch.int32)
         arguments = (mask, bounds, aligned, *sizes[1:], keys, *mask.stride()[:3], 1024)
@@ -172,7 +245,7 @@ class TritonKernels(Reference):
         self, x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, centres: bool
     ) -> tuple[Tensor, Tensor]:
         m, n = x.shape
-        if n > _WIDEST_NORM:
+        if n > WIDEST_NORM:
             return super().norm(x, weight, bias, eps, centres)
         out, stats = x.new_empty(x.shape), x.new_empty((m, 2), dtype=torch.float32)
         width = max(16, power_of_two(n))

@@ -1,4 +1,4 @@
-"""Sums, softmax and norms. As in cpu/rows.h, terms are added as integers on one fine grid."""
+"""Sums, softmax and norms. Terms are added as integers, in the steps of `body.fusable`."""
 
 # mypy: ignore-errors
 # ruff: noqa: ANN001, ANN201  (Triton reads annotations as argument types)
@@ -36,7 +36,21 @@ def scale_for(top, BITS: tl.constexpr):
 
 @triton.jit
 def on_grid(v, scale):
-    return (v.to(tl.float64) * scale[:, None]).to(tl.int64)
+    """The integers nearest to v * scale. After this addition they are a double's lowest bits."""
+    shift = tl.full(v.shape, 1.5 * 2.0**52, tl.float64)
+    shifted = v.to(tl.float64) * scale + shift
+    return shifted.to(tl.int64, bitcast=True) - shift.to(tl.int64, bitcast=True)
+
+
+@triton.jit
+def exp(x):
+    """For x <= 0. Unlike the GPU's own instruction, it has the same bits in any compiler."""
+    x = tl.where(x < -88.0, -88.0, x)
+    n = (x * 1.44269504 + 1.5 * 2.0**23) - 1.5 * 2.0**23
+    r = (x - n * 0.693359375) + n * 2.12194440e-4
+    series = (((r * (1 / 5040) + 1 / 720) * r + 1 / 120) * r + 1 / 24) * r + 1 / 6
+    series = ((series * r + 0.5) * r + 1.0) * r + 1.0
+    return series * ((n.to(tl.int32) + 127) << 23).to(tl.float32, bitcast=True)
 
 
 @triton.jit
@@ -64,7 +78,7 @@ def total(
     scale, wholes = scale_for(tl.max(tops, 1), BITS), tl.zeros((HEIGHT, WIDTH), tl.int64)
     for first in range(0, N, WIDTH):
         v = tl.load(at + (first + lane) * inner, mask=live & (first + lane < N), other=0.0)
-        wholes += on_grid(v.to(tl.float32), scale)
+        wholes += on_grid(v.to(tl.float32), scale[:, None])
     result = finished(tl.sum(wholes, 1), scale, divisor, flags)
     tl.store(OUT + place, result.to(OUT.dtype.element_ty), mask=place < count)
 
@@ -88,22 +102,22 @@ def softmax(
     top = tl.where(top == float("-inf"), 0.0, top)[:, None]
     wholes, worst = tl.zeros((HEIGHT, WIDTH), tl.int64), tl.zeros((HEIGHT, WIDTH), tl.int32)
     for first in range(0, N, WIDTH):
-        e = device.exp(scores(X, row, row < M, first, N, WIDTH)[0] - top)
-        wholes, worst = wholes + (e * 2.0**BITS).to(tl.int64), tl.maximum(worst, size_of(e))
-    by = tl.sum(wholes, 1).to(tl.float32) * 2.0**-BITS
+        e = exp(scores(X, row, row < M, first, N, WIDTH)[0] - top)
+        wholes, worst = wholes + on_grid(e, 2.0**BITS), tl.maximum(worst, size_of(e))
+    by = tl.sum(wholes, 1).to(tl.float64).to(tl.float32) * 2.0**-BITS
     by = tl.where(tl.max(worst, 1) >= INFINITY, float("nan"), by)
     if SAFE:
         by = tl.where(by == 0.0, 1.0, by)
     for first in range(0, N, WIDTH):
         v, at, inside = scores(X, row, row < M, first, N, WIDTH)
-        shares = device.divide(device.exp(v - top), by[:, None])
+        shares = device.divide(exp(v - top), by[:, None])
         tl.store(OUT + at, shares.to(OUT.dtype.element_ty), mask=inside)
 
 
 @triton.jit
 def mean_of(v, N, BITS: tl.constexpr):
     scale = scale_for(tl.max(size_of(v), 1), BITS)
-    return finished(tl.sum(on_grid(v, scale), 1), scale, N, unbounded(v))[:, None]
+    return finished(tl.sum(on_grid(v, scale[:, None]), 1), scale, N, unbounded(v))[:, None]
 
 
 @triton.jit(do_not_specialize=["M"])
@@ -120,7 +134,8 @@ def norm(
     if CENTRES:
         mean = mean_of(v, N, BITS)
         v = tl.where(inside, v - mean, 0.0)
-    inverse = device.divide(tl.zeros_like(mean) + 1.0, tl.sqrt_rn(mean_of(v * v, N, BITS) + eps))
+    variance = mean_of(v * v, N, BITS).to(tl.float64) + tl.cast(eps, tl.float32).to(tl.float64)
+    inverse = (1.0 / tl.sqrt(variance)).to(tl.float32)
     v *= inverse
     if WEIGHT is not None:
         v *= tl.load(WEIGHT + col, mask=col < N, other=0.0)
