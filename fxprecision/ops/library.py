@@ -14,6 +14,10 @@ from fxprecision.aliases import Function
 
 _HEAD = "Tensor x, Tensor weight, Tensor? bias, Tensor labels"
 _MORE = "Tensor? active=None, Tensor? per_token=None"
+_SCAN = (
+    "Tensor q, Tensor k, Tensor v, Tensor decay, Tensor beta, Tensor? state, Tensor? marks,"
+    " bool delta, bool normalises"
+)
 _SCHEMAS = {
     "cast": ("cast", "(Tensor x, ScalarType dtype) -> Tensor"),
     "linear": ("gemm", "(Tensor x, Tensor weight, Tensor? bias, str spec) -> Tensor"),
@@ -34,6 +38,12 @@ _SCHEMAS = {
         "replay_ops",
         "(Tensor own, Tensor given, Tensor key, int slot, Tensor? call=None, SymInt offset=0)"
         " -> Tensor",
+    ),
+    "scan": ("scan", f"({_SCAN}, ScalarType dtype, str kernel) -> (Tensor, Tensor)"),
+    "scan_grad": (
+        "scan",
+        f"(Tensor grad, Tensor state_grad, {_SCAN}, str kernel)"
+        " -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
     ),
     "checked_labels": ("token_stats", "(Tensor labels, int size, int? ignore_index) -> Tensor"),
     "checked_temperature": ("token_stats", "(Tensor temperature) -> Tensor"),

@@ -21,6 +21,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from fxprecision._torch import dispatcher, dynamo_hints, nn_modules, patches
 from fxprecision.aliases import Args, Function, Kwargs, PreTrainedModel
+from fxprecision.body import recurrent
+from fxprecision.body.token_marks import Marked
 from fxprecision.ir import dtypes
 from fxprecision.kernels import dispatch
 from fxprecision.ops import sharded
@@ -28,10 +30,11 @@ from fxprecision.passes import runner
 from fxprecision.passes.context import Context
 from fxprecision.passes.graph.view import GraphView, Owners, owners_in
 from fxprecision.patching import around_each_forward, modes_restored
-from fxprecision.policy.model import Policy
+from fxprecision.policy.model import Policy, body_rules, kernel_at
 from fxprecision.report.bound import unbound
 from fxprecision.semantics import calls, contracts, matmuls, orders
 from fxprecision.semantics.calls import Call
+from fxprecision.semantics.names import plain_path
 from fxprecision.tracing.rehearsal import Inputs, rehearsal
 
 
@@ -97,6 +100,16 @@ class Recorder(TorchFunctionMode):
         self._keep, self.op_contracts = keep, contracts.by_op(policy)
         self._nodes = WeakIdKeyDictionary()
         self._last_input = self.graph.placeholder("start")
+        # The body's ops are judged from the record, so it holds our form of a recurrent layer.
+        self._policy, self.body = policy, Marked(None)
+        self._has_body = keep is None and bool(body_rules(policy))
+        for file in recurrent.files_of(model) if self._has_body else ():
+            recurrent.cover(file)
+
+    def _run_in(self, stack: tuple[str, ...]) -> None:
+        self.stack = stack
+        if self._has_body and stack:
+            self.body.kernel = kernel_at(self._policy, plain_path(stack[-1]))
 
     def __torch_function__(
         self, func: Function, types: object, args: Args = (), kwargs: Kwargs | None = None
@@ -146,10 +159,10 @@ class Recorder(TorchFunctionMode):
         leaves = [value for value in dispatcher.tree_leaves(output) if value is not None]
         known = [self._nodes.get(v) if isinstance(v, Tensor) else None for v in leaves]
         self.returned.setdefault(self.stack[-1], []).extend(known)
-        self.stack = self.stack[:-1]
+        self._run_in(self.stack[:-1])
 
     def enter(self, path: str, args: Args, kwargs: Kwargs) -> None:
-        self.stack = (*self.stack, path)
+        self._run_in((*self.stack, path))
         with dispatcher.no_function_modes():
             tokens = orders.first_tensor(args, kwargs)
             self.received.setdefault(path, None if tokens is None else self._node(tokens))

@@ -13,7 +13,7 @@ from tests.support.helpers import BF16, FP16, FP32, error, slow
 
 transformers = pytest.importorskip("transformers", minversion="5.27")
 from tests.integration.test_zoo import some  # noqa: E402
-from tests.support import zoo  # noqa: E402
+from tests.support import hybrids, zoo  # noqa: E402
 from tests.support.zoo_table import NOT_INVARIANT  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("error:.*is not invariant")
@@ -48,7 +48,7 @@ def wide(name, **options):
     sizes = {key: n for key, n in _WIDER.items() if key in fields and getattr(config, key)}
     if name in ("nemotron_h", "muse_spark", "glm4v_moe", "glm5_next"):  # other sizes hang on it
         del sizes["hidden_size"]
-    return zoo.build(name, **sizes | options)[0]
+    return hybrids.let_the_state_matter(zoo.build(name, **sizes | options)[0])
 
 
 def prompts():

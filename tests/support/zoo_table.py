@@ -21,9 +21,6 @@ def surveyed(name):
 
 # Why `bitwise` warns. A test holds the real warnings to this.
 NOT_INVARIANT = {
-    **dict.fromkeys(("bailing_hybrid", "glm5_next", "lara_mini", "minimax"), "recurrent layer"),
-    **dict.fromkeys(("nemotron_h", "qwen3_5_moe_text", "qwen3_next"), "recurrent layer"),
-    "qwen4_exp_text": "recurrent layer",
     "switch_transformers": "routing with a capacity",
     "doge": "mixes tokens",
     "minimax_m3_vl_text": "depends on padding",
@@ -32,7 +29,18 @@ NOT_INVARIANT = {
 _OWN_STATE = (
     """axk2 deepseek_v32 deepseek_v4 dots3_note_text inkling2_text inkling2_loop_text zaya"""
 )
+RECURRENT = [
+    "bailing_hybrid",
+    "glm5_next",
+    "lara_mini",
+    "minimax",
+    "nemotron_h",
+    "qwen3_5_moe_text",
+    "qwen3_next",
+    "qwen4_exp_text",
+]
 NOT_HOSTED = {
+    **dict.fromkeys(RECURRENT, "recurrent layer"),
     **NOT_INVARIANT,
     **dict.fromkeys(_OWN_STATE.split(), "a cache of its own kind"),
     **dict.fromkeys(("t5", "switch_transformers", *zoo._MOE_VL.split()), "not a text decoder"),

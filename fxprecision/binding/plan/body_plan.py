@@ -9,7 +9,7 @@ from fxprecision._torch import nn_modules
 from fxprecision.aliases import PreTrainedModel
 from fxprecision.binding.runtime.body_parts import BodyPart, BodyState
 from fxprecision.binding.runtime.positions import KINDS, Positions, spans_of
-from fxprecision.body import rotary
+from fxprecision.body import recurrent, rotary
 from fxprecision.ir import dtypes
 from fxprecision.policy.model import Policy, body_rules, kernel_at
 from fxprecision.semantics.names import plain_path
@@ -29,7 +29,8 @@ def plan(model: nn.Module, policy: Policy) -> dict[str, BodyPart]:
     """Return a part for each module that has a `forward`, by its path; none without a body rule."""
     if not body_rules(policy):
         return {}
-    record, decoders, parts = BodyState(half=half_of(model)), decoders_in(model), {}
+    record = BodyState(half=half_of(model), files=recurrent.files_of(model))
+    decoders, parts = decoders_in(model), {}
     for path, module in model.named_modules():
         own = "forward" in vars(module) or type(module).forward is not nn.Module.forward
         foreign = isinstance(module, getattr(torch.jit, "ScriptModule", ()))

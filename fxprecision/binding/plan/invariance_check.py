@@ -16,7 +16,7 @@ from fxprecision.aliases import PreTrainedModel
 from fxprecision.binding.plan import body_plan
 from fxprecision.binding.runtime import wrapper
 from fxprecision.binding.runtime.body_parts import BodyState
-from fxprecision.body import differences, rotary
+from fxprecision.body import differences, recurrent, rotary
 from fxprecision.kernels import dispatch
 from fxprecision.report.sites import RANDOM, Body, Finding
 from fxprecision.semantics.orders import CACHES
@@ -98,7 +98,9 @@ def _tried(model: nn.Module, planned: wrapper.Planned, record: BodyState) -> lis
 
 def _with_a_cache(model: nn.Module, ids: Tensor) -> Tensor:
     name, cache = cache_argument(model), None
-    for part in ids[:, :-1].split([_PROMPT, *[1] * _STEPS], 1):
+    # Some recurrent layers forget their state when they are given several more tokens.
+    prompt = [_PROMPT - _PADDING, _PADDING] if recurrent.files_of(model) else [_PROMPT]
+    for part in ids[:, :-1].split([*prompt, *[1] * _STEPS], 1):
         cache = getattr(model(input_ids=part, use_cache=True, **{name: cache}), name)
     return ids
 
@@ -117,7 +119,7 @@ def _compared(
     """Compare a lone pass with decoding, and with a padded batch.
 
     `decode` takes the model and `ids` [1, T], and returns the tokens that it went through. A packed
-    row is tried too, but that only goes into the `record`, since most users never pack.
+    row and padding between turns are tried too, but those rarer uses only go into the `record`.
     """
     tried = _per_token(model)
 
@@ -147,6 +149,9 @@ def _compared(
             if not (where := differences.first_difference(alone, packed)):
                 break
     record.mixes_packed = where and f"{where.op} in {where.module}"
+    mask = (torch.arange(padded.shape[1], device=ids.device) // _PADDING != 1).long()[None]
+    hole = differences.first_difference(alone, events(input_ids=padded, attention_mask=mask))
+    record.counts_holes = hole and f"{hole.op} in {hole.module}"
     # A sparse attention keeps all of so few keys. With more, it chooses among the whole row's.
     sparse = _keeping_all(alone, ids.shape[1]) & _keeping_all(packed, padded.shape[1])
     if sparse and where is None:

@@ -11,6 +11,7 @@ from fxprecision.aliases import Args, Function, Kwargs
 from fxprecision.body import fast_paths, findings, safe_ops, torch_calls
 from fxprecision.body.elementwise import CallTest
 from fxprecision.body.override import Override
+from fxprecision.body.token_marks import Marked
 from fxprecision.body.written_out import Shares
 from fxprecision.semantics import calls
 
@@ -43,16 +44,12 @@ def _traced_kind(function: Function) -> tuple[str, bool]:
     return name, torch_calls.moves(name) or getattr(function, "__name__", "") == "__get__"
 
 
-class BodyScope:
-    """The body's rule, for the length of the outermost `forward` that has one.
-
-    Attributes:
-        kernel: "auto", "torch" for the float64 reference, or None in a module that has no rule.
-    """
+class BodyScope(Marked):
+    """The body's rule, for the length of the outermost `forward` that has one."""
 
     def __init__(self, kernel: str | None) -> None:
-        self.kernel, self.shares = kernel, Shares()
-        self.trains = torch.is_grad_enabled()
+        super().__init__(kernel)
+        self.shares, self.trains = Shares(), torch.is_grad_enabled()
 
     def set_kernel(self, kernel: str | None) -> None:
         self.kernel = kernel

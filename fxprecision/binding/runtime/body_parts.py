@@ -14,7 +14,7 @@ from fxprecision._torch import dynamo_hints
 from fxprecision.aliases import Args, Function, Kwargs
 from fxprecision.binding.runtime import mode
 from fxprecision.binding.runtime.positions import Positions
-from fxprecision.body import rotary
+from fxprecision.body import recurrent, rotary
 from fxprecision.report.sites import Finding
 
 
@@ -33,6 +33,8 @@ class BodyState:
         takes_masks: Whether the trial found that the decoder reads our masks as we mean them.
         takes_spans: Whether it also hands spans on to attention, in the place of a mask.
         mixes_packed: Where the trial saw one packed sequence reach into the next, if it did.
+        counts_holes: Where it saw padding between two turns change a later token, if it did.
+        files: The Python modules that hold its recurrent layers.
     """
 
     told: dict[tuple[str, str], Finding] = field(default_factory=dict)
@@ -43,6 +45,12 @@ class BodyState:
     takes_masks: bool = False
     mixes_packed: str | None = None
     takes_spans: bool = False
+    counts_holes: str | None = None
+    files: list[str] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        for file in self.files:  # also as a pickle loads, in a process where `apply` has not run
+            recurrent.cover(file)
 
 
 @serialization.stored

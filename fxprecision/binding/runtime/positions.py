@@ -12,7 +12,7 @@ from torch import Tensor
 from fxprecision import serialization
 from fxprecision._torch import dynamo_hints
 from fxprecision.aliases import Args, Cache, Kwargs, PreTrainedConfig, PreTrainedModel
-from fxprecision.body import findings
+from fxprecision.body import findings, token_marks
 from fxprecision.body.findings import can_read
 from fxprecision.kernels.body.reference import MASKED
 from fxprecision.semantics.calls import words
@@ -22,6 +22,10 @@ if TYPE_CHECKING:
     from fxprecision.binding.runtime.body_parts import BodyState
 
 KINDS = _FULL, _SLIDING, _CHUNKED = "full_attention", "sliding_attention", "chunked_attention"
+# A hybrid layer attends too. These others do not, and the first two take marks for their mask.
+_ATTENDS_AS = {"hybrid": _FULL, "hybrid_sliding": _SLIDING}
+_RECURRENT = ("linear_attention", "conv")
+_WITHOUT_KEYS = (*_RECURRENT, "mlp", "moe")
 _UNCOUNTED = 1 << 30  # so much padding that a cache keeps all of its keys
 _PLAIN = words("input_ids inputs_embeds attention_mask position_ids labels cache_position")
 _PLAIN |= words("cu_seq_lens_q cu_seq_lens_k")
@@ -51,8 +55,13 @@ class Positions(NamedTuple):
         past, new, changes = 0 if cache is None else cache.get_seq_length(), tokens.shape[1], {}
         config = module.config.get_text_config()
         spans = spans_of(config)
+        if trial.files and new > 1 and isinstance(past, Tensor) and can_read(past):
+            past = int(past)  # a recurrent layer counts its tokens in a tensor
         if positions is None and (counted := _counted(mask, past, new, spans)) is not None:
             changes["position_ids"] = counted.to(tokens.device)
+        elif positions is None and mask is None and trial.files and cache is not None:
+            # Some hybrids leave it to `generate` to count the tokens in their cache.
+            changes["position_ids"] = torch.arange(new, device=tokens.device)[None] + past
         fresh = isinstance(past, int) and past == 0
         able = (
             trial.takes_masks
@@ -65,7 +74,7 @@ class Positions(NamedTuple):
         else:
             starts = _starts(positions, mask, tokens) if fresh and new > 1 else None
             if fresh and starts is None and mask is None:
-                starts = _starts_at(given.get("cu_seq_lens_q"), tokens)
+                starts = token_marks.starts_at(given.get("cu_seq_lens_q"), tokens)
             holes = _holes(mask, spans, new > 1 or _was_widened(cache, spans))
             # A wrapper makes masks of its own for images.
             others = [v for k, v in given.items() if k not in _PLAIN and isinstance(v, Tensor)]
@@ -75,10 +84,13 @@ class Positions(NamedTuple):
             slides = able and new > 1 and any([0 < n < past + new for n in spans.values()])  # noqa: C419
             if able and (starts is not None or holes or slides):
                 in_spans = trial.takes_spans and positions is not None and mask is None
-                changes |= self._masked(module, given, starts, holes, in_spans)
+                changes |= self._masked(module, given, starts, holes, in_spans, bool(trial.files))
             if starts is not None and can_read(tokens):
                 _warn_of_packing(able, trial.mixes_packed, given, cache)
-            if holes and not able and can_read(tokens):
+            if trial.counts_holes and can_read(tokens) and _has_holes(mask):
+                why = f"the model counts it, at {trial.counts_holes}; pad on the left alone"
+                findings.report("padding between turns", why)
+            elif holes and not able and can_read(tokens):
                 _warn_of_holes(mask, spans)
         named = self.parameters[: len(args)]
         given_by_place = [changes.pop(name, args[i]) for i, name in enumerate(named)]
@@ -92,6 +104,7 @@ class Positions(NamedTuple):
         starts: Tensor | None,
         holes: int,
         in_spans: bool,
+        recurs: bool,
     ) -> Kwargs:
         """Return the masks of all kinds of layer, and a cache that keeps enough keys for them."""
         config, mask, changes = module.config.get_text_config(), given.get("attention_mask"), {}
@@ -108,9 +121,10 @@ class Positions(NamedTuple):
             changes[name] = cache = DynamicCache(config=config)
         kept = keys
         for layer in () if cache is None else cache.layers:
-            if layer.is_sliding and holes:
+            slides = getattr(layer, "is_sliding", False)
+            if slides and holes:
                 layer.sliding_window = max(layer.sliding_window, max(spans.values()) + holes)
-            if layer.is_sliding and layer.get_seq_length():  # to draft, it holds more than it shows
+            if slides and layer.get_seq_length():  # to draft, it holds more than it shows
                 kept = new + min(layer.keys.shape[-2], layer.sliding_window - 1)
         masks = {}
         for kind, span in spans.items():
@@ -123,6 +137,8 @@ class Positions(NamedTuple):
                 seen = (~seen).to(dtype).masked_fill(~seen, torch.finfo(dtype).min)
             masks[kind] = seen
         single = not hasattr(config, "layer_types")
+        if recurs:
+            masks |= dict.fromkeys(_RECURRENT, token_marks.of(real[:, -new:], starts))
         return {**changes, "attention_mask": next(iter(masks.values())) if single else masks}
 
 
@@ -138,12 +154,15 @@ def spans_of(config: PreTrainedConfig) -> dict[str, int]:
         _CHUNKED: getattr(config, "attention_chunk_size", None) or 0,
     }
     own = _SLIDING if sizes[_SLIDING] else _CHUNKED if sizes[_CHUNKED] else _FULL
-    return {kind: sizes.get(kind, 0) for kind in getattr(config, "layer_types", None) or [own]}
+    kinds = [k for k in getattr(config, "layer_types", None) or () if k not in _WITHOUT_KEYS]
+    kinds = [_ATTENDS_AS.get(kind, kind) for kind in kinds] or [own]
+    return {kind: sizes.get(kind, 0) for kind in kinds}
 
 
 def _is_dynamic(cache: Cache | None) -> bool:
     layers = [] if cache is None else getattr(cache, "layers", [None])
-    return all([type(layer).__name__.startswith("Dynamic") for layer in layers])  # noqa: C419
+    names = [type(layer).__name__ for layer in layers]
+    return all([n.startswith(("Dynamic", "LinearAttention")) and "Static" not in n for n in names])  # noqa: C419
 
 
 def _counted(mask: object, past: int | Tensor, new: int, spans: dict[str, int]) -> Tensor | None:
@@ -179,14 +198,6 @@ def _starts(positions: object, mask: Tensor | None, tokens: Tensor) -> Tensor | 
     real = torch.ones_like(positions) if mask is None else mask.to(positions.device) != 0
     starts = (positions == 0) & (real != 0) & (real.cumsum(-1) > 1)
     return None if can_read(starts) and not starts.any() else starts.to(tokens.device)
-
-
-def _starts_at(ends: Tensor | None, tokens: Tensor) -> Tensor | None:
-    """The same, from FlashAttention's cumulative lengths, which sdpa would ignore."""
-    if ends is None or len(ends) <= len(tokens) + 1:
-        return None
-    places = torch.arange(tokens.shape[0] * tokens.shape[1], device=tokens.device)
-    return (places[:, None] == ends[1:].to(tokens.device)).any(1).view(tokens.shape[:2])
 
 
 def _holes(mask: Tensor | None, spans: dict[str, int], in_doubt: bool) -> int:
@@ -251,15 +262,20 @@ def _warn_of_packing(able: bool, mixes: str | None, given: Kwargs, cache: Cache 
         findings.report("packed rows", "pass use_cache=False and no attention_mask with them")
 
 
+def _has_holes(mask: Tensor | None) -> bool:
+    """Whether padding lies between two real tokens."""
+    if mask is None:
+        return False
+    return bool(((mask != 0) & (mask.cumsum(-1) > 1) & (mask.roll(1, -1) == 0)).any())
+
+
 def _warn_of_holes(mask: Tensor | None, spans: dict[str, int]) -> None:
-    """Warn if a window will count padding that lies between two real tokens."""
-    if mask is not None and any(spans.values()):
-        if ((mask != 0) & (mask.cumsum(-1) > 1) & (mask.roll(1, -1) == 0)).any():
-            why = "it counts the padding between two turns; pad on the left alone"
-            findings.report("its sliding window", why)
+    if any(spans.values()) and _has_holes(mask):
+        why = "it counts the padding between two turns; pad on the left alone"
+        findings.report("its sliding window", why)
 
 
 dynamo_hints.inline_only(
     Positions.completed, Positions._masked, spans_of, can_read, _is_dynamic, _counted, _starts,
-    _holes, _was_widened, _tokens_and_cache, _visible, _starts_at, _key_spans,
+    _holes, _was_widened, _tokens_and_cache, _visible, _key_spans,
 )  # fmt: skip

@@ -10,6 +10,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from fxprecision.kernels.body import recurrence
+from fxprecision.kernels.body.recurrence import Operands, Rule
+
 _AT_ONCE = 1 << 22  # float64 values in one block of a weight, or of attention's scores
 # A bias at or below this hides its key, even one that holds NaN. Models use -1e4, -1e9 or their
 # dtype's lowest number.
@@ -153,6 +156,15 @@ class Reference:
         for target, sums in zip(into[1:], (for_k, for_v), strict=True):
             target.copy_(sums.unflatten(1, (-1, group)).sum(2))
         return into
+
+    def scan(self, given: Operands, marks: Tensor | None, rule: Rule) -> tuple[Tensor, ...]:
+        """A recurrent layer. How its tokens are split among calls changes no bit."""
+        return recurrence.scan(given, marks, rule)
+
+    def scan_grad(
+        self, given: Operands, grad: Tensor, state_grad: Tensor, delta: bool
+    ) -> tuple[Tensor, ...]:
+        return recurrence.gradients(given, grad, state_grad, delta)
 
     def sum(self, x: Tensor, divisor: int, dtype: torch.dtype) -> Tensor:
         """Sum a contiguous x [outer, n, inner] over n, and divide. Order and zeros do not count."""

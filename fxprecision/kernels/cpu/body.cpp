@@ -9,6 +9,7 @@
 #include "rows.h"
 #include "ordered.h"
 #include "attention.h"
+#include "scan.h"
 
 // Calls work(index, scratch) for each of `count` items, which each read about `size` values.
 template <class Work> static bool for_each(int64_t count, int64_t size, int threads, int64_t floats, Work work) {
@@ -125,3 +126,24 @@ extern "C" int fxprecision_attention(const void* words) {
                     attend(c, head / c.key_heads, head % c.key_heads, first, std::min(height, all - first), scratch);
                   });
 }
+
+extern "C" int fxprecision_scan(const void* words) {
+  const ScanForward call = load<ScanForward>(words);
+  const ScanCall& c = call.c;
+  const int64_t strips = (c.width + STRIP - 1) / STRIP, size = c.tokens * std::min(STRIP, c.width) * c.depth;
+  return for_each(c.batch * c.heads * strips, size, c.threads, call.scratch(), [&](int64_t i, float* scratch) {
+    c.width % 4 ? call.run<1>(i / strips, i % strips * STRIP, scratch) : call.run<4>(i / strips, i % strips * STRIP, scratch);
+  });
+}
+
+#if WEIGHT_FORMAT == 0
+// A head's strips add to the same gradients, so one task takes them all.
+extern "C" int fxprecision_scan_grad(const void* words) {
+  const ScanBackward call = load<ScanBackward>(words);
+  const ScanCall& c = call.c;
+  return for_each(c.batch * c.heads, c.tokens * c.width * c.depth, c.threads, call.scratch(), [&](int64_t plane, float* scratch) {
+    for (int64_t first = 0; first < c.width; first += STRIP)
+      c.width % 4 ? call.run<1>(plane, first, scratch) : call.run<4>(plane, first, scratch);
+  });
+}
+#endif

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from fxprecision._torch.dispatcher import cpu_attention_grad, empty_on_cpu
 from fxprecision.aliases import Function
+from fxprecision.kernels.body.recurrence import Operands, Rule, empty_gradients
 from fxprecision.kernels.body.reference import Reference, are_spans, spans_as_mask
 from fxprecision.kernels.cpu import build
 from fxprecision.kernels.cpu.launch import FORMATS, plain_plan
@@ -77,6 +78,14 @@ def _grad_of_spans(
             for total, place, part in zip(sums, (queries, keys, keys), found, strict=True):
                 total[place] += part
     return sums
+
+
+def _scan_words(given: Operands, delta: bool) -> list[int]:
+    """Return a `ScanCall` of scan.h."""
+    words = [word for x in given[:3] for word in (x.data_ptr(), *x.stride()[:3])]
+    (batch, tokens, groups, depth), (_, _, heads, width) = given.q.shape, given.v.shape
+    sizes = batch, tokens, groups, heads, depth, width, given.decay.shape[3]
+    return [*words, *map(_address, given[3:]), *sizes, delta, _threads()]
 
 
 class CpuKernels(Reference):
@@ -190,6 +199,22 @@ class CpuKernels(Reference):
         else:
             found = cpu_attention_grad(*operands, 0.0, False, attn_mask=_bias(mask, q), scale=scale)
         return tuple(t.copy_(own[..., : t.shape[3]]) for t, own in zip(into, found, strict=True))
+
+    def scan(self, given: Operands, marks: Tensor | None, rule: Rule) -> tuple[Tensor, ...]:
+        out = given.v.new_empty(given.v.shape, dtype=rule.dtype)
+        final = torch.empty_like(given.state)
+        words = *_scan_words(given, rule.delta), *map(_address, (marks, out, final))
+        entry = self._library(given.v.dtype).fxprecision_scan
+        _run(entry, "29Q", *words, rule.normalises, FORMATS[rule.dtype])
+        return out, final
+
+    def scan_grad(
+        self, given: Operands, grad: Tensor, state_grad: Tensor, delta: bool
+    ) -> tuple[Tensor, ...]:
+        found = tuple(x.zero_() for x in empty_gradients(given))
+        words = *_scan_words(given, delta), *map(_address, (grad, state_grad, *found))
+        _run(self._library(torch.float32).fxprecision_scan_grad, "32Q", *words)
+        return found
 
     def sum(self, x: Tensor, divisor: int, dtype: torch.dtype) -> Tensor:
         outer, n, inner = x.shape

@@ -13,9 +13,10 @@ from torch import Tensor
 from fxprecision.aliases import Args, Function
 from fxprecision.errors import first_line
 from fxprecision.kernels import dispatch
+from fxprecision.kernels.body.recurrence import PADDING, START, TOKEN, Operands, Rule
 from fxprecision.kernels.body.reference import Reference, are_spans, spans_as_mask
 from fxprecision.kernels.gpu.body.attention import SEGMENT
-from fxprecision.kernels.gpu.body.launches import TritonKernels
+from fxprecision.kernels.gpu.body.launches import TritonKernels, device_of
 from fxprecision.kernels.gpu.hardware import Gpu, is_capturing
 from fxprecision.kernels.gpu.launch import Launch
 from fxprecision.kernels.gpu.selfcheck import Disagreement, fewer
@@ -100,9 +101,30 @@ def _small_attention_grad(*arguments: Any) -> Args:
     return q, k, v, *rest, _noise(out, *out.shape, seed=3), tuple(into)
 
 
+def _small_scan(given: Operands, marks: Tensor | None, rule: Rule) -> Args:
+    """One head, over more than a chunk. Its state begins as S alone."""
+    q, k, v, decay, beta = (
+        _noise(x, 1, _ROWS, 1, *x.shape[3:], seed=i).contiguous() for i, x in enumerate(given[:5])
+    )
+    state = given.state.new_zeros((1, 1, *given.state.shape[2:]))
+    state[:, :, : v.shape[3]] = _noise(state, v.shape[3], q.shape[3], seed=5)
+    if marks is not None:
+        marks = marks.new_full((1, _ROWS), TOKEN)
+        marks[0, 9], marks[0, -2] = PADDING, START
+    small = Operands(q, k * k.shape[3] ** -0.5, v, decay.abs() / -20, beta.sigmoid(), state)
+    return small, marks, rule
+
+
+def _small_scan_grad(given: Operands, grad: Tensor, state_grad: Tensor, delta: bool) -> Args:
+    small = _small_scan(given, None, Rule(delta, False, grad.dtype))[0]
+    shapes = small.v.shape, (1, 1, *state_grad.shape[2:])
+    return small, *(_noise(grad, *shape, seed=6).contiguous() for shape in shapes), delta
+
+
 def _values(name: str, result: Result) -> Tensor:
     """Return a copy, in fp32, of what is to be checked."""
-    parts = [result] if isinstance(result, Tensor) else result[:1] if name == "norm" else result
+    parts = [result] if isinstance(result, Tensor) else result
+    parts = parts[:1] if name in ("norm", "scan") else parts
     return torch.cat([part.flatten() for part in parts]).float()
 
 
@@ -124,6 +146,8 @@ _SMALL: dict[str, Function] = {
     "ordered": _small_ordered,
     "attention": _small_attention,
     "attention_grad": _small_attention_grad,
+    "scan": _small_scan,
+    "scan_grad": _small_scan_grad,
     "sum": _small_sum,
     "softmax": _small_softmax,
     "norm": _small_norm,
@@ -147,7 +171,7 @@ class CheckedKernels(TritonKernels):
             self._check("attention", (x, x, x, False))
 
     def start(self, launch: Launch) -> None:
-        if _kind_of(launch) not in self._passed and not is_capturing(launch.arguments[0].device):
+        if _kind_of(launch) not in self._passed and not is_capturing(device_of(launch)):
             raise _Unchecked
         super().start(launch)
 
@@ -185,9 +209,8 @@ class CheckedKernels(TritonKernels):
             raise
         except Exception as error:  # a compiler can fail in any way
             raise Disagreement(first_line(error)) from error
-        limit = max(
-            _LIMITS[t.dtype] for t in (small[0], got if isinstance(got, Tensor) else got[0])
-        )
+        firsts = [each if isinstance(each, Tensor) else each[0] for each in (small[0], got)]
+        limit = max(_LIMITS[tensor.dtype] for tensor in firsts)
         got, want = _values(name, got), _values(name, getattr(Reference(), name)(*small))
         finite = want.isfinite()
         size, miss = float(want[finite].norm()), float((got - want)[finite].norm())

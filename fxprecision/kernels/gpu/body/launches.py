@@ -10,9 +10,10 @@ from fxprecision.ir import dtypes
 from fxprecision.ir.spec import Spec
 from fxprecision.kernels import dispatch
 from fxprecision.kernels import problem as problems
+from fxprecision.kernels.body.recurrence import Operands, Rule
 from fxprecision.kernels.body.reference import GRID_BITS, WIDEST_NORM, Reference, are_spans
 from fxprecision.kernels.gpu import tiles
-from fxprecision.kernels.gpu.body import attention, attention_grad, matmuls, rows
+from fxprecision.kernels.gpu.body import attention, attention_grad, matmuls, rows, scan_launches
 from fxprecision.kernels.gpu.hardware import Gpu
 from fxprecision.kernels.gpu.launch import Launch
 from fxprecision.kernels.problem import IN_ROWS, Problem, bucket, power_of_two, round_up
@@ -42,6 +43,10 @@ def _strides(*tensors: Tensor) -> tuple[int, ...]:
     return tuple(stride for tensor in tensors for stride in tensor.stride()[:3])
 
 
+def device_of(launch: Launch) -> torch.device:
+    return next(value.device for value in launch.arguments if isinstance(value, Tensor))
+
+
 class TritonKernels(Reference):
     """Nothing here waits for the device, so every call can be captured in a CUDA graph."""
 
@@ -51,8 +56,8 @@ class TritonKernels(Reference):
         self._gpu = gpu
 
     def start(self, launch: Launch) -> None:
-        if (first := launch.arguments[0]).is_cuda:
-            with torch.cuda.device(first.device):
+        if (device := device_of(launch)).type == "cuda":
+            with torch.cuda.device(device):
                 launch.through_the_jit()
         else:
             launch.through_the_jit()
@@ -225,6 +230,14 @@ class TritonKernels(Reference):
         arguments = (mask, bounds, aligned, *sizes[1:], keys, *mask.stride()[:3], 1024)
         self._launch(attention.align, (bounds.numel() // 2, 1), *arguments)
         return aligned, bounds
+
+    def scan(self, given: Operands, marks: Tensor | None, rule: Rule) -> tuple[Tensor, ...]:
+        return scan_launches.forward(self._launch, given, marks, rule)
+
+    def scan_grad(
+        self, given: Operands, grad: Tensor, state_grad: Tensor, delta: bool
+    ) -> tuple[Tensor, ...]:
+        return scan_launches.backward(self._launch, given, grad, state_grad, delta)
 
     def sum(self, x: Tensor, divisor: int, dtype: torch.dtype) -> Tensor:
         outer, n, inner = x.shape
