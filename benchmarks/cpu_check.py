@@ -1,10 +1,10 @@
-"""Time heads, routers and log-probs on this machine's CPU, and judge the targets."""
+"""Time heads, routers, log-probs and scans on this machine's CPU, and judge the targets."""
 
 import argparse
 import sys
 from pathlib import Path
 
-from benchmarks import contests, runner
+from benchmarks import contests, runner, scans
 from benchmarks.contests import HALF_IGNORED, INVARIANT, LOSS, OURS, PER_TOKEN
 from benchmarks.runner import Job, Target, gain_over, rows_of, speed
 from benchmarks.shapes import MOE_MODELS, TOKENS, Model
@@ -21,8 +21,10 @@ JOBS = {
     "routers": [Job(contests.routers, model, TOKENS, (OURS, _UPCAST), 0.5) for model in MOE_MODELS],
     "log-probs": [Job(contests.losses, _LONG, (4096,), (OURS, _UPCAST))],
     "loss": [Job(contests.losses, _LOSS, (1024,), (OURS, _UPCAST), seconds=8)],
+    "scans": [Job(scans.contests, layer, (1, 16, 1024), seconds=2) for layer in scans.LAYERS],
 }
 TARGETS = [
+    scans.TARGETS[0],
     *(
         Target(
             f"head, M={m}: {gain}x the upcast under Inductor",

@@ -19,7 +19,7 @@ from unittest import mock
 
 import torch
 
-from benchmarks import body, contests, gpu_tests, runner, whole_model
+from benchmarks import body, contests, gpu_tests, runner, scans, whole_model
 from benchmarks.contests import INVARIANT, LOSS, NARROW, OURS, PER_TOKEN
 from benchmarks.rivals import FUSED_TOP_K
 from benchmarks.runner import Job, Row, Target, gain_over, rows_of, speed
@@ -61,6 +61,7 @@ TARGETS = [
         )
         for work in (whole_model.DECODING, whole_model.TRAINING)
     ),
+    *scans.TARGETS,
     Target(
         "every result within its error bound", lambda r: INVARIANT in r["rivals"], _error, most=1
     ),
@@ -174,6 +175,7 @@ def gpu_jobs() -> list[Job]:
         Job(contests.losses, qwen, (16384,)),
         Job(contests.trained_heads, qwen, (16384,)),
         *(Job(body.contests, layer, body.TOKENS) for layer in body.LAYERS[:3]),
+        *(Job(scans.contests, layer, (1, 64, 4096)) for layer in scans.LAYERS),
         *(Job(contests.heads, model, few) for model in MODELS),
         *(Job(contests.router_gemms, model, TOKENS) for model in MOE_MODELS),
         *(Job(contests.routers, model, TOKENS) for model in MOE_MODELS[1:]),
@@ -194,6 +196,7 @@ def cpu_jobs() -> list[Job]:
         *(Job(kind, small, (4,)) for kind in kinds),
         Job(contests.decode_step, small, (1,)),
         Job(body.contests, body.Layer("small", 64, 2, 1, 32, 4, 2, 32), (16,)),
+        *(Job(scans.contests, s._replace(groups=1, heads=2), (2, 256)) for s in scans.LAYERS),
     ]
 
 

@@ -19,7 +19,7 @@ import torch
 from tabulate import tabulate
 from tqdm import tqdm
 
-from benchmarks import body
+from benchmarks import body, scans
 from benchmarks.shapes import MODELS, TOKENS, Model
 from fxprecision.ir import dtypes
 from fxprecision.ir.spec import Spec
@@ -170,6 +170,7 @@ def rows(case: Case | body.Case, target: str) -> list[dict[str, Any]]:
             "tile": "one row" if i and isinstance(case, Case) else str(tile),
             **binaries.resources(binary),
             "float_sums": binaries.adds_floats_along_an_axis(binary),
+            "binary": binary.hash[:8],
             "launches": len(built),
             "shared_limit": gpu.shared_bytes,
             "programs": math.prod(each.grid),
@@ -186,7 +187,7 @@ def main() -> int:
     parser.add_argument("--json", action="store_true")
     arguments = parser.parse_args()
     os.environ.pop("TRITON_INTERPRET", None)
-    everything: list[Any] = [*cases(), *_body_gemms(), *body.cases()]
+    everything: list[Any] = [*cases(), *_body_gemms(), *body.cases(), *scans.cases()]
     chosen = [case for case in everything if re.search(arguments.only, case.name)]
     if not chosen:
         parser.error(f"no row matches {arguments.only!r}")

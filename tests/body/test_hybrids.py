@@ -3,12 +3,15 @@
 import copy
 import sys
 import warnings
+from unittest import mock
 
 import pytest
 import torch
 
 import fxprecision
+from fxprecision.body import recurrent
 from fxprecision.errors import PrecisionWarning
+from fxprecision.kernels import dispatch
 from tests.support.body_graphs import checked_backend
 from tests.support.helpers import BF16, FP32, error, python, slow
 
@@ -61,7 +64,7 @@ def test_generate_has_the_logits_of_a_training_pass_only_once_it_is_bound(name):
     assert not agrees()
 
 
-@pytest.mark.parametrize("name", HYBRIDS)
+@pytest.mark.parametrize("name", [*HYBRIDS, slow("qwen4_exp_text")])
 @torch.no_grad()
 def test_padding_between_turns_changes_no_bit_in_any_split(name):
     model, ids = bound(name), tokens(2, 30)
@@ -75,7 +78,7 @@ def test_padding_between_turns_changes_no_bit_in_any_split(name):
         assert torch.equal(in_steps(model, ids * mask, sizes, mask)[0, mask[0] == 1], want)
 
 
-@pytest.mark.parametrize("name", HYBRIDS)
+@pytest.mark.parametrize("name", [*HYBRIDS, slow("inkling2_text")])
 def test_a_packed_row_keeps_its_sequences_apart_in_a_checkpoint_too(name):
     model, ids, lengths = bound(name, FP32).train(), tokens(1, 30), [2, 17, 11]
     weights = [p for path, p in model.named_parameters() if ".layers.0." in path]
@@ -91,7 +94,7 @@ def test_a_packed_row_keeps_its_sequences_apart_in_a_checkpoint_too(name):
     got = with_gradients(model(ids, position_ids=positions, use_cache=False).logits)
     assert torch.equal(got[0], want[0]) and error(got[1], want[1]) < 1e-5
     sequence = (positions == 0).cumsum(1)
-    mask = (sequence == sequence.T).tril()[None, None]
+    mask = (sequence == sequence.T).tril()[None, None].log()  # as biases
     assert torch.equal(model(ids, mask, positions, use_cache=False).logits, want[0])
 
 
@@ -104,7 +107,6 @@ def test_a_model_without_positions_is_packed_by_the_kernels_own_argument():
 
 @pytest.mark.parametrize("name", HYBRIDS + WITHOUT_ATTENTION)
 @pytest.mark.parametrize("dtype", [BF16, FP32])
-@pytest.mark.filterwarnings("ignore:.*float64 has no wider kernel")
 def test_values_and_gradients_are_the_models_own_within_its_error(name, dtype):
     model, ids = hybrids.build(name, dtype), tokens(2, 80)
     exact = copy.deepcopy(model).double()
@@ -122,8 +124,12 @@ def test_values_and_gradients_are_the_models_own_within_its_error(name, dtype):
     theirs = results(model)
     exact.set_experts_implementation("eager")
     fxprecision.apply(model, policy="bitwise")
-    fxprecision.apply(exact, policy="bitwise")  # the model's own scan would be in fp32
-    for ours, own, want in zip(results(model), theirs, results(exact), strict=True):
+    with (
+        pytest.warns(PrecisionWarning, match="float64"),
+        fxprecision.apply(exact, policy="bitwise"),
+    ):
+        wanted = results(exact)  # the model's own scan would be in fp32
+    for ours, own, want in zip(results(model), theirs, wanted, strict=True):
         assert dtype == BF16 or error(own, want) < 1e-5  # so we mean what it means
         assert error(ours, want) < 1.1 * error(own, want)
 
@@ -153,22 +159,27 @@ def test_a_static_cache_beams_and_drafts_give_the_same_logits(name):
     assert torch.equal(*beams)
 
 
-@pytest.mark.parametrize("name", [*EACH_KIND[:1], *map(slow, EACH_KIND[1:])])
-@pytest.mark.parametrize("backend", ["aot_eager", slow("fxprecision")])
-def test_compiled_code_has_the_bits_and_gradients_of_eager_code(name, backend):
-    model, ids = bound(name), tokens(2, 20)
-    mask = (torch.arange(20) // 4 != torch.tensor([[0], [2]])).long()
+def agrees_when_compiled(model, backend):
+    ids, mask = tokens(2, 20), (torch.arange(20) // 4 != torch.tensor([[0], [2]])).long()
     weight = next(next(filter(hybrids.is_recurrent, model.modules())).parameters())
-    with checked_backend(backend) as checked:
-        compiled = torch.compile(model, backend=checked if backend == "aot_eager" else backend)
-        got, want = (run(ids, mask, use_cache=False).logits[mask == 1] for run in (compiled, model))
-        assert torch.equal(got, want)
-        assert (
-            error(*(torch.autograd.grad(x.square().sum(), weight)[0] for x in (got, want))) < 2e-2
-        )
-        if backend == "fxprecision":
-            with torch.no_grad():
-                assert torch.equal(in_steps(compiled, ids, [18, 1, 1], mask)[mask == 1], want)
+    compiled = torch.compile(model, backend=backend)
+    got, want = (run(ids, mask, use_cache=False).logits[mask == 1] for run in (compiled, model))
+    assert error(*(torch.autograd.grad(x.square().sum(), weight)[0] for x in (got, want))) < 2e-2
+    if backend == "fxprecision":
+        with torch.no_grad():
+            assert torch.equal(in_steps(compiled, ids, [18, 1, 1], mask)[mask == 1], want)
+    return torch.equal(got, want)
+
+
+@pytest.mark.parametrize("name", [*EACH_KIND[:1], *map(slow, EACH_KIND[1:])])
+def test_compiled_code_leaves_no_call_to_torch(name):
+    with checked_backend("aot_eager") as backend:
+        assert agrees_when_compiled(bound(name), backend)
+
+
+@pytest.mark.parametrize("name", map(slow, EACH_KIND))
+def test_fused_code_has_the_bits_and_gradients_of_eager_code(name):
+    assert agrees_when_compiled(bound(name), "fxprecision")
 
 
 def test_an_installed_kernel_never_runs_in_a_bound_model_and_still_runs_in_another(monkeypatch):
@@ -185,6 +196,30 @@ def test_an_installed_kernel_never_runs_in_a_bound_model_and_still_runs_in_anoth
     assert not called
     other(tokens(1, 9))
     assert len(set(called)) == 2
+
+
+@pytest.mark.parametrize("name", ["qwen3_5_moe_text", "nemotron_h", slow("jamba"), slow("minimax")])
+@torch.no_grad()
+def test_tritons_chunks_keep_the_bits_through_a_real_cache(name, triton_device, monkeypatch):
+    """Only the scan runs on Triton here, since the interpreter is slow."""
+    few = {"linear_num_key_heads": 1, "linear_num_value_heads": 1}
+    few = {"qwen3_5_moe_text": few, "nemotron_h": {"mamba_num_heads": 1, "n_groups": 1}}
+    model, ids = (
+        bound(name, **few.get(name, {})).to(triton_device),
+        tokens(1, 140).to(triton_device),
+    )
+    plain, own = model(ids, use_cache=False).logits, recurrent._scan
+
+    def on_triton(body, *args):
+        with mock.patch.object(body, "kernel", "triton"):
+            return own(body, *args)
+
+    monkeypatch.setattr(recurrent, "_scan", on_triton)
+    mask = (torch.arange(140, device=triton_device) // 3 != 2).long()[None]
+    with dispatch.observed() as served:
+        got = in_steps(model, ids, [50, 15, 1, 1, 1, 61, 1, 1, 1, 8], mask)[mask == 1]
+    assert torch.equal(got, model(ids[mask == 1][None], use_cache=False).logits[0])
+    assert "Triton" in {call.kernel for call in served} and error(got[:6], plain[0, :6]) < 2e-2
 
 
 def test_a_pickled_hybrid_has_its_bits_in_a_new_process(tmp_path):

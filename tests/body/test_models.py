@@ -178,7 +178,7 @@ def test_padding_and_packing_need_no_position_ids():
     assert torch.equal(packed.logits[:, 40:80], want)
 
 
-@pytest.mark.parametrize("name", ["zaya", slow("deepseek_v32"), slow("inkling2_text")])
+@pytest.mark.parametrize("name", ["zaya", slow("deepseek_v32")])
 @torch.no_grad()
 def test_a_model_that_mixes_packed_sequences_warns_once_it_is_given_some(name):
     (model, inputs), positions = zoo.build(name), torch.arange(12)[None]

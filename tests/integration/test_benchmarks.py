@@ -8,7 +8,7 @@ import sys
 import pytest
 import torch
 
-from benchmarks import gpu_check, gpu_tests, rivals, runner
+from benchmarks import gpu_check, gpu_tests, rivals, runner, scans
 from benchmarks.shapes import MOE_MODELS, Router
 from tests.support.helpers import BF16, BOUND, error, randn, rewritten
 
@@ -28,7 +28,7 @@ def test_the_gpu_check_on_small_cpu_sizes(tmp_path, monkeypatch, capsys, aten_gr
     rest = len(gpu_tests.ANY_DEVICE) + len(gpu_check.cpu_jobs())
     assert capsys.readouterr().out.count("passed: ") == rest == len(results["done"]) - 3
     assert results["rows"][0]["work"] == "whole model, eager"
-    assert len({row["work"] for row in results["rows"]}) == 16
+    assert len({row["work"] for row in results["rows"]}) == 19
     assert {target["status"] for target in results["targets"]} == {"not run"}
     assert all(row["rivals"]["fxprecision"]["error"] < BOUND for row in results["rows"][3:8])
     assert "| router, small" in (tmp_path / "out.md").read_text()
@@ -41,7 +41,7 @@ def test_the_gpu_check_on_small_cpu_sizes(tmp_path, monkeypatch, capsys, aten_gr
         """With every rival at 1, and our figures at `ours`, on rows of every size."""
         rows = [{**row, "tokens": tokens} for row in results["rows"] for tokens in (4, 4096)]
         for row in rows:
-            names = [*row["rivals"], "mm(out_dtype=)", rivals.FUSED_TOP_K]
+            names = [*row["rivals"], "mm(out_dtype=)", rivals.FUSED_TOP_K, scans.KERNEL]
             levels = {name: ours if name.startswith("fxprecision") else 1 for name in names}
             if "fxprecision, batch-invariant" in levels:
                 levels["fxprecision, batch-invariant"] = ours * max(1, ours)

@@ -1,6 +1,7 @@
 """The generated code, as the GPU compilers see it. These run without the interpreter."""
 
 import json
+import re
 
 import pytest
 
@@ -53,6 +54,22 @@ def test_the_bodys_kernels_build_without_spills(target):
     assert on_tensor_cores == {"linear", "grouped", *attention}
     names = {part for row in every for part in row["name"].split("/")}
     assert {"ordered", "softmax", "mean", "layer-norm", "join"} <= names
+
+
+@pytest.mark.parametrize("target", ["sm_90", slow("sm_80"), slow("sm_100")])
+def test_a_scan_builds_without_spills_and_decodes_on_the_binaries_of_prefill(target):
+    wanted = r"^body/(qwen3.5-35b|mamba)/scan(/bf16|-backward)/"
+    report = python(
+        "-m", "benchmarks.kernel_report", "--target", target, "--json", "--only", wanted
+    )
+    every = json.loads(report.stdout)
+    assert [r["name"] for r in every if r["spill_bytes"] or r["uses_tf32"]] == []
+    decoding, prefill = (
+        [r["binary"] for r in every if re.search(rf"/scan/bf16/M={m}\b", r["name"])]
+        for m in (1, 4096)
+    )
+    assert len(decoding) == 4 and decoding == prefill
+    assert {r["name"].rpartition("/")[2] for r in every if r["mma"]} == {"carry", "edges"}
 
 
 def test_what_the_sm_90_machine_code_shows():

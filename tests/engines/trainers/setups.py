@@ -6,6 +6,8 @@ import torch
 import transformers
 import trl
 
+from tests.support import hybrids
+
 WORDS = ["<pad>", "<eos>", *(f"w{i}" for i in range(510))]
 
 
@@ -22,7 +24,11 @@ def tokenizer():
 def checkpoint(folder, kind="Qwen3Moe", **sizes):
     torch.manual_seed(0)
     small = {"vocab_size": 512, "hidden_size": 64, "moe_intermediate_size": 32, "num_experts": 8}
-    if kind != "Qwen3Moe":
+    if kind == "Qwen3_5MoeText":
+        small |= {"layer_types": ["linear_attention", "full_attention"]}
+        small |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
+        small |= {"linear_key_head_dim": 32, "linear_value_head_dim": 32}
+    elif kind != "Qwen3Moe":
         small = {"vocab_size": 512, "hidden_size": 64, "intermediate_size": 32}
     config = getattr(transformers, f"{kind}Config")(
         **small | sizes, num_hidden_layers=2, num_attention_heads=2, num_key_value_heads=2,
@@ -30,7 +36,7 @@ def checkpoint(folder, kind="Qwen3Moe", **sizes):
     )  # fmt: skip
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     model.lm_head.weight.data.normal_(std=2 * config.hidden_size**-0.5)
-    model.save_pretrained(folder)
+    hybrids.let_the_state_matter(model).save_pretrained(folder)
     return str(folder)
 
 

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import fxprecision
+from tests.support.helpers import error
 
 trl, peft = pytest.importorskip("trl"), pytest.importorskip("peft")
 from tests.engines.trainers import setups  # noqa: E402
@@ -75,6 +76,29 @@ def test_the_sampler_and_the_loss_have_the_same_log_probs(folder, options):
     assert len(sampled) > 60
     assert torch.equal(sampled, trained)
     assert float(trainer.state.log_history[0]["grad_norm"]) > 0
+
+
+@pytest.mark.filterwarnings("error::fxprecision.PrecisionWarning")
+def test_a_hybrid_has_them_too_and_its_gradients_are_the_models_own(tmp_path):
+    trainer = grpo(setups.checkpoint(tmp_path, "Qwen3_5MoeText", hidden_size=128))
+    handle = fxprecision.apply(trainer, policy="bitwise")
+    batches, compute_loss = [], trainer._compute_loss
+    trainer._compute_loss = lambda m, inputs: batches.append(inputs) or compute_loss(m, inputs)
+    sampled, trained = sampled_and_trained(trainer)
+    assert len(sampled) > 60 and torch.equal(sampled, trained)
+    del trainer._get_per_token_logps_and_entropies
+
+    def gradients():
+        trainer.model.zero_grad()
+        compute_loss(trainer.model.train(), batches[0]).backward()
+        return torch.cat([p.grad.flatten().float() for p in trainer.model.parameters()])
+
+    ours = gradients()
+    handle.remove()
+    own = gradients()
+    trainer.model.float()
+    want = gradients()
+    assert error(ours, want) < 1.1 * error(own, want) < 0.3
 
 
 def test_exact_sites_alone_do_not_give_that(folder):

@@ -76,10 +76,15 @@ def record(AT, x, PITCH: tl.constexpr, TERMS: tl.constexpr):
 def product(AT, mask, right, PITCH: tl.constexpr, TERMS: tl.constexpr):
     """Multiply the records at a tile of pointers by a tile's terms, the smallest products first."""
     total = tl.zeros((AT.shape[0], right[0].shape[1]), tl.float32)
-    for i in tl.static_range(TERMS):
-        left = tl.load(AT + (TERMS - 1 - i) * PITCH, mask=mask, other=0.0)
-        for j in tl.static_range(i + 1):
-            total = tl.dot(left, right[i - j], total)
+    if TERMS == 3:  # a real loop, or all three terms would load at once and spill
+        for i in range(2):
+            small = tl.load(AT + (2 - i) * PITCH, mask=mask, other=0.0)
+            total = tl.dot(small, right[0], tl.dot(small, right[1], total))
+    else:
+        total = tl.dot(tl.load(AT + PITCH, mask=mask, other=0.0), right[0], total)
+    left = tl.load(AT, mask=mask, other=0.0)
+    for j in tl.static_range(TERMS):
+        total = tl.dot(left, right[TERMS - 1 - j], total)
     return total
 
 
