@@ -129,6 +129,8 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=GRANITE)
     parser.add_argument("--only", nargs="*", type=int, help="places in the list of cases")
+    parser.add_argument("--tokens", type=int, help="in a row, in the place of each case's own")
+    parser.add_argument("--turns", type=int, help="likewise")
     parser.add_argument("--compiled", action="store_true")
     arguments = parser.parse_args()
     loaded = loading.with_weights(arguments.model, "bfloat16", None, trust=False)
@@ -139,6 +141,7 @@ def main() -> int:
     sample: Any = next(loading.batches(loaded, None, 1024, 1024)).ids
     rows = []
     for work, height, width, turns in [CASES[i] for i in arguments.only or range(len(CASES))]:
+        width, turns = arguments.tokens or width, arguments.turns or turns
         ids = sample[0, torch.arange(height * width) % sample.shape[1]].view(height, width)
         if arguments.compiled:
             torch.compiler.reset()

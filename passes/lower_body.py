@@ -66,6 +66,8 @@ def lower_body(context: Context) -> None:
         shares.note(name, values, nodes.value_of(node))
         tensors = [value for value in values if isinstance(value, Tensor)]
         needs_no_kernel = torch_calls.moves(name) or _is_ours(function) or (name and not tensors)
+        if name == "fxprecision::scan":
+            rows["scan"] += 1
         if kernel is None or (needs_no_kernel and not lowered):
             continue
         census = _census(function, args, node.kwargs, counted)

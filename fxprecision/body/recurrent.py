@@ -172,6 +172,15 @@ def _without_padding(body: Marked, hidden_states: Tensor, attention_mask: Tensor
     return hidden_states if marks is None else hidden_states.where(marks[..., None] != PADDING, 0)
 
 
+def _masking(original: Function, /, hidden_states: Tensor, attention_mask: Tensor | None) -> Tensor:
+    """A layer that the rule leaves out may still get marks, and must not multiply by them."""
+    if (body := token_marks.active()) is not None:
+        return _without_padding(body, hidden_states, attention_mask)
+    if attention_mask is not None and attention_mask.dtype == torch.int8:
+        return original(hidden_states, attention_mask != PADDING)
+    return original(hidden_states, attention_mask)
+
+
 def _marks(
     body: Marked, config: object, inputs_embeds: Tensor, attention_mask: object, **rest: Any
 ) -> Tensor | None:
@@ -190,11 +199,12 @@ def _standing_in(ours: Function) -> Function:
         body = token_marks.active()
         return original(*args, **kwargs) if body is None else ours(body, *args, **kwargs)
 
-    around.ours = ours  # type: ignore[attr-defined]
+    around.__signature__ = inspect.signature(ours)  # type: ignore[attr-defined]
     dynamo_hints.pass_through(around)
     return around
 
 
+dynamo_hints.pass_through(_masking)
 _LIGHTNING = _standing_in(_lightning)
 _FUNCTIONS = {
     "torch_chunk_gated_delta_rule": _standing_in(_chunked_delta_rule),
@@ -206,20 +216,20 @@ _FUNCTIONS = {
     "mamba_scan_forward": _standing_in(_mamba),
     "mamba_inner_fn": _standing_in(_unfused),
     "causal_conv1d_forward": _standing_in(short_convolution.convolve),
-    "apply_mask_to_padding_states": _standing_in(_without_padding),
+    "apply_mask_to_padding_states": _masking,
     "create_recurrent_attention_mask": _standing_in(_marks),
 }
 
 
 def _by_place(function: Function) -> list[str]:
     parameters = inspect.signature(function).parameters.values()
-    return [p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD]
+    return [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
 
 
-def _replace(owner: object, name: str, around: Any) -> None:
+def _replace(owner: object, name: str, around: Function) -> None:
     """Another function of the same name stays as it is, and the trial in `apply` judges it."""
     if callable(original := getattr(owner, name, None)):
-        pairs = zip(_by_place(around.ours)[1:], _by_place(original), strict=False)
+        pairs = zip(_by_place(around)[1:], _by_place(original), strict=False)
         if all(ours == theirs or {ours, theirs} <= set(CACHES) for ours, theirs in pairs):
             patch(owner, name, around)
 

@@ -139,7 +139,9 @@ class Observer(dispatcher.TorchDispatchMode):
     def _run_ours(self, func: Function, name: str, args: Args, kwargs: Kwargs) -> Any:
         with dispatch.observed() as served:
             result = func(*args, **kwargs)
-        if name in ("linear", "route", "token_stats", "total_log_prob"):
+        if name == "scan":
+            self.body_calls[name] += 1
+        elif name in ("linear", "route", "token_stats", "total_log_prob"):
             spec = decode(next(arg for arg in args if isinstance(arg, str)))
             kernels = [call.kernel for call in served if call.thread == threading.get_ident()]
             self.note_ours(args[1], spec, kernels[:1])

@@ -61,6 +61,7 @@ def test_generate_has_the_logits_of_a_training_pass_only_once_it_is_bound(name):
 
     with fxprecision.apply(model.eval(), policy="bitwise") as handle:
         assert handle.report.body.tried and agrees()
+        assert handle.report.body.calls["scan"] or name == "lfm2"  # which only convolves
     assert not agrees()
 
 
@@ -220,6 +221,22 @@ def test_tritons_chunks_keep_the_bits_through_a_real_cache(name, triton_device, 
         got = in_steps(model, ids, [50, 15, 1, 1, 1, 61, 1, 1, 1, 8], mask)[mask == 1]
     assert torch.equal(got, model(ids[mask == 1][None], use_cache=False).logits[0])
     assert "Triton" in {call.kernel for call in served} and error(got[:6], plain[0, :6]) < 2e-2
+
+
+@torch.no_grad()
+def test_a_layer_that_the_rule_leaves_out_is_the_models_own():
+    model, ids = hybrids.build("qwen3_5_moe_text", FP32), tokens(1, 9)
+    mask, want = torch.ones(1, 1, 9, 9).tril().log(), model(ids).logits
+    rule = {"role": "body", "batch_invariant": True, "ignore": ["*.linear_attn"]}
+    fxprecision.apply(model, policy={"version": 1, "rules": [rule]})
+    assert error(model(ids, mask).logits, want) < 1e-5
+
+
+@torch.no_grad()
+def test_an_exported_hybrid_has_the_same_bits():
+    model, ids = bound("nemotron_h"), tokens(1, 9)
+    program = torch.export.export(model, (ids,), {"use_cache": False}).module()
+    assert torch.equal(program(ids, use_cache=False).logits, model(ids).logits)
 
 
 def test_a_pickled_hybrid_has_its_bits_in_a_new_process(tmp_path):

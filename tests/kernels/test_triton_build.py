@@ -1,7 +1,6 @@
 """The generated code, as the GPU compilers see it. These run without the interpreter."""
 
 import json
-import re
 
 import pytest
 
@@ -58,15 +57,11 @@ def test_the_bodys_kernels_build_without_spills(target):
 
 @pytest.mark.parametrize("target", ["sm_90", slow("sm_80"), slow("sm_100")])
 def test_a_scan_builds_without_spills_and_decodes_on_the_binaries_of_prefill(target):
-    wanted = r"^body/(qwen3.5-35b|mamba)/scan(/bf16|-backward)/"
-    report = python(
-        "-m", "benchmarks.kernel_report", "--target", target, "--json", "--only", wanted
-    )
-    every = json.loads(report.stdout)
+    options = "--target", target, "--only", r"^body/(qwen3.5-35b|mamba)/scan(/bf16|-backward)/"
+    every = json.loads(python("-m", "benchmarks.kernel_report", "--json", *options).stdout)
     assert [r["name"] for r in every if r["spill_bytes"] or r["uses_tf32"]] == []
     decoding, prefill = (
-        [r["binary"] for r in every if re.search(rf"/scan/bf16/M={m}\b", r["name"])]
-        for m in (1, 4096)
+        [r["binary"] for r in every if f"/scan/bf16/M={m}" in r["name"]] for m in (1, 4096)
     )
     assert len(decoding) == 4 and decoding == prefill
     assert {r["name"].rpartition("/")[2] for r in every if r["mma"]} == {"carry", "edges"}
