@@ -55,24 +55,30 @@ _BUILT_TOO = (
 Step = Callable[..., Tensor]
 
 
+def _operands(layer: Layer, tokens: int, dtype: torch.dtype) -> Operands:
+    """Shapes without storage, which is all that a build needs."""
+    _, groups, heads, depth, width, delta, decays = layer
+    narrow = functools.partial(torch.empty, 1, tokens, dtype=dtype, device="meta")
+    wide = functools.partial(torch.empty, 1, dtype=torch.float32, device="meta")
+    return Operands(
+        narrow(groups, depth),
+        narrow(groups, depth),
+        narrow(heads, width),
+        wide(tokens, heads, decays),
+        wide(tokens, heads),
+        wide(heads, rows_with_a_chunk(depth, width, delta), depth),
+    )
+
+
 def cases() -> Iterator[Case]:
     for layer in (*LAYERS, *_BUILT_TOO):
-        name, groups, heads, depth, width, delta, decays = layer
-
-        def given(m: int, dtype: torch.dtype) -> Operands:
-            shapes = [(1, m, groups, depth)] * 2 + [(1, m, heads, width), (1, m, heads, decays)]  # noqa: B023
-            shapes += [(1, m, heads), (1, heads, rows_with_a_chunk(depth, width, delta), depth)]  # noqa: B023
-            dtypes = [dtype] * 3 + [torch.float32] * 3
-            pairs = zip(shapes, dtypes, strict=True)
-            return Operands(*(torch.empty(s, dtype=d, device="meta") for s, d in pairs))
-
         for label, dtype in (("bf16", torch.bfloat16), ("fp32", torch.float32)):
             for m in (1, 4096):
-                operands = given(m, dtype), None, Rule(delta, delta, dtype)
-                yield Case(f"body/{name}/scan/{label}/M={m}", "scan", operands)
-        wide = given(4096, torch.float32)
-        operands = wide, wide.v, wide.state[:, :, :width], delta  # type: ignore[assignment]
-        yield Case(f"body/{name}/scan-backward/fp32/M=4096", "scan_grad", operands)
+                operands = _operands(layer, m, dtype), None, Rule(layer.delta, layer.delta, dtype)
+                yield Case(f"body/{layer.name}/scan/{label}/M={m}", "scan", operands)
+        wide = _operands(layer, 4096, torch.float32)
+        backward = wide, wide.v, wide.state[:, :, : layer.width], layer.delta
+        yield Case(f"body/{layer.name}/scan-backward/fp32/M=4096", "scan_grad", backward)
 
 
 def _delta_rule(file: ModuleType, layer: Layer, normal: Step) -> tuple[Step, list[Tensor]]:
