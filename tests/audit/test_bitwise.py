@@ -17,7 +17,9 @@ def moe():
 
 
 def recurrent():
-    return zoo.build("nemotron_h")[0]
+    model = moe()
+    model.model.norm.forward = lambda x: x * x.sigmoid().cumprod(1)
+    return model
 
 
 def test_gap_is_zero_under_bitwise_and_names_a_cause_without_it():
@@ -58,4 +60,4 @@ def test_explain_and_check_report_the_body(tmp_path):
     assert body["findings"] == []
     done = run("check", f"{__name__}:recurrent", "--policy", "bitwise")
     assert done.exit_code == 1
-    assert "finding: model.layers.0.mixer is not invariant at aten::cumsum" in done.stdout
+    assert "finding: model.norm is not invariant at aten::cumprod" in done.stdout

@@ -67,9 +67,9 @@ def test_a_dump_holds_every_stage(tmp_path):
     )
     (folder,) = tmp_path.iterdir()
     assert folder.name.startswith("rank0_graph")
-    for i, each in enumerate(runner.PASSES, 1):
-        if each.__name__ not in ("open_calls", "lower_body"):  # they are for a rule for the body
-            compile((folder / f"{i:02d}_{each.__name__}.py").read_text(), "dump", "exec")
+    names = [each.__name__ for each in runner.PASSES]
+    for i, name in enumerate((n for n in names if n not in ("open_calls", "lower_body")), 1):
+        compile((folder / f"{i:02d}_{name}.py").read_text(), "dump", "exec")
     assert "fxprecision.linear" in (folder / "05_apply_policy.diff").read_text()
     assert "device.divide(z, 6.0)" in (folder / "triton_lm_head.weight_M64.py").read_text()
     assert json.loads((folder / "report.json").read_text())["sites"][0]["fused"] == ["div(6.0)"]

@@ -3,6 +3,7 @@
 Every module is wrapped, since any may be called on its own, or recomputed by a checkpoint.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -46,7 +47,7 @@ class BodyState:
     mixes_packed: str | None = None
     takes_spans: bool = False
     counts_holes: str | None = None
-    files: list[str] = field(default_factory=list)
+    files: Sequence[str] = ()
 
     def __post_init__(self) -> None:
         for file in self.files:  # also as a pickle loads, in a process where `apply` has not run
