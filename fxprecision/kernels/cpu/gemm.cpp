@@ -74,7 +74,9 @@ static bool multiply(const Problem& p, int threads) {
                  });
   const bool few = p.m < (PER_LANE == 2 ? 24 : W == FLOAT32 ? 33 : 97) || p.n < PANEL_N;
   if (!p.x_turned && (p.plan.invariant || (few && !p.w_turned))) {
-    Grid grid(p, threads, std::clamp<int64_t>((1 << 17) / (p.k + 1) / DOT_M, 2, 32) * DOT_M, DOT_M, p.n <= PANEL_N);
+    // Each block of rows reads the whole weight. So with a long K, rather let the packed rows spill from L2.
+    const int64_t fit = (1 << 17) / (p.k + 1), spilt = std::min<int64_t>((1 << 21) / (p.k + 1), 16 * DOT_M);
+    Grid grid(p, threads, std::clamp<int64_t>(std::max(fit, spilt) / DOT_M, 2, 32) * DOT_M, DOT_M, p.n <= PANEL_N);
     grid.cut_columns(threads, p.w_turned ? 4 * PANEL_N : DOT_BLOCK, p.w_turned ? PANEL_N : DOT_N);
     const int64_t own = dot_scratch(grid.height, p.k), copy = p.w_turned * (grid.width + VL) * round_up(p.k, VL);
     return grid.run(threads, own + copy, [&](int64_t m0, int rows, int64_t n0, int64_t n1, float* scratch, bool packed) {
