@@ -19,7 +19,7 @@ from unittest import mock
 
 import torch
 
-from benchmarks import body, contests, gpu_tests, runner, scans, whole_model
+from benchmarks import body, contests, gpu_tests, ranks, runner, scans, whole_model
 from benchmarks.contests import INVARIANT, LOSS, NARROW, OURS, PER_TOKEN
 from benchmarks.rivals import FUSED_TOP_K
 from benchmarks.runner import Job, Row, Target, gain_over, rows_of, speed
@@ -62,6 +62,7 @@ TARGETS = [
         for work in (whole_model.DECODING, whole_model.TRAINING)
     ),
     *scans.TARGETS,
+    ranks.TARGET,
     Target(
         "every result within its error bound", lambda r: INVARIANT in r["rivals"], _error, most=1
     ),
@@ -268,6 +269,10 @@ def main() -> int:
     sizes, tokens = (whole_model.LARGE, (1, 32, 2048)) if on_gpu else (whole_model.SMALL, (1,))
     results.time(Job(whole_model.contests, sizes, tokens), deadline)
     results.time(Job(whole_model.compiled_contests, sizes, (8, 2048 if on_gpu else 256)), deadline)
+    for count in (n for n in (2, 4, 8) if n <= torch.cuda.device_count()):
+        for name, layer in ranks.MODELS.items():
+            rows = ranks.measure(name, layer, count, device, [*range(len(ranks.CASES))], 5)
+            results.collect(f"{name} on {count} ranks", rows, deadline)
     check(*gpu_tests.ANY_DEVICE, *gpu_tests.CUDA_ONLY * on_gpu)
     jobs = gpu_jobs() if on_gpu else cpu_jobs()
     if on_gpu:

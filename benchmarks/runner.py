@@ -253,10 +253,16 @@ class Results:
         self._save()
 
     def time(self, job: Job, deadline: float = math.inf) -> None:
+        contests, ceilings = contests_of(job, self._device), self.data["ceilings"]
+        rows = (measure(contest, self._device, ceilings, job.seconds) for contest in contests)
+        self.collect(job.title(), rows, deadline)
+
+    def collect(self, title: str, rows: Iterator[Row], deadline: float) -> None:
+        """Run a step whose `rows` are measured as they are asked for."""
+
         def work() -> None:
-            for contest in contests_of(job, self._device):
-                row = measure(contest, self._device, self.data["ceilings"], job.seconds)
-                self.data["rows"].append(row | {"step": job.title()})
+            for row in rows:
+                self.data["rows"].append(row | {"step": title})
                 self.data["failures"] += [
                     f"{_label(row)}, {n}: {why}" for n, why in row["failed"].items()
                 ]
@@ -264,7 +270,7 @@ class Results:
                 if time.monotonic() > deadline:
                     break
 
-        self.step(job.title(), work, deadline)
+        self.step(title, work, deadline)
 
     def _save(self) -> None:
         _raise_floors(self.data["rows"], self.data["ceilings"])

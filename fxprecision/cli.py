@@ -72,15 +72,8 @@ def _check_writable(path: Path) -> None:
         raise InputError(f"cannot write {path}: it is a folder, or its folder does not exist")
 
 
-def _load(
-    name: str,
-    dtype: str | None,
-    device: str | None,
-    trust: bool,
-    text: Path | None,
-    html: Path | None,
-) -> "Loaded":
-    """Load a model, once the files and extras that the command will need are known to be there."""
+def _check_files(text: Path | None, html: Path | None) -> None:
+    """Fail for a file or an extra that the command will need, before a model is loaded."""
     from fxprecision.audit import loading
 
     if html is not None:
@@ -89,6 +82,19 @@ def _load(
             loading.need(module, "report")
     if text is not None:
         loading.check_readable(text)
+
+
+def _load(
+    name: str,
+    dtype: str | None,
+    device: str | None,
+    trust: bool,
+    text: Path | None,
+    html: Path | None,
+) -> "Loaded":
+    from fxprecision.audit import loading
+
+    _check_files(text, html)
     _say(f"loading {name}")
     return loading.with_weights(name, dtype, device, trust)
 
@@ -196,6 +202,8 @@ def gap(
     text: Text = None,
     tokens: Tokens = 512,
     policy: Policies = None,
+    sampler_ranks: Annotated[int, typer.Option(min=1, help="Decode in tensor parallel.")] = 1,
+    trainer_ranks: Annotated[int, typer.Option(min=1, help="Make the one pass under FSDP2.")] = 1,
     html: Html = None,
     as_json: Json = False,
     dtype: Dtype = None,
@@ -203,16 +211,21 @@ def gap(
     trust_remote_code: Trust = False,
 ) -> Outcome:
     """Measure cached decoding against one forward pass, and find where they first differ."""
-    from fxprecision.audit import comparison, html_report, loading
+    from fxprecision.audit import comparison, html_report, loading, sharded_gap
     from fxprecision.audit.gap import Gap
 
     named = comparison.named(policy or "accurate")
-    loaded = _load(model, dtype, device, trust_remote_code, text, html)
-    with tqdm(total=tokens * len(named), desc="decoding", unit="token", leave=False) as bar:
-        measured = Gap(loaded.model, named, bar.update)
-        for batch in loading.batches(loaded, text, tokens, _WINDOW):
-            measured.add(batch)
-    result = measured.result(model)
+    if max(sampler_ranks, trainer_ranks) > 1:
+        _check_files(text, html)
+        both = (model, dtype, device, trust_remote_code, text, tokens, _WINDOW, named)
+        result = sharded_gap.measure(sharded_gap.Request(*both), sampler_ranks, trainer_ranks)
+    else:
+        loaded = _load(model, dtype, device, trust_remote_code, text, html)
+        with tqdm(total=tokens * len(named), desc="decoding", unit="token", leave=False) as bar:
+            measured = Gap(loaded.model, named, bar.update)
+            for batch in loading.batches(loaded, text, tokens, _WINDOW):
+                measured.add(batch)
+        result = measured.result(model)
     if html is not None:
         _write_page(html, html_report.render_gap(result))
     return result.to_json() if as_json else str(result), 0

@@ -186,7 +186,7 @@ def _fuse(found: Found, same_bits: bool) -> None:
     way, end, loss, difference = _end_of(op, spec.steps)
     if same_bits:
         by_hand = difference or any(call_of(node).name == "sub" for node in way.passed)
-        if by_hand or not spec.whole_rows or sharded.is_sharded(tensor_of(op.args[1])):
+        if by_hand or not spec.whole_rows:
             raise _Kept("a fused loss would not have the bits of eager code")
     call = call_of(end)
     target: Function

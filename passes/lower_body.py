@@ -22,11 +22,12 @@ from torch.fx.node import Target
 
 from fxprecision._torch import dispatcher
 from fxprecision.aliases import Args, Kwargs
-from fxprecision.body import safe_ops, table, torch_calls
+from fxprecision.body import safe_ops, sharding, table, torch_calls
 from fxprecision.body.override import Census
 from fxprecision.body.written_out import Shares
 from fxprecision.errors import PolicyError
 from fxprecision.kernels.body import choice
+from fxprecision.ops import sharded
 from fxprecision.passes.context import Context
 from fxprecision.passes.findings import unmatched_body_rules
 from fxprecision.passes.graph import nodes
@@ -73,6 +74,10 @@ def lower_body(context: Context) -> None:
         census = _census(function, args, node.kwargs, counted)
         rows.update(row for row in census.rows if row != table.ELEMENTWISE.name)
         findings += [Finding(path, *refusal) for refusal in census.refused]
+        # Dynamo keeps a DTensor's own collectives out of sight, but not the terms that they add.
+        if view.faithful and sharded.is_partial(nodes.value_of(node)):
+            if name not in sharding.CALLS and not any(map(sharded.is_partial, tensors)):
+                findings.append(Finding(path, name, safe_ops.SUM_OF_RANKS))
         kernels.add(kernel)
         if name and view.faithful and (lowered or not bound):
             node.args = (torch_calls.key_of(function), kernel, ordered, *args)

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 import torch
@@ -15,7 +15,7 @@ from fxprecision.audit.comparison import ENOUGH, percent
 from fxprecision.audit.loading import Batch
 from fxprecision.audit.measurement import UNCHANGED
 from fxprecision.audit.metrics import Figures, LogitErrors, Rate, Share, Table, shown
-from fxprecision.binding.plan import placement
+from fxprecision.binding.plan import placement, ranks
 from fxprecision.binding.plan.invariance_check import cache_argument
 from fxprecision.binding.runtime.wrapper import Planned
 from fxprecision.body import differences
@@ -87,6 +87,12 @@ def _log_probs(logits: Tensor, labels: Tensor) -> Tensor:
     return torch.cat([row.double().log_softmax(-1).gather(1, label)[:, 0] for row, label in rows])
 
 
+def _ids_and_labels(batch: Batch) -> tuple[Tensor, Tensor]:
+    if batch.ids is None:
+        raise InputError("gap needs token ids; pass --text, or have the factory return some")
+    return batch.ids[:, :-1], batch.ids[:, 1:]
+
+
 class Gap:
     """Both sides read the same text, so they score the same tokens in the same context."""
 
@@ -101,18 +107,20 @@ class Gap:
         self._tallies: dict[tuple[str, bool], _Tally] = defaultdict(_Tally)
         self._bindings: dict[str, Planned] = {}
 
-    def add(self, batch: Batch) -> None:
-        if batch.ids is None:
-            raise InputError("gap needs token ids; pass --text, or have the factory return some")
-        if batch.ids.shape[1] < 2:
-            return
-        ids, labels = batch.ids[:, :-1], batch.ids[:, 1:]
-        for name in self.policies:
-            with (
-                recording.evaluating(self.model),
-                whole_model.eagerly_under(self.model, self._planned(name, ids)),
-            ):
-                sampler = self._recorded(lambda: self._decoded(ids))
+    def sampled(self, batch: Batch) -> Iterator[whole_model.Run]:
+        """Yield the sampler's side alone, once for each policy."""
+        ids, _ = _ids_and_labels(batch)
+        for name in self.policies if ids.numel() else ():
+            with self._under(name, ids):
+                run = self._recorded(lambda: self._decoded(ids))
+            yield run
+
+    def add(self, batch: Batch, sampled: Iterator[whole_model.Run] | None = None) -> None:
+        """Score a batch on both sides, or against what `sampled` gave in other processes."""
+        ids, labels = _ids_and_labels(batch)
+        for name in self.policies if ids.numel() else ():
+            with self._under(name, ids):
+                sampler = next(sampled) if sampled else self._recorded(lambda: self._decoded(ids))
                 for replays in (False, True)[: 1 + (sampler.ids is not None)]:
                     with contextlib.ExitStack() as stack:
                         if replays and sampler.ids is not None:
@@ -121,9 +129,17 @@ class Gap:
                     tally = self._tallies[name, replays]
                     tally.add(trainer, sampler, labels)
                     differs = (trainer.logits != sampler.logits).any(-1).any(0)
-                    if not replays and tally.cause is None and differs.any():
+                    if not (replays or sampled) and tally.cause is None and differs.any():
                         tally.cause = self._cause(ids, int(differs.int().argmax()))
         self.tokens += labels.numel()
+
+    @contextlib.contextmanager
+    def _under(self, name: str, ids: Tensor) -> Iterator[None]:
+        with recording.evaluating(self.model), contextlib.ExitStack() as stack:
+            planned = self._planned(name, ids)
+            stack.enter_context(whole_model.eagerly_under(self.model, planned))
+            stack.callback(ranks.turn_back, ranks.turn_weights(self.model, planned))
+            yield
 
     def _cause(self, ids: Tensor, token: int) -> Json | None:
         """Run both sides again, a little beyond the first `token` that differs, and find where."""

@@ -145,7 +145,10 @@ def loaded_dtype(
     return torch.float32 if named and chosen in dtypes.HALVES else built
 
 
-def with_weights(name: str, dtype: str | None, device: str | None, trust: bool) -> Loaded:
+def with_weights(
+    name: str, dtype: str | None, device: str | None, trust: bool, split: str | None = None
+) -> Loaded:
+    """`split` is "tp_size" or "fsdp_size": the way to shard the model among this job's ranks."""
     if is_factory(name):
         return from_factory(name)
     base, adapter = base_and_adapter(name)
@@ -155,12 +158,16 @@ def with_weights(name: str, dtype: str | None, device: str | None, trust: bool) 
             name if Path(name, "tokenizer_config.json").is_file() else base, trust_remote_code=trust
         )
         options = {"dtype": chosen, "trust_remote_code": trust, "output_loading_info": True}
+        if split is not None:
+            ways = [split, "ep_size"] if config.get_text_config().base_model_ep_plan else [split]
+            options["distributed_config"] = dict.fromkeys(ways, torch.distributed.get_world_size())
         model, found = auto.from_pretrained(base, config=config, **options)
         if missing := sorted(found["missing_keys"]):  # which would have random values
             raise ValueError(f"its checkpoint lacks {missing[0]}")
         if adapter is not None:
             model.load_adapter(name)
-        model.to(device or ("cuda" if torch.cuda.is_available() else "cpu"))
+        if split is None:
+            model.to(device or ("cuda" if torch.cuda.is_available() else "cpu"))
     except Exception as error:
         raise _unloadable(name, error) from None
     return Loaded(model.eval(), tokenizer=tokenizer)

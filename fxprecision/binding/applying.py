@@ -17,6 +17,7 @@ from fxprecision.binding.plan import (
     flash_attention,
     invariance_check,
     placement,
+    ranks,
     storage,
 )
 from fxprecision.binding.runtime import batch_sampler, mode, wrapper
@@ -80,6 +81,7 @@ class Prepared:
         self._convert = convert
         if any(binding.replay_state is not None for _, binding in bindings_in(model)):
             raise ValueError("cannot apply a policy while routing is being recorded or replayed")
+        ranks.check_policies(model, policy.fingerprint)
         flash_attention.replace(earlier := state_of(model).attention, [])
         self._attention = flash_attention.switches(model, policy)
         try:
@@ -132,7 +134,8 @@ class Prepared:
         sites = [found.site for context in contexts for found in context.found]
         lines += findings.unmatched_rules(policy, sites) if needs_sites else []
         if contexts[0].body is not None:
-            lines += invariance_check.findings_of(model, self._planned, contexts[0].body)
+            lines += ranks.thin_heads(contexts[0])
+            lines += invariance_check.findings_of(model, self._planned, contexts[0])
         for site in self._sites.values() if body_plan.half_of(model) else ():
             wide = site.rule is not None and site.rule.weight_dtype in ("keep", "float32")
             site.stays_wide = wide and site.rule.role == "router"  # type: ignore[union-attr]
@@ -171,6 +174,8 @@ class Prepared:
         if first.body is not None:
             batch_sampler.cover()
         wrapper.replace(bindings_in(self._model), self._planned)
+        ranks.turn_back(state.cuts)
+        state.cuts = ranks.turn_weights(self._model, self._planned)
         state.dismissed.update(first.dismissed)
         held = [(weakref.ref(module), binding) for module, binding in self._planned]
 
@@ -181,6 +186,7 @@ class Prepared:
             if state.attention is attention:  # or a later binding has taken them over
                 flash_attention.replace(attention, [])
                 state.attention = []
+                ranks.turn_back(state.cuts)
 
         return Handle(report, unbind)
 
@@ -251,7 +257,12 @@ def apply(
         raise ValueError(
             "replay=True needs a trainer; with a model, use record_routing and replay_routing"
         )
-    loaded, inputs = resolve(policy), recording.example_inputs(model, args, kwargs)
+    inputs = recording.example_inputs(model, args, kwargs)
+    try:
+        loaded = resolve(policy)
+    except PolicyError:
+        ranks.from_all(model, "none that it can read")  # the others wait to compare theirs
+        raise
     prepared = Prepared(model, inputs, loaded, convert_weights)
     prepared.warn_of_odd_heads()
     return prepared.bind()

@@ -48,7 +48,7 @@ ACROSS_TOKENS = "it lets tokens compete, as routing with a capacity does"
 RECURRENT = "it belongs to a recurrent layer, whose decoding and prefill are different algorithms"
 FUSED = "it is a fused kernel, which has its own order of summation"
 _QUANTISED = "it is a quantised matmul"
-_SUM_OF_RANKS = "it sums across ranks"
+SUM_OF_RANKS = "it sums across ranks"
 REASONS = {
     **dict.fromkeys(("cumprod", "logcumsumexp", "linalg_solve_triangular"), RECURRENT),
     **dict.fromkeys(("mkldnn_rnn_layer", "_cudnn_rnn", "associative_scan", "scan"), RECURRENT),
@@ -63,5 +63,5 @@ def judge_foreign(namespace: str, name: str) -> Safe | str:
     if namespace in NAMESPACES:
         return Safe.MOVES
     if "c10d" in namespace:
-        return Safe.MOVES if any(word in name for word in _TRANSFERS) else _SUM_OF_RANKS
+        return Safe.MOVES if any(word in name for word in _TRANSFERS) else SUM_OF_RANKS
     return _QUANTISED if "quant" in namespace else REASONS.get(name, FUSED)

@@ -17,7 +17,7 @@ from torch.overrides import TorchFunctionMode
 
 from fxprecision._torch import dispatcher, dynamo_hints
 from fxprecision.aliases import Args, Function, Kwargs
-from fxprecision.body import attention, custom_op, elementwise, safe_ops
+from fxprecision.body import attention, custom_op, elementwise, safe_ops, sharding
 from fxprecision.body.override import Override
 from fxprecision.body.written_out import Shares
 from fxprecision.errors import PolicyError
@@ -50,6 +50,8 @@ def moves(name: str) -> bool:
 
 def plainness(name: str) -> bool | elementwise.CallTest:
     """Whether eager code needs no override for a call, or a test of its args and kwargs."""
+    if name == "embedding":
+        return lambda args, kwargs: not sharding.has_shards(args, kwargs)
     if moves(name) or name in safe_ops.ROUNDS | calls.CASTS | {"floordiv", "mod"}:
         return True
     return _OFTEN_PLAIN.get(name, False)
@@ -143,6 +145,9 @@ def _run_whole(override: Override, function: Function, args: Args, kwargs: Kwarg
         return _into_out(override, function, args, dict(kwargs))
     if isinstance(override, _Exporting) and name != "multi_head_attention_forward":
         return override.record(function, args, kwargs)
+    on_shards = functools.partial(_linear, override)
+    if (result := sharding.run(name, on_shards, args, kwargs)) is not None:
+        return result
     if name in _WHOLE:
         return _WHOLE[name](override, *args, **kwargs)
     if name == "einsum" and len(calls.operands(calls.Call(name, args, kwargs))) > 3:

@@ -141,7 +141,7 @@ class Observer(dispatcher.TorchDispatchMode):
             result = func(*args, **kwargs)
         if name == "scan":
             self.body_calls[name] += 1
-        elif name in ("linear", "route", "token_stats", "total_log_prob"):
+        elif name in ("linear", "route", "token_stats", "token_stats_across", "total_log_prob"):
             spec = decode(next(arg for arg in args if isinstance(arg, str)))
             kernels = [call.kernel for call in served if call.thread == threading.get_ident()]
             self.note_ours(args[1], spec, kernels[:1])

@@ -44,9 +44,9 @@ class WholeRows:
         self._spec, self._matmul = spec, matmul
 
     def __call__(self, x: Tensor, weight: Tensor, named: Named) -> Tensor:
-        spec, width = self._spec, len(weight)
+        spec = self._spec
         stats = x.new_zeros((4, len(x)), dtype=dtype_of(spec))
-        height = max(1, (_ON_CPU if x.is_cpu else _ON_GPU) // width)
+        height = height_for(x, len(weight))
         for first in range(0, len(x), height):
             rows = slice(first, first + height)
             sums, labels = self._matmul(x[rows], weight), named["labels"][rows]
@@ -54,17 +54,27 @@ class WholeRows:
                 named["keep"][rows] = sums
             each = named["per_token"][rows] if "per_token" in named else None
             logits = reference.logits(spec, sums, named.get("bias"), each).to(stats.dtype)
-            # torch computes (logit - top) - log_sum, so its largest result is -log_sum exactly.
-            top, shifted = logits.amax(1), log_softmax(logits)
-            empty = top == -torch.inf  # a shard of the vocabulary may hold nothing else
-            log_sum = shifted.amax(1).neg_().masked_fill_(empty, 0)
-            picked = logits.gather(1, labels.clamp(0, width - 1)[:, None])[:, 0]
-            stats[0, rows], stats[1, rows] = top.clamp(min=torch.finfo(torch.float32).min), log_sum
-            stats[2, rows] = picked.where((labels >= 0) & (labels < width), 0)
-            if spec.entropy:
-                terms = torch.exp(shifted, out=logits).mul_(shifted.clamp_(min=-1e4))
-                stats[3, rows] = (_row_sums(terms) + log_sum).masked_fill_(empty, 0)
+            fill(stats[:, rows], logits, labels, spec.entropy)
         return stats
+
+
+def height_for(x: Tensor, vocabulary: int) -> int:
+    """Return how many tokens have their logits at one time."""
+    return max(1, (_ON_CPU if x.is_cpu else _ON_GPU) // vocabulary)
+
+
+def fill(stats: Tensor, logits: Tensor, labels: Tensor, entropy: bool) -> None:
+    """Write the statistics [4, tokens] of `logits` [tokens, vocabulary], which it overwrites."""
+    # torch computes (logit - top) - log_sum, so its largest result is -log_sum exactly.
+    top, shifted, width = logits.amax(1), log_softmax(logits), logits.shape[1]
+    empty = top == -torch.inf
+    log_sum = shifted.amax(1).neg_().masked_fill_(empty, 0)
+    picked = logits.gather(1, labels.clamp(0, width - 1)[:, None])[:, 0]
+    stats[0], stats[1] = top.clamp(min=torch.finfo(torch.float32).min), log_sum
+    stats[2] = picked.where((labels >= 0) & (labels < width), 0)
+    if entropy:
+        terms = torch.exp(shifted, out=logits).mul_(shifted.clamp_(min=-1e4))
+        stats[3] = (_row_sums(terms) + log_sum).masked_fill_(empty, 0)
 
 
 def _row_sums(terms: Tensor) -> Tensor:

@@ -6,8 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fxprecision._torch.dynamo_hints import constant, specialised
-from fxprecision.ir.spec import decode
+from fxprecision._torch.dynamo_hints import specialised
 from fxprecision.kernels import softmax_stats
 from fxprecision.ops import gemm, sharded
 from fxprecision.ops.rules import entry
@@ -59,11 +58,6 @@ def token_log_probs(
     return results[0].view(labels.shape), results[1].view(labels.shape)
 
 
-@constant
-def _has_whole_rows(spec: str) -> bool:
-    return decode(spec).whole_rows
-
-
 def label_loss(
     x: Tensor,
     weight: Tensor,
@@ -77,11 +71,12 @@ def label_loss(
 ) -> Tensor:
     """`cross_entropy` of the head's logits; a replicated DTensor if `placed`."""
     operands = (x, weight, bias)
-    if reduction != "none" and not placed and _has_whole_rows(spec):
+    if reduction != "none" and sharded.has_whole_rows(spec):
         # torch's own loss, on the one column that counts, adds up in the order of eager code.
         picked = token_log_probs(*operands, labels, ignore_index, spec, per_token)[0].view(-1, 1)
         column = (sharded.whole(labels).reshape(-1) == ignore_index).long() * -100
-        return F.nll_loss(picked, column, reduction=reduction)
+        loss = F.nll_loss(picked, column, reduction=reduction)
+        return sharded.replicated(loss, weight) if placed else loss
     wanted = [torch.is_grad_enabled() and t is not None and t.requires_grad for t in operands]
     if reduction != "none" and any(wanted) and not sharded.is_sharded(weight):
         flat, *more = _prepared(weight, labels, ignore_index, per_token)

@@ -48,6 +48,11 @@ _SCHEMAS = {
     "checked_labels": ("token_stats", "(Tensor labels, int size, int? ignore_index) -> Tensor"),
     "checked_temperature": ("token_stats", "(Tensor temperature) -> Tensor"),
     "token_stats": ("token_stats", f"({_HEAD}, str spec, {_MORE}) -> Tensor"),
+    "token_stats_across": (
+        "across_ranks",
+        f"({_HEAD}, str spec, Tensor? active, Tensor? per_token, str group, int vocabulary)"
+        " -> Tensor",
+    ),
     "token_stats_grad": (
         "token_stats",
         f"({_HEAD}, Tensor stats, Tensor grad, bool[] wanted, str spec, {_MORE})"

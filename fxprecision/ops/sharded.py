@@ -9,8 +9,11 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
+from fxprecision._torch.dynamo_hints import constant
+from fxprecision.aliases import Function
+from fxprecision.ir.spec import decode
 from fxprecision.kernels import softmax_stats
-from fxprecision.ops import gemm
+from fxprecision.ops import across_ranks, gemm
 from fxprecision.ops.rules import entry
 from fxprecision.ops.token_stats import token_stats
 
@@ -25,6 +28,11 @@ def is_sharded(tensor: object) -> bool:
     ):
         return False
     return isinstance(tensor, torch.distributed.tensor.DTensor)  # type: ignore[attr-defined]
+
+
+def is_partial(tensor: object) -> bool:
+    """Whether each rank holds only a term of this tensor's values."""
+    return is_sharded(tensor) and any(p.is_partial() for p in tensor.placements)  # type: ignore[attr-defined]
 
 
 def whole(tensor: "DTensor") -> Tensor:
@@ -51,8 +59,7 @@ def unsupported_reason(x: "DTensor", weight: "DTensor", bias: "DTensor | None") 
     if bias is not None and bias.placements != weight.placements:
         return f"its bias is placed {bias.placements} but its weight {weight.placements}"
     for of_x, of_weight in zip(x.placements, weight.placements, strict=True):
-        by_token = _plain_shard(of_x) and of_x.dim < x.dim() - 1
-        by_column = _plain_shard(of_weight) and of_weight.dim == 0
+        by_token, by_column = is_cut(of_x, *range(x.dim() - 1)), is_cut(of_weight, 0)
         if not (of_x.is_replicate() or by_token) or not (of_weight.is_replicate() or by_column):
             return (
                 f"the placement {x.placements} x {weight.placements} is not supported: x may be "
@@ -61,8 +68,9 @@ def unsupported_reason(x: "DTensor", weight: "DTensor", bias: "DTensor | None") 
     return None
 
 
-def _plain_shard(placement: "Placement") -> bool:
-    return type(placement) is torch.distributed.tensor.Shard  # type: ignore[attr-defined]
+def is_cut(placement: "Placement", *axes: int) -> bool:
+    """Whether each rank holds one block of one of these axes."""
+    return type(placement) is torch.distributed.tensor.Shard and placement.dim in axes  # type: ignore[attr-defined]
 
 
 def _locals(
@@ -97,17 +105,29 @@ def _from_local(
     )
 
 
-def linear(x: "DTensor", weight: "DTensor", bias: "DTensor | None", spec: str) -> Tensor:
-    """`fxprecision::linear` for plain tensors and DTensors alike."""
-    if not is_sharded(weight):
-        return entry(gemm.linear)(x, weight, bias, spec)
+def on_shards(
+    function: Function, x: "DTensor", weight: "DTensor", bias: "DTensor | None", *more: object
+) -> "DTensor":
+    """Run a linear layer whose placements are supported, with `function` on this rank's shards."""
     from torch.distributed.tensor import Shard
 
     x, *shards = _locals(x, weight, bias)
     pairs = zip(x.placements, weight.placements, strict=True)
     placements = [Shard(x.dim() - 1) if w.is_shard() else p for p, w in pairs]
     shape = (*x.shape[:-1], weight.shape[0])
-    return _from_local(gemm.linear(*shards, spec), weight.device_mesh, placements, shape)
+    return _from_local(function(*shards, *more), weight.device_mesh, placements, shape)
+
+
+def linear(x: "DTensor", weight: "DTensor", bias: "DTensor | None", spec: str) -> Tensor:
+    """`fxprecision::linear` for plain tensors and DTensors alike."""
+    if not is_sharded(weight):
+        return entry(gemm.linear)(x, weight, bias, spec)
+    return on_shards(gemm.linear, x, weight, bias, spec)
+
+
+@constant
+def has_whole_rows(spec: str) -> bool:
+    return decode(spec).whole_rows
 
 
 def stats(
@@ -120,20 +140,31 @@ def stats(
 ) -> Tensor:
     """`fxprecision::token_stats` over the whole vocabulary, as a plain tensor [4, tokens].
 
-    Ranks exchange four numbers for each token. Every rank holds all of x and of the labels.
+    Ranks exchange four numbers for each token, unless the spec asks for `log_softmax`'s own bits.
+    Every rank holds all of x and of the labels.
     """
     if not is_sharded(weight):
         return entry(token_stats)(gemm.as_rows(x), weight, bias, labels, spec, *more)
     mesh, x = weight.device_mesh, replicated(x, weight)
     if (reason := unsupported_reason(x, weight, bias)) is not None:
         raise ValueError(f"cannot compute log-probs of this head: {reason}")
+    cuts = [axis for axis, placement in enumerate(weight.placements) if placement.is_shard()]
+    if has_whole_rows(spec) and len(cuts) > 1:  # one group of ranks must hold the whole head
+        kept = [
+            p if axis == cuts[-1] else x.placements[axis]
+            for axis, p in enumerate(weight.placements)
+        ]
+        weight, cuts = weight.redistribute(placements=kept), cuts[-1:]
+        bias = None if bias is None else bias.redistribute(placements=kept)
     _, rows, shard, shard_bias = _locals(x, weight, bias)
     first, size, parts = 0, weight.shape[0], 1
-    for axis, placement in enumerate(weight.placements):
-        if placement.is_shard():
-            chunk = -(-size // mesh.size(axis))
-            start = min(size, chunk * mesh.get_local_rank(axis))
-            first, size, parts = first + start, min(chunk, size - start), parts * mesh.size(axis)
-    local = token_stats(gemm.as_rows(rows), shard, shard_bias, labels - first, spec, *more)
+    for axis in cuts:
+        sizes, rank = across_ranks.shares(size, mesh.size(axis)), mesh.get_local_rank(axis)
+        first, size, parts = first + sum(sizes[:rank]), sizes[rank], parts * len(sizes)
+    operands = (gemm.as_rows(rows), shard, shard_bias, labels - first, spec)
+    if has_whole_rows(spec) and cuts:
+        group = mesh.get_group(cuts[0]).group_name
+        return across_ranks.stats(*operands, *(more or (None, None)), group, weight.shape[0])
+    local = token_stats(*operands, *more)
     placed = _from_local(local[None], mesh, list(weight.placements), (parts, *local.shape))
     return softmax_stats.merge(placed.full_tensor())

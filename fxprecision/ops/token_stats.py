@@ -41,12 +41,12 @@ def _fake_stats(
     return x.new_empty((4, x.shape[0]), dtype=dtype_of(decoded))
 
 
-def _save_stats(ctx: Any, inputs: Args, output: Tensor) -> None:
+def save(ctx: Any, inputs: Args, output: Tensor) -> None:
     ctx.save_for_backward(*inputs[:4], output, *inputs[5:])
     ctx.spec = inputs[4]
 
 
-def _stats_backward(ctx: Any, grad: Tensor) -> list[Tensor | None]:
+def backward(ctx: Any, grad: Tensor) -> list[Tensor | None]:
     saved, wanted = ctx.saved_tensors, [bool(flag) for flag in ctx.needs_input_grad[:3]]
     grads = entry(token_stats_grad)(*saved[:5], grad, wanted, ctx.spec, *saved[5:])
     return [g if w else None for g, w in zip(grads, wanted, strict=True)]
@@ -128,7 +128,7 @@ def _check_temperature(temperature: Tensor) -> Tensor:
 
 
 # Returns the statistics of `softmax_stats` as [4, tokens].
-token_stats = define("token_stats", _stats, _fake_stats, _save_stats, _stats_backward)
+token_stats = define("token_stats", _stats, _fake_stats, save, backward)
 token_stats_grad = define("token_stats_grad", _grad, _fake_grad)
 # Returns the sum of the labels' log-probs, then the `wanted` gradients that its backward scales.
 total_log_prob = define("total_log_prob", _total, _fake_total, _save_total, _total_backward)

@@ -19,6 +19,7 @@ from fxprecision.report.sites import Finding, Site
 
 if TYPE_CHECKING:
     from fxprecision.binding.plan.flash_attention import Switch
+    from fxprecision.binding.plan.ranks import Cuts
     from fxprecision.binding.runtime.sites import BoundSite
     from fxprecision.binding.runtime.wrapper import Binding
 
@@ -79,6 +80,7 @@ class CompileState:
     told: set[str] = field(default_factory=set)  # warnings that are given once
     body_findings: list[Finding] = field(default_factory=list)  # of its graphs
     attention: list["Switch"] = field(default_factory=list)  # what `apply` has changed in configs
+    cuts: "Cuts" = field(default_factory=list)  # the weights that it has sharded another way
 
 
 _entries: weakref.WeakKeyDictionary[nn.Module, CompileState] = weakref.WeakKeyDictionary()

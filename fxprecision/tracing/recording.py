@@ -21,7 +21,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from fxprecision._torch import dispatcher, dynamo_hints, nn_modules, patches
 from fxprecision.aliases import Args, Function, Kwargs, PreTrainedModel
-from fxprecision.body import recurrent
+from fxprecision.body import parallel_styles, recurrent, sharding
 from fxprecision.body.token_marks import Marked
 from fxprecision.ir import dtypes
 from fxprecision.kernels import dispatch
@@ -100,11 +100,13 @@ class Recorder(TorchFunctionMode):
         self._keep, self.op_contracts = keep, contracts.by_op(policy)
         self._nodes = WeakIdKeyDictionary()
         self._last_input = self.graph.placeholder("start")
-        # The body's ops are judged from the record, so it holds our form of a recurrent layer.
+        # The body's ops are judged from the record, so it holds our forms of layers.
         self._policy, self.body = policy, Marked(None)
         self._has_body = keep is None and bool(body_rules(policy))
         for file in recurrent.files_of(model) if self._has_body else ():
             recurrent.cover(file)
+        if self._has_body and any(map(sharded.is_sharded, self._held)):
+            parallel_styles.cover()
 
     def _run_in(self, stack: tuple[str, ...]) -> None:
         self.stack = stack
@@ -142,6 +144,9 @@ class Recorder(TorchFunctionMode):
 
     def _run(self, func: Function, call: Call) -> Any:
         """Run a call, also one that works only once the policy has mended its dtypes."""
+        if self.body.kernel is not None:
+            if (result := sharding.run(call.name, func, call.args, call.kwargs)) is not None:
+                return result
         if call.name in self.op_contracts:
             op = self.op_contracts[call.name]
             lenient = op._replace(contract=dataclasses.replace(op.contract, on_mismatch="cast"))

@@ -120,7 +120,7 @@ def sharded_log_probs(mesh):
 
 
 def bitwise(mesh):
-    """Gathering weights keeps the bits. Summing across ranks does not, and is named."""
+    """Gathered weights and a row-parallel layer keep the bits."""
     model, ids = TinyMoE(layers=1), tokens()
     with fxprecision.apply(model, (ids,), policy="bitwise"):
         want = model(ids)
@@ -133,9 +133,8 @@ def bitwise(mesh):
         got.sum().backward()
     assert torch.equal(got, want)
     parallelize_module(split.layers[0].gate_proj, mesh, RowwiseParallel(input_layouts=Replicate()))
-    with pytest.warns(PrecisionWarning, match="gate_proj is not invariant .* across ranks"):
-        fxprecision.apply(split, (ids,), policy="bitwise")
-        split(ids)
+    fxprecision.apply(split, (ids,), policy="bitwise")
+    assert torch.equal(split(ids), want)
 
 
 if __name__ == "__main__":

@@ -7,18 +7,22 @@ import contextlib
 import inspect
 import logging
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from fxprecision._torch import nn_modules, patches
 from fxprecision.aliases import PreTrainedModel
-from fxprecision.binding.plan import body_plan
+from fxprecision.binding.plan import body_plan, ranks
 from fxprecision.binding.runtime import wrapper
 from fxprecision.binding.runtime.body_parts import BodyState
 from fxprecision.body import differences, recurrent, rotary
 from fxprecision.kernels import dispatch
-from fxprecision.report.sites import RANDOM, Body, Finding
+from fxprecision.ops import sharded
+from fxprecision.passes.context import Context
+from fxprecision.passes.graph import nodes
+from fxprecision.report.sites import RANDOM, Finding, merged
 from fxprecision.semantics.orders import CACHES
 from fxprecision.tracing import recording
 
@@ -38,22 +42,22 @@ def cache_argument(model: nn.Module) -> str:
     return next((name for name in reversed(CACHES) if name in taken), "")
 
 
-def findings_of(model: nn.Module, planned: wrapper.Planned, body: Body) -> list[str]:
-    """Add to `body` what a trial shows, and return a line for each such finding.
+def findings_of(model: nn.Module, planned: wrapper.Planned, run: Context) -> list[str]:
+    """Add to the run's `body` what a trial shows, and return a line for each such finding.
 
     The model's parts learn of all its findings, so that they do not warn of them again.
     """
     parts = [binding.body for _, binding in planned if binding.body is not None]
-    if not parts:
+    if not parts or (body := run.body) is None:
         return []
     record = parts[0].record
     record.told |= {finding.key(): finding for finding in body.findings}
     record.lasting |= {f.key(): f for f in body.findings if f.op.startswith("fxprecision::")}
-    known, found = set(record.told), []
+    known, found = set(record.told), merged(ranks.findings_in(planned))
     fixed = all(finding.why == RANDOM for finding in body.findings)  # the trial has no dropout
     if fixed and all(part.kernel for part in parts) and _is_a_decoder(model):
-        found = _tried(model, planned, record)
-        record.lasting |= {finding.key(): finding for finding in found}
+        found += [] if _splits_sequences(run) else _tried(model, planned, record)
+    record.lasting |= {finding.key(): finding for finding in found}
     # An op that only decoding runs has warned of itself.
     body.findings += [*(f for key, f in record.told.items() if key not in known), *found]
     body.tried = record.tried
@@ -61,6 +65,13 @@ def findings_of(model: nn.Module, planned: wrapper.Planned, body: Body) -> list[
     keeps_state = any(buffer.dim() >= 3 for buffer in model.buffers())  # as a cache of its own
     unproved = body.kernel == dispatch.TRITON and keeps_state and not record.tried
     return lines + [_RING] * (unproved and not _is_a_decoder(model))
+
+
+def _splits_sequences(run: Context) -> bool:
+    """Under sequence parallelism, a length that the ranks cannot share evenly may hang them."""
+    values: list[Any] = [nodes.value_of(n) for n in run.graphs[0].nodes if n.op != "placeholder"]
+    placed = [value for value in values if sharded.is_sharded(value) and value.dim() == 3]
+    return any(sharded.is_cut(each, 1) for value in placed for each in value.placements)
 
 
 def _is_a_decoder(model: PreTrainedModel) -> bool:
@@ -128,16 +139,20 @@ def _compared(
             tried(**inputs, use_cache=False)
         return seen
 
+    def differing(*runs: list[differences.Event]) -> differences.Difference | None:
+        """A rank that went on alone would wait for the others for ever."""
+        return ranks.first_of_any(model, differences.first_difference(*runs))
+
     with differences.traced(model) as decoded:
         ids = decode(tried, ids)
     alone = events(input_ids=ids)
-    if where := differences.first_difference(decoded, alone):
+    if where := differing(decoded, alone):
         return [Finding(where.module, where.op, _DECODING)]
     padded = torch.cat([ids[:, :_PADDING], ids], 1)
     batch = torch.cat([padded, padded.flip(1)])
     mask = torch.ones_like(batch)
     mask[0, :_PADDING] = 0
-    if where := differences.first_difference(alone, events(input_ids=batch, attention_mask=mask)):
+    if where := differing(alone, events(input_ids=batch, attention_mask=mask)):
         return [Finding(where.module, where.op, _PADDED)]
     places = torch.cat([torch.arange(n, device=ids.device) for n in (_PADDING, ids.shape[1])])
     decoders, packed = body_plan.decoders_in(model), list[differences.Event]()
@@ -146,11 +161,11 @@ def _compared(
     for record.takes_masks, record.takes_spans in [*ours, (False, False)]:
         with contextlib.suppress(TypeError, ValueError, RuntimeError, AttributeError, LookupError):
             packed = events(input_ids=padded, position_ids=places[None])
-            if not (where := differences.first_difference(alone, packed)):
+            if not (where := differing(alone, packed)):
                 break
     record.mixes_packed = where and f"{where.op} in {where.module}"
     mask = (torch.arange(padded.shape[1], device=ids.device) // _PADDING != 1).long()[None]
-    hole = differences.first_difference(alone, events(input_ids=padded, attention_mask=mask))
+    hole = differing(alone, events(input_ids=padded, attention_mask=mask))
     record.counts_holes = hole and f"{hole.op} in {hole.module}"
     # A sparse attention keeps all of so few keys. With more, it chooses among the whole row's.
     sparse = _keeping_all(alone, ids.shape[1]) & _keeping_all(packed, padded.shape[1])

@@ -22,6 +22,7 @@ _BYTES_PER_MULTIPROCESSOR = 6.0e4
 _FLOPS_PER_MULTIPROCESSOR = 5.5e6
 _LAUNCH = 2.0
 _FLUSH_DEPTH = 256  # of K, summed by a tensor core before it moves to a true fp32 sum
+FEW_ROWS = 1024  # a batch-invariant site with no more, such as a router, has its own order of sums
 
 
 @dataclass(frozen=True)
@@ -191,7 +192,7 @@ def _invariant_flush(problem: Problem, k: int) -> int:
 
     K is then split at every flush or not at all, which adds the same numbers in the same order.
     """
-    if problem.n > 1024 or problem.spec.sums_by_k_alone():
+    if problem.n > FEW_ROWS or problem.spec.sums_by_k_alone():
         return _FLUSH_DEPTH // k
     return min(8, max(2, math.ceil(problem.k / k / 16)))
 
@@ -203,7 +204,7 @@ def _cuts(problem: Problem, k: int) -> Iterator[tuple[int, int]]:
     if problem.spec.batch_invariant:
         flush = _invariant_flush(problem, k)
         yield steps, flush
-        if splits and problem.n <= 1024 and flush < steps <= 64 * flush:
+        if splits and problem.n <= FEW_ROWS and flush < steps <= 64 * flush:
             yield flush, flush
         return
     flush = _FLUSH_DEPTH // k if problem.on_tensor_cores() else 4
