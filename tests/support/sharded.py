@@ -138,7 +138,10 @@ def when_compiled(root):
         torch.compiler.reset()
         want, grads = trained(bound(root / name), ids)
         model = bound(root / name, tp_size=dist.get_world_size())
-        assert torch.equal(decoded(compiled(model, False, True), ids, 1), want), name
+        with torch.no_grad():
+            cache = model(ids[:, :-1]).cache
+            step = compiled(model, False, name == "llama")(ids[:, -1:], cache=cache)
+        assert torch.equal(step.logits, want[:, -1:]), name
         got = trained(model, ids, compiled(model, False))
         assert torch.equal(got[0], want), name
         assert_close(got[1], grads)

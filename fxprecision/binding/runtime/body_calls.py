@@ -41,6 +41,8 @@ def _traced_kind(function: Function) -> tuple[str, bool]:
             findings.report(function.name(), safe_ops.REASONS.get(function.name(), safe_ops.FUSED))
         return "", True
     name = calls.name_of(function)
+    if "c10d" in name:  # it may be in a function's backward pass; `apply` names those that are not
+        return name, True
     return name, torch_calls.moves(name) or getattr(function, "__name__", "") == "__get__"
 
 
