@@ -75,7 +75,8 @@ class _Tracer(dispatcher.TorchDispatchMode):
         self.stack = self.stack[:-1]
 
     def note(self, op: str, values: object) -> None:
-        first = next((v for v in dispatcher.tree_leaves(values) if isinstance(v, Tensor)), None)
+        leaves = [values] if isinstance(values, Tensor) else dispatcher.tree_leaves(values)
+        first = next((v for v in leaves if isinstance(v, Tensor)), None)
         if first is None or not self.stack or dispatcher.is_wrapper(first):
             return
         with dispatcher.real_tensors(), dispatcher.no_function_modes():

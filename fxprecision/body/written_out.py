@@ -19,7 +19,7 @@ _SOURCES = frozenset(("softmax", "_safe_softmax", "exp"))
 _MASKS = frozenset(("masked_fill", "where", "tril", "triu"))
 _KEEPERS = calls.CASTS | calls.VIEWS | {"dropout", "pad", "gather"}  # of their first operand
 _POINTWISE = calls.STEPS | calls.SCORINGS | _MASKS
-_FOLLOWED = _KEEPERS | _POINTWISE
+FOLLOWED = _KEEPERS | _POINTWISE
 _MOST = 6  # tensors of shares. Dynamo never frees one, and pays for each in every call
 _Held = tuple[bool, Any]  # whether it is held weakly; and the reference, or the tensor
 
@@ -56,7 +56,7 @@ class Shares:
             is_scores = alike and not _among(self._shares, operands)
             self._scores = [_held(result)] if is_scores else []
             self._prune()
-        elif self.follows and name in _FOLLOWED and isinstance(result, Tensor):
+        elif self.follows and name in FOLLOWED and isinstance(result, Tensor):
             keeps = name in _KEEPERS
             sources = operands[:1] if keeps else [v for v in operands if _is_like(v, result)]
             if _among(self._shares, sources):
@@ -96,10 +96,10 @@ def _alive(held: _Held) -> Tensor | None:
 
 
 def _among(known: list[_Held], values: Sequence[Any]) -> bool:
-    for held in known:
-        tensor = _alive(held)
-        for value in values:  # a generator costs several times more
-            if value is tensor and value is not None:
+    for is_weak, held in known:  # a generator, or a call of `_alive`, costs several times more
+        tensor = held() if is_weak else held
+        for value in values if tensor is not None else ():
+            if value is tensor:
                 return True
     return False
 

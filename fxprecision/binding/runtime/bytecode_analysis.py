@@ -54,6 +54,11 @@ def may_reach(module: nn.Module, below: list[nn.Module], holder: str, but_calls:
     """
     pending: list[object] = [vars(module).get("forward", type(module).forward)]
     seen: set[Function] = set()
+    # As `inspect.getattr_static` finds them, which for each name would take a fifth of `apply`.
+    classes = [
+        {name: value for base in type(each).__mro__[::-1] for name, value in vars(base).items()}
+        for each in (module, *below)
+    ]
     while pending:
         function = pending.pop()
         function = getattr(function, "fget", getattr(function, "func", function))
@@ -71,7 +76,7 @@ def may_reach(module: nn.Module, below: list[nn.Module], holder: str, but_calls:
             return True
         for name in names - {"forward"}:
             pending += [function.__globals__.get(name), vars(module).get(name)]
-            pending += [inspect.getattr_static(type(each), name, None) for each in (module, *below)]
+            pending += [each[name] for each in classes if name in each]
     return False
 
 

@@ -17,10 +17,11 @@ from fxprecision.binding.runtime.body_calls import BodyScope, known, learn
 from fxprecision.binding.runtime.operands import Memory
 from fxprecision.binding.runtime.scope import Scope
 from fxprecision.body.torch_calls import is_the_models
+from fxprecision.body.written_out import FOLLOWED
 from fxprecision.semantics import calls
 from fxprecision.semantics.region import Tag
 
-_is_traced, _is_exporting = torch.compiler.is_dynamo_compiling, torch.compiler.is_exporting
+_is_traced = torch.compiler.is_dynamo_compiling
 
 
 class PolicyMode(TorchFunctionMode):
@@ -29,12 +30,13 @@ class PolicyMode(TorchFunctionMode):
     def __init__(self, scope: Scope | None, body: BodyScope | None) -> None:
         self.scope, self.body = scope, body
         self.op_contracts = {} if scope is None else scope.op_contracts
+        self.exports = torch.compiler.is_exporting()
 
     def __torch_function__(
         self, func: Function, types: object, args: Args = (), kwargs: Kwargs | None = None
     ) -> Any:
         scope, body, kwargs = self.scope, self.body, kwargs or {}
-        if _is_traced() or _is_exporting():
+        if self.exports or _is_traced():
             if dynamo_hints.is_checkpoint(func):
                 return self._traced_checkpoint(func, args, kwargs)
             # The body must see a function that `allow_in_graph` keeps whole. A site cannot read it.
@@ -48,9 +50,9 @@ class PolicyMode(TorchFunctionMode):
         # A decode step makes thousands of plain calls, so theirs is the shortest way.
         name, plain = known.get(func) or learn(func)
         if plain is True or (plain and plain(args, kwargs)):
-            if not body.shares.follows:
-                return func(*args, **kwargs)
-            if not body.shares.orders(name, args):
+            if not body.shares.follows or name not in FOLLOWED:
+                return func(*args, **kwargs) if kwargs else func(*args)
+            if name != "add" or not body.shares.orders(name, args):
                 result = func(*args, **kwargs)
                 body.shares.note(name, args, result)
                 return result
@@ -111,6 +113,8 @@ def current_scope() -> Scope | None:
 
 def current_body() -> BodyScope | None:
     """The body goes on beneath any mode that the model's own code has entered."""
+    if (top := _innermost()) is not None and top.body is not None:
+        return top.body
     for mode in dispatcher.function_modes():
         if isinstance(mode, PolicyMode) and mode.body is not None:
             return mode.body
