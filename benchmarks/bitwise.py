@@ -99,7 +99,7 @@ def _seconds(run: timing.Run, device: str) -> float:
     return time.perf_counter() - start
 
 
-def _peak(run: timing.Run, device: str) -> int:
+def peak(run: timing.Run, device: str) -> int:
     if device == "cpu" and sys.platform == "linux":
         ctypes.CDLL(None).malloc_trim(0)  # or memory that the last run freed would hide this one's
     return resources.peak_bytes(run, device) or 0
@@ -110,7 +110,7 @@ def measure(models: list[Any], work: Work, ids: Tensor, turns: int) -> dict[str,
     runs, device, pairs = [work(model, ids) for model in models], ids.device.type, []
     for run in runs * hasattr(models[0], "_orig_mod"):  # the first call compiles
         run()
-    peaks = [_peak(run, device) for run in runs]  # this also warms both up
+    peaks = [peak(run, device) for run in runs]  # this also warms both up
     for turn in range(turns):
         order = slice(None, None, -1 if turn % 2 else 1)
         pairs.append([_seconds(run, device) for run in runs[order]][order])

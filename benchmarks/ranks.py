@@ -137,6 +137,7 @@ def measure(
         **sizes | {"num_key_value_heads": max(ranks, sizes["num_key_value_heads"])}
     )
     with tempfile.TemporaryDirectory() as folder:
+        torch.manual_seed(0)
         with torch.device(device):
             AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
         for row in processes.on_ranks(ranks, device, _on_a_rank, folder, device, cases, turns):
