@@ -3,12 +3,13 @@
 import dataclasses
 import functools
 import json
+import math
 import sys
 
 import pytest
 import torch
 
-from benchmarks import gpu_check, gpu_tests, rivals, runner, scans
+from benchmarks import gpu_check, gpu_tests, ranks, rivals, runner, scans
 from benchmarks.shapes import MOE_MODELS, Router
 from tests.support.helpers import BF16, BOUND, error, randn, rewritten
 
@@ -36,6 +37,12 @@ def test_the_gpu_check_on_small_cpu_sizes(tmp_path, monkeypatch, capsys, aten_gr
     assert {row["rivals"]["fxprecision"]["kernel"] for row in results["rows"]} == {"C++"}
 
     results["rows"].append({**results["rows"][0], "work": "whole model, graphed"})
+    layer = ranks.MODELS["Qwen3-32B"] | {"hidden_size": 64, "intermediate_size": 64, "head_dim": 16}
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    across = runner.Results([ranks.TARGET], "cpu", tmp_path / "ranks")
+    across.collect("two ranks", ranks.measure("small", layer, 2, "cpu", [0], 1), math.inf)
+    results["rows"] += across.data["rows"]
+    assert across.conclude() == 0 and results["rows"][-1]["rivals"]["fxprecision"]["bytes_a_token"]
 
     def statuses(ours):
         """With every rival at 1, and our figures at `ours`, on rows of every size."""
