@@ -73,7 +73,8 @@ class Engine:
 )
 def test_any_schedule_gives_a_trainers_logits_or_the_model_is_refused(name):
     if name in NOT_HOSTED:
-        with pytest.raises(CoverageError, match=r"not invariant|more than keys and values"):
+        why = "cache of its own" if name == "minimax" else "not invariant|more than keys and values"
+        with pytest.raises(CoverageError, match=why):
             hosted(zoo.build(name)[0])
         return
     narrow = {} if name in ("gpt2", "dbrx") else {"hidden_size": 128}  # they name it otherwise
