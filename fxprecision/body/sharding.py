@@ -33,14 +33,14 @@ def _placed(tensor: "DTensor", placements: "Sequence[Placement]") -> "DTensor":
 
 def _linear(
     function: Function, input: "DTensor", weight: "DTensor", bias: "DTensor | None" = None
-) -> Tensor:
+) -> Tensor | None:
     from torch.distributed.tensor import Replicate
 
     operands = [t for t in (input, weight, bias) if t is not None]
     if not all(map(sharded.is_sharded, operands)) or weight.dim() != 2 or sharded.is_partial(input):
-        return NotImplemented
+        return None
     if not all(p.is_replicate() or sharded.is_cut(p, 0, 1) for p in weight.placements):
-        return NotImplemented
+        return None
     # `apply` turns a weight once. One that FSDP gathers for each call is turned in that call.
     weight = _placed(weight, by_output(weight))
     tokens = range(input.dim() - 1)
@@ -58,7 +58,7 @@ def _embedding(function: Function, *args: object, **kwargs: object) -> Tensor:
     return rows.redistribute(placements=[Replicate() if p.is_partial() else p for p in placements])  # type: ignore[attr-defined]
 
 
-CALLS = {"linear": _linear, "embedding": _embedding}
+CALLS: dict[str, Function] = {"linear": _linear, "embedding": _embedding}
 
 
 def has_shards(args: Args, kwargs: Kwargs) -> bool:
@@ -69,5 +69,4 @@ def run(name: str, function: Function, args: Args, kwargs: Kwargs) -> Tensor | N
     """Run a call on DTensors, with `function` on this rank's shards. None leaves it to torch."""
     if name not in CALLS or not has_shards(args, kwargs):
         return None
-    result = CALLS[name](function, *args, **kwargs)
-    return None if result is NotImplemented else result
+    return CALLS[name](function, *args, **kwargs)

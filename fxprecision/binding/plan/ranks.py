@@ -1,6 +1,7 @@
 """Binding a model that is sharded among ranks, which must all come to the same decisions."""
 
 import functools
+from collections import Counter
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -83,17 +84,22 @@ def thin_heads(run: Context) -> list[str]:
 
 def turn_weights(model: nn.Module, planned: Planned) -> Cuts:
     """Cut each row-parallel layer's weight along its output, so that no call has to move it."""
-    names = [id(p) for _, p in model.named_parameters(remove_duplicate=False)]
+    uses = Counter(id(p) for _, p in model.named_parameters(remove_duplicate=False))
     cuts: Cuts = []
     for module, binding in planned:
-        if isinstance(module, nn.Linear) and binding.body and binding.body.kernel:
-            weight: Any = module.weight
-            own = not distributed.is_managed_by_fsdp(module) and not binding.sites
-            if own and sharded.is_sharded(weight) and names.count(id(weight)) == 1:
-                if tuple(placements := sharding.by_output(weight)) != weight.placements:
-                    cuts.append((weight, weight.placements))
-                    _place(placements, weight, weight.grad)
-                    _ever_turned[weight] = _follow_optimizers()
+        in_body = binding.body and binding.body.kernel and not binding.sites
+        if not (in_body and isinstance(module, nn.Linear)) or distributed.is_managed_by_fsdp(
+            module
+        ):
+            continue
+        weight: Any = module.weight
+        if not sharded.is_sharded(weight) or uses[id(weight)] != 1:
+            continue
+        if tuple(placements := sharding.by_output(weight)) != weight.placements:
+            cuts.append((weight, weight.placements))
+            _place(placements, weight, weight.grad)
+            _ever_turned[weight] = True
+            _follow_optimizers()
     return cuts
 
 
@@ -111,7 +117,7 @@ def _place(placements: "Sequence[Placement]", *tensors: Any) -> None:
 
 
 @functools.cache
-def _follow_optimizers() -> object:
+def _follow_optimizers() -> None:
     """A fused optimizer would update a copy of a state that is cut otherwise than its weight."""
 
     def place_states(optimizer: Optimizer, *_: object) -> None:
@@ -120,4 +126,4 @@ def _follow_optimizers() -> object:
                 alike = [t for t in state.values() if getattr(t, "shape", None) == weight.shape]
                 _place(weight.placements, *alike)  # type: ignore[attr-defined]
 
-    return register_optimizer_step_pre_hook(place_states)
+    register_optimizer_step_pre_hook(place_states)
