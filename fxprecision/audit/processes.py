@@ -1,5 +1,6 @@
 """Running a function on several ranks of this machine."""
 
+import atexit
 import os
 import sys
 import tempfile
@@ -54,5 +55,5 @@ def _rank(rank: int, ranks: int, device: str, folder: Path, function: Function, 
         torch.save(result, folder / "result")
     dist.barrier()
     dist.destroy_process_group()
-    sys.stderr.flush()
-    os._exit(0)  # a mesh keeps gloo's threads alive, and they can abort Python as it shuts down
+    # A mesh keeps gloo's threads alive, and they can abort Python as it shuts down.
+    atexit.register(os._exit, 0)
