@@ -98,7 +98,7 @@ $(OLDEST)/installed: pyproject.toml | $(UV)
 
 $(VLLM)/installed: pyproject.toml | $(UV)
 	$(PYTHON) tests/engines/vllm/install.py $(VLLM) $(UV)
-	$(INSTALL) $(VLLM)/bin/python -e ".[test]" "trl>=1.20,<1.21"
+	$(INSTALL) $(VLLM)/bin/python -e ".[test]" "trl>=1.20,<1.21" peft
 	touch $@
 
 $(SGLANG)/installed: pyproject.toml tests/engines/sglang/install.sh | $(UV)

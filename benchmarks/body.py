@@ -12,6 +12,7 @@ from torch import Tensor
 from benchmarks.contests import OURS, Contest, relative_error
 from benchmarks.shapes import Model
 from fxprecision.binding import body_mode
+from fxprecision.kernels.body.pages import Pages
 from fxprecision.kernels.gpu.hardware import Gpu
 from fxprecision.kernels.gpu.launch import Launch
 
@@ -68,6 +69,13 @@ def _cases_of(layer: Layer, m: int, dtype: torch.dtype) -> Iterator[Case]:
         if m > 1:
             operands = (q, k, k, mask, 0.1, q, stats, q, into)
             yield Case(f"attention-{label}-backward", "attention_grad", operands)
+    blocks = empty(1000, layer.key_heads, 16, 2 * layer.depth).transpose(1, 2).chunk(2, 3)
+    whole, flat = functools.partial(empty, of=torch.int32), q[0].transpose(0, 1)
+    tables = whole(64, KEYS // 16), empty(m, of=torch.int64), whole(65)
+    pages, new = Pages(*blocks, *tables, KEYS, m <= 64), empty(m, layer.key_heads, layer.depth)  # type: ignore[call-arg]
+    yield Case(
+        "attention-paged", "paged_attention", (flat, new, new, whole(m, 2), 0, pages, 0.1, flat)
+    )
     values = empty(layer.heads, KEYS, layer.depth).mT
     yield Case("ordered", "ordered", (empty(layer.heads, m, KEYS), values, dtype))
     yield Case("softmax", "softmax", (empty(layer.heads * m, KEYS), False, dtype))

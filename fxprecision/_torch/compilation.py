@@ -4,7 +4,7 @@ import contextlib
 import dis
 import inspect
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -123,6 +123,19 @@ def module_id_of(node: Node) -> int:
         return int(next(reversed(stack)).partition("@")[0])
     own = translator().f_code.co_varnames[:1]
     return id(translator().f_locals.get(own[0]) if own else None)
+
+
+Untraceable = torch._dynamo.exc.Unsupported
+
+
+@contextlib.contextmanager
+def in_whole_graphs() -> Iterator[None]:
+    """Have a graph break raise `Untraceable`, and let one class of layer have many graphs.
+
+    `fullgraph` would not do, since with it Dynamo also traces sizes that follow from values.
+    """
+    with torch._dynamo.error_on_graph_break(True), torch._dynamo.config.patch(recompile_limit=64):
+        yield
 
 
 def is_restart(error: Exception) -> bool:

@@ -16,6 +16,11 @@ def all_to_all(rows: Tensor, received: list[int], sent: list[int], group: Any) -
     return functional.all_to_all_single_autograd(rows, received, sent, group)
 
 
+def all_gather(tensor: Tensor, dim: int, group: Any) -> Tensor:
+    """Join the ranks' tensors along an axis, in a way that a compiler can trace."""
+    return functional.wait_tensor(functional.all_gather_tensor(tensor.contiguous(), dim, group))
+
+
 def is_managed_by_fsdp(module: nn.Module) -> bool:
     return getattr(module, "_is_fsdp_managed_module", False)
 

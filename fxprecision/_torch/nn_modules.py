@@ -10,7 +10,7 @@ import torch._dynamo
 import torch.utils.checkpoint
 from torch import nn
 
-from fxprecision.aliases import Args, Kwargs, PreTrainedModel
+from fxprecision.aliases import Args, Function, Kwargs, PreTrainedModel
 
 
 def own_tensor(module: nn.Module, name: str) -> Any:
@@ -64,3 +64,13 @@ def before_next_call(model: nn.Module, prepare: Callable[[Args, Kwargs], None]) 
 
 def without_peft(model: PreTrainedModel) -> PreTrainedModel:
     return model.get_base_model() if hasattr(model, "get_base_model") else model
+
+
+def plain_call(module: nn.Module) -> Function:
+    """Return what calling a module does if it is not compiled: its hooks and its `forward`."""
+    return module._call_impl
+
+
+def set_call(module: nn.Module, call: Function | None) -> None:
+    """Have a module run `call` in the place of that, as `nn.Module.compile` does."""
+    module._compiled_call_impl = call

@@ -19,6 +19,7 @@ from fxprecision.aliases import Cache, Function, Kwargs
 from fxprecision.body import short_convolution, token_marks
 from fxprecision.body.token_marks import Marked
 from fxprecision.kernels.body.recurrence import PADDING
+from fxprecision.ops import served
 from fxprecision.patching import patch
 from fxprecision.semantics.orders import CACHES
 
@@ -39,6 +40,8 @@ def _scan(
     normalises: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """`operands` are q, k, v, decay and beta, as `kernels.body.recurrence` describes them."""
+    if served.thread.serving:  # the engine has the state, and no caller reads this one
+        return served.scan(*operands, delta, normalises, dtype), operands[2]
     tokens = operands[2]
     marks = token_marks.for_call(body, tokens, options)
     if body.marks is not None:  # to check a draft, a layer scans its tokens in several calls

@@ -11,26 +11,35 @@ from fxprecision.aliases import Cache
 from fxprecision.body import token_marks
 from fxprecision.body.token_marks import Marked
 from fxprecision.kernels.body.recurrence import PADDING, START, TOKEN
+from fxprecision.ops import served
 
 
 def _rows_at(x: Tensor, places: Tensor) -> Tensor:
     return x[torch.arange(len(x), device=x.device)[:, None], places]
 
 
+def _weighed(earlier: list[Tensor], x: Tensor, conv1d: nn.Conv1d) -> Tensor:
+    """Return the results of x [..., C], given the tokens before each, the oldest first."""
+    dtype = torch.promote_types(x.dtype, conv1d.weight.dtype)
+    wide = torch.promote_types(dtype, torch.float32)
+    taps = conv1d.weight[:, 0].T.to(wide).contiguous()
+    total = x.to(wide) * taps[-1]
+    for i, each in enumerate(earlier):
+        total = total + each.to(wide) * taps[i]
+    return (total if conv1d.bias is None else total + conv1d.bias).to(dtype)
+
+
 def _convolved(x: Tensor, sequences: Tensor | None, conv1d: nn.Conv1d, new: int) -> Tensor:
     """Return the results of the last `new` tokens of x [B, S, C]. `sequences` numbers theirs."""
+    count = conv1d.weight.shape[2] - 1
+    missing, wide = new + count - x.shape[1], torch.promote_types(x.dtype, torch.float32)
     dtype = torch.promote_types(x.dtype, conv1d.weight.dtype)
-    wide, size = torch.promote_types(dtype, torch.float32), conv1d.weight.shape[2]
-    taps, missing = conv1d.weight[:, 0].T.to(wide).contiguous(), new + size - 1 - x.shape[1]
-    x = F.pad(x, (0, 0, missing, 0)).contiguous().to(wide)
-    sequences = None if sequences is None else F.pad(sequences, (missing, 0))[..., None]
-    total = x[:, size - 1 :] * taps[-1]
-    for i in range(size - 1):
-        earlier = x[:, i : i + new]
-        if sequences is not None:
-            earlier = earlier.where(sequences[:, i : i + new] == sequences[:, size - 1 :], 0)
-        total = total + earlier * taps[i]
-    return (total if conv1d.bias is None else total + conv1d.bias).to(dtype)
+    x = F.pad(x, (0, 0, missing, 0)).contiguous().to(wide)  # its gradient is then summed in fp32
+    earlier = [x[:, i : i + new] for i in range(count)]
+    if sequences is not None:
+        own = F.pad(sequences, (missing, 0))[..., None]
+        earlier = [t.where(own[:, i : i + new] == own[:, count:], 0) for i, t in enumerate(earlier)]
+    return _weighed(earlier, x[:, count:], conv1d).to(dtype)
 
 
 def convolve(
@@ -51,7 +60,10 @@ def convolve(
     if cache is not None:
         size = conv1d.weight.shape[2]
         x = cache.update_conv_state(x, layer_idx, state_idx=state_idx, conv_kernel_size=size)
-    if marks is None:
+    if served.thread.serving:
+        earlier = served.earlier(x[0].T, conv1d.weight.shape[2] - 1)
+        out = _weighed(list(earlier.unbind()), x.mT, conv1d)
+    elif marks is None:
         out = _convolved(x.mT, None, conv1d, new)
     else:  # padding moves to the front, where it is as the zeros before a first token
         marks = F.pad(marks, (x.shape[2] - new, 0), value=TOKEN)

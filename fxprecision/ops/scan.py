@@ -26,7 +26,7 @@ def _kernels(kernel: str, v: Tensor) -> Reference:
     return choice.kernels_for("torch" if v.dtype == torch.float64 else kernel, v.device)
 
 
-def _state_shape(q: Tensor, v: Tensor, delta: bool, kernel: str) -> tuple[int, ...]:
+def state_shape(q: Tensor, v: Tensor, delta: bool, kernel: str) -> tuple[int, ...]:
     (batch, _, heads, rows), depth = v.shape, q.shape[3]
     if v.dtype != torch.float64 and choice.family(kernel, v.device) == dispatch.TRITON:
         rows = recurrence.rows_with_a_chunk(depth, rows, delta)
@@ -59,20 +59,33 @@ def _check(q: Tensor, k: Tensor, v: Tensor, decay: Tensor, beta: Tensor) -> None
 def _scan(*arguments: Any) -> tuple[Tensor, ...]:
     q, k, v, decay, beta, state, marks, delta, normalises, dtype, kernel = arguments
     _check(q, k, v, decay, beta)
-    state = _whole_state(state, _state_shape(q, v, delta, kernel), v)
+    state = _whole_state(state, state_shape(q, v, delta, kernel), v)
     if not v.numel():
         return v.new_empty(v.shape, dtype=dtype), state.clone()
+    marks = None if marks is None else marks.to(torch.int8).expand(v.shape[:2]).contiguous()
+    given = _operands(q, k, v, decay, beta, state)
+    return _kernels(kernel, given.v).scan(given, marks, Rule(delta, normalises, dtype))
+
+
+def _operands(*tensors: Tensor) -> Operands:
+    q, k, v, decay, beta, state = tensors
     common = v.dtype if q.dtype == k.dtype == v.dtype else state.dtype
     q, k, v = ((x if x.stride(3) == 1 else x.contiguous()).to(common) for x in (q, k, v))
     decay, beta = (x.to(state.dtype).contiguous() for x in (decay, beta))
-    marks = None if marks is None else marks.to(torch.int8).expand(v.shape[:2]).contiguous()
-    given = Operands(q, k, v, decay, beta, state)
-    return _kernels(kernel, v).scan(given, marks, Rule(delta, normalises, dtype))
+    return Operands(q, k, v, decay, beta, state)
+
+
+def in_place(
+    operands: list[Tensor], pool: Tensor, slots: Tensor, marks: Tensor, rule: Rule, kernel: str
+) -> Tensor:
+    """The op's output, for rows whose states are those at `slots` in an engine's `pool`."""
+    given = _operands(*operands, pool)
+    return _kernels(kernel, given.v).scan_in_place(given, slots, marks, rule)
 
 
 def _fake(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
     *_, delta, _, dtype, kernel = rest
-    state = v.new_empty(_state_shape(q, v, delta, kernel), dtype=_wide(v))
+    state = v.new_empty(state_shape(q, v, delta, kernel), dtype=_wide(v))
     return v.new_empty(v.shape, dtype=dtype), state
 
 

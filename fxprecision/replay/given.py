@@ -141,7 +141,7 @@ def _of_routers(
     ids, top_k = ids.to(torch.int64, copy=True), columns[0].top_k
     if ids.dim() in ranks and ids.shape[-2:] == (len(columns), top_k):
         return ids
-    layers, own = _layers_of(model, columns)
+    layers, own = layers_of(model, columns)
     if ids.dim() in ranks and ids.shape[-2:] == (layers, top_k):
         return ids[..., own, :]
     counts = f"{len(columns)} routers" + f" or {layers} layers" * (layers != len(columns))
@@ -151,7 +151,7 @@ def _of_routers(
     )
 
 
-def _layers_of(model: nn.Module, columns: list[Column]) -> tuple[int, list[int]]:
+def layers_of(model: nn.Module, columns: list[Column]) -> tuple[int, list[int]]:
     """Return the length of the list of layers that holds the routers, and each one's place."""
     found = [re.match(r"(.*?)\b(\d+)\.", column.name) for column in columns]
     places = [int(each[2]) for each in found if each]

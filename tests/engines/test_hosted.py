@@ -14,22 +14,22 @@ from tests.support.helpers import BF16, slow
 transformers = pytest.importorskip("transformers", minversion="5.27")
 from transformers.core_model_loading import revert_weight_conversion  # noqa: E402
 
-from fxprecision.engines.hosted import pages, startup_check  # noqa: E402
-from fxprecision.engines.hosted.model import Hosted, blank  # noqa: E402
-from fxprecision.engines.hosted.pages import Pages, Request  # noqa: E402
+from fxprecision.engines.hosted import routing, startup_check  # noqa: E402
+from fxprecision.engines.hosted.building import blank  # noqa: E402
+from fxprecision.engines.hosted.model import Hosted  # noqa: E402
+from fxprecision.engines.hosted.startup_check import Served  # noqa: E402
 from tests.body.test_models import wide  # noqa: E402
 from tests.support import zoo  # noqa: E402
 from tests.support.zoo_table import NOT_HOSTED  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*selection bias")
 
-BITWISE, BLOCK = fxprecision.Policy.load("bitwise"), 16
+BITWISE = fxprecision.Policy.load("bitwise")
 TEXT = [name for name in zoo.ALL if not NOT_HOSTED.get(name, "").startswith("not a")]
 
 
 def empty_like(model):
-    config, auto = copy.deepcopy(model.config), transformers.AutoModelForCausalLM
-    return Hosted(blank(auto, config, torch.device("cpu"), dtype=BF16))
+    return Hosted(blank(copy.deepcopy(model.config), torch.device("cpu"), dtype=BF16))
 
 
 def as_saved(model):
@@ -44,70 +44,46 @@ def hosted(model):
     return own
 
 
-class Engine:
-    """Pages for some sequences, in shuffled blocks that begin as NaN."""
-
-    def __init__(self, own, sequences):
-        self.own, self.sequences = own, sequences
-        self.table = torch.randperm(len(sequences) * 8, dtype=torch.int32).view(-1, 8)
-        shapes = [k and (self.table.numel(), BLOCK, *k.shape()) for k in own.layers]
-        self.blocks = [shape and torch.full(shape, torch.nan, dtype=BF16) for shape in shapes]
-
-    @torch.no_grad()
-    def step(self, spans):
-        """Return the logits of each (row, cached, new)."""
-        requests, ids, slots = [], [], []
-        for row, cached, new in spans:
-            requests.append(Request(cached, new, sum(map(len, ids)), row))
-            at = torch.arange(cached, cached + new)
-            ids.append(self.sequences[row][at].int())
-            slots.append(self.table[row, at // BLOCK] * BLOCK + at % BLOCK)
-        slots = torch.cat(slots)
-        given = [None if b is None else Pages(b, self.table, slots) for b in self.blocks]
-        hidden = self.own.hidden_states(torch.cat(ids), requests, given)
-        return self.own.logits(hidden).split([new for *_, new in spans])
+QUICK = "granitemoe", "gpt_oss", "doge", "qwen3_next", "deepseek_v32", "llama4_text"
 
 
-@pytest.mark.parametrize(
-    "name", [name if name in ("granitemoe", "gpt_oss", "doge") else slow(name) for name in TEXT]
-)
+@pytest.mark.parametrize("name", [name if name in QUICK else slow(name) for name in TEXT])
+@torch.no_grad()
 def test_any_schedule_gives_a_trainers_logits_or_the_model_is_refused(name):
     if name in NOT_HOSTED:
-        why = "cache of its own" if name == "minimax" else "not invariant|more than keys and values"
-        with pytest.raises(CoverageError, match=why):
+        with pytest.raises(CoverageError, match=r"not invariant|more than keys|mask of its own"):
             hosted(zoo.build(name)[0])
         return
     narrow = {} if name in ("gpt2", "dbrx") else {"hidden_size": 128}  # they name it otherwise
     model, chance = wide(name, **narrow), random.Random(0)
     sequences = [torch.randint(3, 256, (length,)) for length in (100, 57, 9, 70)]
-    engine, done = Engine(hosted(model), sequences), [0] * 4
+    engine = Served(hosted(model), sequences, page=chance.choice((1, 16)))
     fxprecision.apply(model, policy=BITWISE)
     want = [model(ids[None], use_cache=False).logits[0] for ids in sequences]
-    while rows := [row for row, ids in enumerate(sequences) if done[row] < len(ids)]:
-        spans = [
-            (row, done[row], min(chance.choice((1, 1, 3, 45)), len(sequences[row]) - done[row]))
-            for row in chance.sample(rows, max(1, len(rows) - 1))
-        ]
-        for (row, cached, new), got in zip(spans, engine.step(spans), strict=True):
-            assert torch.equal(got, want[row][cached : cached + new])
-            done[row] += new
+    while left := {
+        row: n for row, ids in enumerate(sequences) if (n := len(ids) - engine.done[row])
+    }:
+        rows = chance.sample(list(left), max(1, len(left) - 1))
+        counts = {row: min(chance.choice((1, 1, 3, 45)), left[row]) for row in rows}
+        for row, got in zip(counts, engine.step(counts), strict=True):
+            assert torch.equal(got, want[row][engine.done[row] - len(got) : engine.done[row]])
 
 
-@pytest.mark.parametrize(("written", "new"), [(64, 1), (1, 64)])
-def test_a_request_reads_a_prefix_that_another_writes_in_the_same_step(written, new):
-    own, ids = hosted(zoo.build("llama")[0]), torch.randint(3, 256, (128,))
-    engine = Engine(own, [ids, ids])
-    engine.table[1, :4] = engine.table[0, :4]
-    if written < 64:
-        engine.step([(0, 0, 64 - written)])
-    got, _ = engine.step([(1, 64, new), (0, 64 - written, written)])
-    assert torch.equal(got, own.model(ids[None]).logits[0, 64 : 64 + new])
-
-
-def test_decoding_shares_a_pass_within_a_bound_on_memory():
-    decoding = [Request(1000 + row, 1, row, row) for row in range(100)]
-    groups = pages.grouped([*decoding, Request(0, 500, 100, 100), Request(0, 480, 600, 101)])
-    assert [len(group) for group in groups] == [2, 61, 39]
+@pytest.mark.parametrize("name", ["qwen3_moe", "phimoe", "deepseek_v3"])
+@torch.no_grad()
+def test_the_engine_hears_the_experts_that_a_trainer_records(name):
+    model, heard = zoo.build(name)[0], {}
+    own, sequences = hosted(model), [torch.randint(3, 256, (n,)) for n in (9, 4)]
+    for each in routing.follow(own):
+        each.capture_fn = functools.partial(heard.__setitem__, each.layer_id)
+    Served(own, sequences).step({0: 9, 1: 4})
+    fxprecision.apply(model, policy=BITWISE)
+    with fxprecision.record_routing(model) as recorded:
+        model(sequences[1][None])
+    assert [f"layers.{at}." in name for at, name in zip(heard, recorded.routers, strict=True)] == [
+        True
+    ] * len(heard)
+    assert torch.equal(torch.stack([*heard.values()], 1)[9:], recorded.ids[0])
 
 
 @pytest.mark.parametrize("name", ["qwen3_moe", "granitemoe", "gpt2"])
@@ -138,7 +114,7 @@ def test_weights_that_do_not_fit_are_errors():
     assert torch.equal(own.model.lm_head.weight, table)
     own.weights.load([pair for pair in as_saved(model) if ".experts.0." in pair[0]])
     with pytest.raises(RuntimeError, match=r"only some parts of model\.layers\.0\.mlp\.experts"):
-        Engine(own, [torch.ones(3)]).step([(0, 0, 3)])
+        Served(own, [torch.ones(3)]).step({0: 3})
 
 
 def test_a_checkpoint_without_a_buffer_is_refused():

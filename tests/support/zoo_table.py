@@ -31,9 +31,8 @@ _OWN_STATE = (
 )
 RECURRENT = "bailing_hybrid glm5_next lara_mini minimax nemotron_h qwen3_5_moe_text qwen3_next"
 NOT_HOSTED = {
-    **dict.fromkeys((*RECURRENT.split(), "qwen4_exp_text"), "recurrent layer"),
     **NOT_INVARIANT,
-    **dict.fromkeys(_OWN_STATE.split(), "a cache of its own kind"),
+    **dict.fromkeys([*_OWN_STATE.split(), "qwen4_exp_text"], "a cache of its own kind"),
     **dict.fromkeys(("t5", "switch_transformers", *zoo._MOE_VL.split()), "not a text decoder"),
 }
 

@@ -168,6 +168,15 @@ def with_body(kernel: str | None, function: Function, args: Args, kwargs: Kwargs
         dynamo_hints.with_side_effects(body.set_kernel, before)
 
 
+def afresh(function: Function, args: Args, kwargs: Kwargs) -> Any:
+    """Call a bound module with the mode off, unless sites are on. It turns on one of its own.
+
+    Compiled code then depends on nothing that an earlier layer has left in the mode.
+    """
+    outer = _innermost() if current_scope() is None else None
+    return _call_under(outer, None, function, args, kwargs)
+
+
 def release(scope: Scope, values: object, into: Memory | None) -> Any:
     """Prepare what leaves a scope. Call it with no scope on."""
     if scope.memory.in_function and not torch.compiler.is_compiling():

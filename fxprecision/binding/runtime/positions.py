@@ -24,8 +24,8 @@ if TYPE_CHECKING:
 KINDS = _FULL, _SLIDING, _CHUNKED = "full_attention", "sliding_attention", "chunked_attention"
 # A hybrid layer attends too. These others do not, and the first two take marks for their mask.
 _ATTENDS_AS = {"hybrid": _FULL, "hybrid_sliding": _SLIDING}
-_RECURRENT = ("linear_attention", "conv")
-_WITHOUT_KEYS = (*_RECURRENT, "mlp", "moe")
+RECURRENT = ("linear_attention", "conv")
+_WITHOUT_KEYS = (*RECURRENT, "mlp", "moe")
 _UNCOUNTED = 1 << 30  # so much padding that a cache keeps all of its keys
 _PLAIN = words("input_ids inputs_embeds attention_mask position_ids labels cache_position")
 _PLAIN |= words("cu_seq_lens_q cu_seq_lens_k")
@@ -138,7 +138,7 @@ class Positions(NamedTuple):
             masks[kind] = seen
         single = not hasattr(config, "layer_types")
         if recurs:
-            masks |= dict.fromkeys(_RECURRENT, token_marks.of(real[:, -new:], starts))
+            masks |= dict.fromkeys(RECURRENT, token_marks.of(real[:, -new:], starts))
         return {**changes, "attention_mask": next(iter(masks.values())) if single else masks}
 
 
@@ -245,11 +245,15 @@ def _key_spans(starts: Tensor, kind: str, window: int) -> Tensor:
     """Return [rows, 1, tokens, 2]: each token's first key, and the end of its last."""
     columns = torch.arange(starts.shape[1], device=starts.device).expand_as(starts)
     first = (columns * starts).cummax(-1).values
-    if window and kind == _CHUNKED:
-        first = columns - (columns - first) % window
-    elif window:
-        first = first.maximum(columns - window + 1)
-    return torch.stack([first, columns + 1], -1).int()[:, None]
+    return (spans_at(columns - first, kind, window) + first[..., None].int())[:, None]
+
+
+def spans_at(places: Tensor, kind: str, window: int) -> Tensor:
+    """Return the same, as [..., 2], for tokens at these places of their own sequences."""
+    first = torch.zeros_like(places)
+    if window:
+        first = places - places % window if kind == _CHUNKED else (places - window + 1).clamp(min=0)
+    return torch.stack([first, places + 1], -1).int()
 
 
 def _warn_of_packing(able: bool, mixes: str | None, given: Kwargs, cache: Cache | None) -> None:
@@ -277,5 +281,5 @@ def _warn_of_holes(mask: Tensor | None, spans: dict[str, int]) -> None:
 
 dynamo_hints.inline_only(
     Positions.completed, Positions._masked, spans_of, can_read, _is_dynamic, _counted, _starts,
-    _holes, _was_widened, _tokens_and_cache, _visible, _key_spans,
+    _holes, _was_widened, _tokens_and_cache, _visible, _key_spans, spans_at,
 )  # fmt: skip

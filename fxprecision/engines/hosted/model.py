@@ -1,201 +1,111 @@
-"""The hosted model: building it, loading its weights, and running an engine's step on it."""
+"""The hosted model: one pass over an engine's flat batch, and the logits."""
 
-import copy
-import re
-from collections import defaultdict
-from collections.abc import Iterable
-from typing import NamedTuple
+import contextlib
+import functools
+from collections import Counter
 
 import torch
-from torch import Tensor
-from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel, cache_utils
-from transformers import core_model_loading as loading
-from transformers.conversion_mapping import get_model_conversion_mapping
+from torch import Tensor, nn
+from transformers import PreTrainedConfig, PreTrainedModel
 
-from fxprecision.binding.plan.invariance_check import cache_argument
-from fxprecision.engines.hosted.pages import PagedLayer, Pages, Pass, Request, grouped
-from fxprecision.errors import CoverageError
+from fxprecision._torch import compilation, nn_modules
+from fxprecision.aliases import Function
+from fxprecision.binding.runtime import mode, positions
+from fxprecision.engines.hosted.caches import Caches, Layers
+from fxprecision.engines.hosted.passes import IMPLEMENTATION, Pass, Survey
+from fxprecision.engines.hosted.weights import Weights
+from fxprecision.kernels.body import choice
+from fxprecision.ops import served
 from fxprecision.patching import replaced
-
-
-class Weights:
-    """Copies tensors into a transformers model in place, converted as `from_pretrained` would.
-
-    Attributes:
-        waiting: For each tensor that a checkpoint stores in parts, such as all experts of a
-            layer, those that have come so far. The rest may come in a later call.
-        strict: Whether a name that the model lacks is an error. A checkpoint may hold layers that
-            transformers leaves out, so those that came before this was set stay harmless.
-    """
-
-    def __init__(self, model: PreTrainedModel) -> None:
-        self._model, self._own = model, model.state_dict(keep_vars=True)
-        self._names = defaultdict[int, list[str]](list)  # a tied weight has several
-        for name, tensor in self._own.items():
-            self._names[id(tensor)].append(name)
-        changes = get_model_conversion_mapping(model)
-        self._renamings = [each for each in changes if isinstance(each, loading.WeightRenaming)]
-        self._converters = [each for each in changes if isinstance(each, loading.WeightConverter)]
-        self.waiting: dict[str, dict[str, tuple[str, Tensor]]] = {}
-        self.strict, self._unused, self._filled = False, set[str](), set[str]()
-
-    def left_out(self) -> list[str]:
-        """Return the tensors that a checkpoint has not filled, if one has come."""
-        return [name for name in self._own if self._filled and name not in self._filled]
-
-    @torch.no_grad()
-    def load(self, weights: Iterable[tuple[str, Tensor]]) -> set[str]:
-        """Return the model's names of the tensors that were filled."""
-        filled: set[str] = set()
-        for given, tensor in weights:
-            for name, values in self._converted(given, tensor).items():
-                own = self._own[name]
-                if values.shape != own.shape:
-                    shapes = f"{tuple(values.shape)}, but the model's has {tuple(own.shape)}"
-                    raise ValueError(f"cannot load {name}: it has the shape {shapes}")
-                names = self._names[id(own)]
-                if len(names) > 1 and name in filled and not torch.equal(values.to(own), own):
-                    tied = " and ".join(names)
-                    raise ValueError(
-                        f"{tied} differ, but tie_word_embeddings says that they are one"
-                    )
-                own.copy_(values)
-                filled.update(names)
-        self._filled |= filled
-        return filled
-
-    def _converted(self, given: str, tensor: Tensor) -> dict[str, Tensor]:
-        prefix = self._model.base_model_prefix
-        name, pattern = loading.rename_source_key(
-            given, self._renamings, self._converters, prefix, self._own
-        )
-        if name not in self._own:
-            if given in self._own:
-                return {given: tensor}
-            self._pass_over(given)
-            return {}
-        if pattern is None:
-            self.waiting.pop(name, None)
-            return {name: tensor}
-        parts = self.waiting.setdefault(name, {})
-        parts[given] = pattern, tensor.clone()  # a sender reuses its buffer
-        if sum(part.numel() for _, part in parts.values()) < self._own[name].numel():
-            return {}
-        del self.waiting[name]
-        converter = copy.deepcopy(next(c for c in self._converters if pattern in c.source_patterns))
-        for source in sorted(parts, key=loading.dot_natural_key):
-            converter.add_tensor(name, source, *parts[source])
-        made = converter.convert(name, model=self._model, config=self._model.config)
-        return {key: each[0] if isinstance(each, list) else each for key, each in made.items()}
-
-    def _pass_over(self, name: str) -> None:
-        expected = self._model._keys_to_ignore_on_load_unexpected or ()
-        known = name in self._unused or any(re.search(pattern, name) for pattern in expected)
-        if self.strict and not known:
-            raise ValueError(f"cannot load {name}: {type(self._model).__name__} has no such weight")
-        self._unused.add(name)
-
-
-_PLAIN_LAYERS = (cache_utils.DynamicLayer, cache_utils.DynamicSlidingWindowLayer)
-
-
-class KeysAndValues(NamedTuple):
-    """What one layer caches for a token."""
-
-    heads: int
-    key_width: int
-    value_width: int
-
-    def shape(self) -> tuple[int, int]:
-        return self.heads, self.key_width + self.value_width
-
-
-def blank(
-    auto: type[AutoModelForCausalLM],
-    config: PreTrainedConfig,
-    device: torch.device,
-    **options: object,
-) -> PreTrainedModel:
-    """Return the model that `auto.from_pretrained` would give, on `device` and all zeros.
-
-    As for a trainer, buffers such as the rotary frequencies are computed on the CPU.
-    """
-    with torch.device("meta"):
-        shape = auto.from_config(config, **options)
-    options.pop("trust_remote_code", None)
-    with torch.device("cpu"):
-        state = {
-            name: torch.zeros((), dtype=tensor.dtype).expand(tensor.shape)
-            for name, tensor in shape.state_dict().items()
-            if name not in shape.all_tied_weights_keys
-        }
-        model = type(shape).from_pretrained(None, config=config, state_dict=state, **options)
-    for tensor in model.state_dict(keep_vars=True).values():
-        tensor.data = torch.zeros(tensor.shape, dtype=tensor.dtype, device=device)
-    return model.to(device).requires_grad_(False)
+from fxprecision.report.bound import bindings_in
 
 
 class Hosted:
-    """A causal language model of transformers, with the calls that an engine makes.
+    """A language model of transformers, with the calls that an engine makes once it is bound.
 
     Attributes:
         weights: Loads and replaces them.
-        layers: What each layer caches, or None for one that reads another layer's keys.
-
-    Raises:
-        CoverageError: If the model has a state that pages of keys and values cannot hold.
+        decoder: The layers that read text.
+        layers: What they cache. `survey` finds that.
     """
 
     def __init__(self, model: PreTrainedModel) -> None:
-        self.model, self.weights = model, Weights(model)
-        self._decoder = [each for each in model.modules() if isinstance(each, PreTrainedModel)][-1]
-        self._cache_name = cache_argument(self._decoder)
-        with torch.no_grad():
-            out = self._decoder(input_ids=self._zeros(2), use_cache=True)
-        self._output = type(out)
-        cache = getattr(out, self._cache_name, None)
-        kinds = {type(each) for each in getattr(cache, "layers", [cache])} - set(_PLAIN_LAYERS)
-        if kinds:
-            held = ", ".join(sorted(kind.__name__ for kind in kinds))
-            raise CoverageError(
-                f"{type(model).__name__} keeps more than keys and values between tokens ({held}), "
-                "as a recurrent layer or a sparse attention does"
-            )
-        self.layers = [self._kept_by(layer) for layer in cache.layers]  # type: ignore[union-attr]
+        self.model, self.weights, self.layers = model, Weights(model), Layers([], [], [])
+        text = type(model.config.get_text_config())
+        parts = [each for each in model.modules() if isinstance(each, PreTrainedModel)]
+        self.decoder = [each for each in parts if type(each.config) is text][-1]
+        self.windows = positions.spans_of(self.decoder.config)
+        configs = [getattr(module, "config", None) for module in self.decoder.modules()]
+        self._configs = list(
+            {id(c): c for c in configs if isinstance(c, PreTrainedConfig)}.values()
+        )
 
-    def _zeros(self, tokens: int) -> Tensor:
-        return torch.zeros((1, tokens), dtype=torch.long, device=self.model.device)
+    def survey(self, tokens: int = 3) -> None:
+        """Run the bound model with no cache, and fill `layers`."""
+        self.kernel = next(b.body.kernel for _, b in bindings_in(self.decoder) if b.body)
+        masks = self._masks(ids := self.zeros(tokens))
+        windows = {masks[kind].data_ptr(): window for kind, window in self.windows.items()}
+        survey = Survey(self.kernel, self.decoder.config._attn_implementation == "eager", windows)
+        self._output, self.layers = type(self._run(survey, ids, ids, masks)), survey.layers
 
-    def _kept_by(self, layer: cache_utils.DynamicLayer) -> KeysAndValues | None:
-        if not layer.is_initialized:
-            return None
-        keys, values, dtype = layer.keys, layer.values, self.model.config.dtype
-        if keys.shape[:3] != values.shape[:3] or not keys.dtype == values.dtype == dtype:
-            raise CoverageError("the model's keys and values differ in their dtype or their heads")
-        return KeysAndValues(keys.shape[1], keys.shape[3], values.shape[3])
+    def waits_for_the_device(self) -> bool:
+        """Whether the kernels read sizes on the host, as the float64 ones do."""
+        return choice.kernels_for(self.kernel, self.model.device).name == choice.REFERENCE.name
 
-    def hidden_states(
-        self, ids: Tensor, requests: list[Request], pages: list[Pages | None]
-    ) -> Tensor:
-        """Run one step. Returns [tokens, hidden] for `ids` [tokens]; any padding gives zeros."""
+    def zeros(self, tokens: int) -> Tensor:
+        return torch.zeros(tokens, dtype=torch.long, device=self.model.device)
+
+    def _masks(self, places: Tensor) -> dict[str, Tensor]:
+        return {k: positions.spans_at(places, k, n)[None, None] for k, n in self.windows.items()}
+
+    def _run(
+        self, own: Pass, ids: Tensor, places: Tensor, masks: dict[str, Tensor]
+    ) -> tuple[Tensor]:
+        kinds = getattr(self.decoder.config, "layer_types", None)
+        mask = (
+            dict.fromkeys([*kinds, *positions.RECURRENT]) | masks
+            if kinds
+            else next(iter(masks.values()))
+        )
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(own.running())
+            stack.enter_context(compilation.in_whole_graphs())
+            for config in self._configs:
+                stack.enter_context(
+                    replaced(config, "_attn_implementation_internal", IMPLEMENTATION)
+                )
+            inputs = {"input_ids": ids[None].long(), "position_ids": places[None].long()}
+            return self.decoder(**inputs, attention_mask=mask, use_cache=False)
+
+    def hidden_states(self, ids: Tensor, places: Tensor, caches: Caches) -> Tensor:
+        """Run one step. Returns [tokens, hidden] for `ids` and their positions, both [tokens]."""
         for name in self.weights.waiting:
             raise RuntimeError(f"only some parts of {name} have been loaded")
-        out = None
-        for group in grouped(requests):
-            batch = Pass(group, ids.device)
-            cache = cache_utils.Cache(layers=[PagedLayer(each, batch) for each in pages])
-            inputs = {"input_ids": ids[batch.tokens].long(), self._cache_name: cache}
-            hidden = self._decoder(**inputs, attention_mask=batch.mask, use_cache=True)[0]
-            out = hidden.new_zeros((len(ids), hidden.shape[-1])) if out is None else out
-            out.index_copy_(0, batch.places, hidden.flatten(0, 1).index_select(0, batch.new))
-        return self.without_a_cache(ids) if out is None else out
-
-    def without_a_cache(self, ids: Tensor) -> Tensor:
-        """Run each token alone, for an engine that measures memory before it has a cache."""
-        return self._decoder(input_ids=ids[:, None].long(), use_cache=False)[0][:, 0]
+        own = Pass(self.layers, caches, self.kernel)
+        return self._run(own, ids, places, self._masks(places))[0][0]
 
     def logits(self, hidden: Tensor) -> Tensor:
         """Return [tokens, vocabulary] by the model's own `forward`, with its scale and softcap."""
-        output = self._output(last_hidden_state=hidden[None])
-        with replaced(self._decoder, "forward", lambda *_, **__: output):
-            return self.model(input_ids=self._zeros(len(hidden)), use_cache=False).logits[0]
+        output = self._output(last_hidden_state=hidden[None])  # type: ignore[call-overload]
+        with replaced(self.decoder, "forward", lambda *_, **__: output):
+            return self.model(input_ids=self.zeros(len(hidden))[None], use_cache=False).logits[0]
+
+    def blocks(self) -> list[nn.Module]:
+        """Return the decoder's layers, which are the list that holds most of its weights."""
+        lists = [each for each in self.decoder.modules() if isinstance(each, nn.ModuleList)]
+        sizes = Counter({each: sum(p.numel() for p in each.parameters()) for each in lists})
+        return list(sizes.most_common(1)[0][0])
+
+    def compile(self, enabled: bool = True) -> None:
+        """Compile each layer apart. Those of one kind share their code, which keeps start-up short."""
+        for block in self.blocks():
+            own = torch.compile(nn_modules.plain_call(block), backend="fxprecision", dynamic=True)
+            call = functools.partial(_when_serving, block, own)
+            nn_modules.set_call(block, call if enabled else None)
+
+
+def _when_serving(block: nn.Module, compiled: Function, *args: object, **kwargs: object) -> object:
+    """Any other call, such as a lone pass to compare with, stays eager."""
+    if not served.thread.serving:
+        return nn_modules.plain_call(block)(*args, **kwargs)
+    return mode.afresh(compiled, args, kwargs)

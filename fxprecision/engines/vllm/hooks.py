@@ -39,7 +39,15 @@ ATTENTION = (f"{_LAYERS}.attention", "Attention", "num_heads", "head_size", "sca
 BACKEND = ("vllm.v1.attention.backend", "AttentionBackend")
 BUILDER = (BACKEND[0], "AttentionMetadataBuilder")
 CONTEXT = ("vllm.forward_context", "get_forward_context")
-LAYOUT = ("vllm.v1.kv_cache_interface", "KVCacheLayout.LBNHC")
+GRAPHS = (BACKEND[0], "AttentionCGSupport.UNIFORM_BATCH")
+BREAK = ("vllm.compilation.breakable_cudagraph", "eager_break_during_capture")
+RECURRENT = (f"{_LAYERS}.mamba.abstract", "MambaBase")
+STATE_KIND = (RECURRENT[0], "MambaAttentionBackendEnum.LINEAR")
+COPY_STATE = (f"{_LAYERS}.mamba.mamba_utils", "get_temporal_copy_spec")
+CURRENT = ("vllm.config", "set_current_vllm_config")
+RANKS = ("vllm.distributed", "get_tp_group")
+ADAPTER_FOLDER = ("vllm.lora.utils", "get_adapter_absolute_path")
+NO_ADAPTER = ("vllm.exceptions", "LoRAAdapterNotFoundError")
 LOG_PROBS, _RUNNERS = "compute_token_logprobs", "vllm.v1.worker"
 _SAMPLERS = [
     f"{_RUNNERS}.{name}"
@@ -63,7 +71,7 @@ def check_version() -> None:
         raise PolicyError(f"fxprecision needs vLLM {wanted} or later, but this is {_version()}")
 
 
-find = functools.partial(hooks.find, "vLLM", "0.35")
+find = functools.partial(hooks.find, "vLLM", "0.36")
 
 
 def check() -> None:

@@ -9,50 +9,27 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig
 
-from fxprecision.aliases import ModelConfig, PreTrainedModel, VllmConfig, Worker
+from fxprecision.aliases import Function, Json, ModelConfig, PreTrainedModel, VllmConfig, Worker
 from fxprecision.engines.adapter import publish
-from fxprecision.engines.hosted import startup_check
-from fxprecision.engines.hosted.model import Hosted, KeysAndValues, blank
-from fxprecision.engines.hosted.pages import Pages, Request
+from fxprecision.engines.hosted import routing, startup_check
+from fxprecision.engines.hosted.adapters import PARTS, Adapters
+from fxprecision.engines.hosted.building import blank
+from fxprecision.engines.hosted.model import Hosted
+from fxprecision.engines.model_setup import setup_of
 from fxprecision.engines.settings import Settings
-from fxprecision.engines.vllm import hooks
-from fxprecision.engines.vllm.settings import remedy
+from fxprecision.engines.vllm import hooks, lora
+from fxprecision.engines.vllm.caches import Caches
+from fxprecision.engines.vllm.settings import stop
 from fxprecision.errors import CoverageError, PolicyError, first_line
+from fxprecision.ir import dtypes
 from fxprecision.kernels import whole_rows
 from fxprecision.patching import replaced
+from fxprecision.report.tables import Report
 
-_log, _context = hooks.logger(), hooks.find(*hooks.CONTEXT)
-
-
-class _Builder(hooks.find(*hooks.BUILDER)):  # type: ignore[misc]
-    def __init__(self, *arguments: object, **named: object) -> None:  # abstract in vLLM
-        super().__init__(*arguments, **named)
-
-    def build(self, common_prefix_len: int, common_attn_metadata: object, **_: object) -> Any:
-        return common_attn_metadata
-
-
-class _Unused:
-    """Stands where an attention layer keeps its kernel. The hosted model attends for itself."""
-
-    supports_quant_query_input = False
-
-    def __init__(self, *_: object, **__: object) -> None:
-        pass
-
-    def process_weights_after_loading(self, *_: object) -> None:
-        pass
-
-
-class _Backend(hooks.find(*hooks.BACKEND)):  # type: ignore[misc]
-    """Has vLLM allocate pages in which a token's heads lie together, and hand over its tables."""
-
-    get_name = staticmethod(lambda: "CUSTOM")
-    get_impl_cls = staticmethod(lambda: _Unused)
-    get_builder_cls = staticmethod(lambda: _Builder)
-    supported_kv_cache_layouts = staticmethod(lambda: (hooks.find(*hooks.LAYOUT),))
+_log = hooks.logger()
+_TRACED = 512  # tokens, for which Inductor tunes its code
 
 
 def _built(config: ModelConfig) -> PreTrainedModel:
@@ -63,8 +40,8 @@ def _built(config: ModelConfig) -> PreTrainedModel:
         source = config.hf_config_path or config.model
         own = AutoConfig.from_pretrained(source, revision=config.revision, **trust, **overrides)
         own = config.hf_overrides(own) if callable(config.hf_overrides) else own
-        device = torch.get_default_device()
-        model = blank(AutoModelForCausalLM, own, device, dtype=config.dtype, **trust)
+        ranks = hooks.find(*hooks.RANKS)().device_group
+        model = blank(own, torch.get_default_device(), ranks, dtype=config.dtype, **trust)
     except (ValueError, OSError, ImportError) as error:
         raise CoverageError(
             f"transformers cannot build this model ({first_line(error)})"
@@ -73,52 +50,102 @@ def _built(config: ModelConfig) -> PreTrainedModel:
     return model
 
 
-def _cache_for(index: int, kept: KeysAndValues | None) -> nn.Module | None:
-    """Return an attention layer that never runs, and to which vLLM gives one layer's pages."""
-    if kept is None:
-        return None
-    named = {"prefix": f"model.layers.{index}.attn", "head_size_v": kept.value_width}
-    attention = hooks.find(*hooks.ATTENTION)
-    return attention(kept.heads, kept.key_width, 1.0, attn_backend=_Backend, **named)
-
-
-def _pages_of(layer: Any, steps: dict[str, Any]) -> Pages:
-    step = steps[layer.layer_name]
-    return Pages(layer.kv_cache.transpose(1, 2), step.block_table_tensor, step.slot_mapping)
-
-
 class HostedForCausalLM(nn.Module):
     """The model that vLLM's runner calls. Its weights have their names in transformers."""
 
+    supports_mrope = True
+
     def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
         super().__init__()
-        self.hosted = Hosted(_built(vllm_config.model_config))
+        self.hosted, self._config = Hosted(_built(vllm_config.model_config)), vllm_config
         self._modules.update(self.hosted.model._modules)
         for module in self.modules():  # no weight is repacked, so a reload may copy in place
             vars(module)["_skip_layerwise_reload"] = True
-        self._caches = [_cache_for(*pair) for pair in enumerate(self.hosted.layers)]
+        self.lora: lora.Manager | None = None
 
-    def embed_input_ids(self, input_ids: Tensor) -> Tensor:
-        return self.hosted.model.get_input_embeddings()(input_ids)
+    def start(self, settings: Settings) -> Report:
+        """Once the weights are in: bind the model, ask vLLM for its caches, and compile it."""
+        config, hosted = self._config, self.hosted
+        tokens = config.scheduler_config.max_num_batched_tokens
+        report = startup_check.bind(
+            hosted, settings.policy, config.model_config.max_model_len, tokens
+        )
+        with hooks.find(*hooks.CURRENT)(config):
+            self._caches = Caches(hosted.layers, config)
+        if (wanted := config.lora_config) is not None:
+            dtype, ranks = (
+                getattr(torch, str(wanted.lora_dtype).removeprefix("torch.")),
+                hooks.find(*hooks.RANKS)().device_group,
+            )
+            own = Adapters(hosted, wanted.max_loras, wanted.max_lora_rank, dtype, tokens, ranks)
+            self.lora = lora.Manager(own, wanted.max_loras, wanted.max_cpu_loras)
+        if getattr(config, "aux_output_config", config.model_config).enable_return_routed_experts:
+            self.routed_experts = nn.ModuleList(routing.follow(hosted))  # where vLLM finds them
+        if not config.model_config.enforce_eager:
+            report.notes += self._speed_up(min(tokens, _TRACED))
+        return report
+
+    def _speed_up(self, tokens: int) -> list[str]:
+        """Compile the layers, and choose among vLLM's CUDA graphs. Returns what falls short."""
+        compilation, hosted = self._config.compilation_config, self.hosted
+        compilation.use_breakable_cudagraph = True  # piecewise graphs without vLLM's compiler
+        modes = type(compilation.cudagraph_mode)
+        if self._config.optimization_level and (
+            why := startup_check.compile_layers(hosted, tokens)
+        ):
+            compilation.cudagraph_mode = modes.NONE
+            return [f"the layers run eagerly, with no CUDA graphs, since Dynamo stops: {why}"]
+        if hosted.waits_for_the_device():
+            compilation.cudagraph_mode = modes.NONE
+            return ["there are no CUDA graphs, since the body's kernels are the float64 ones"]
+        if any(layer.own for layer in hosted.layers.attention):
+            if compilation.cudagraph_mode.has_full_cudagraphs():
+                compilation.cudagraph_mode = modes.PIECEWISE
+            return ["eager attention copies its keys out of their pages, outside any CUDA graph"]
+        return []
 
     def forward(self, input_ids: Tensor, positions: Tensor, **_: object) -> Tensor:
-        if not (steps := _context().attn_metadata):
-            return self.hosted.without_a_cache(input_ids)
-        pages = [None if layer is None else _pages_of(layer, steps) for layer in self._caches]
-        step = next(iter(steps.values()))
-        starts, lengths = step.query_start_loc_cpu.tolist(), step.seq_lens.tolist()
-        requests = [
-            Request(max(0, lengths[row] - new), new, starts[row], row)
-            for row in range(step.num_reqs)
-            if (new := starts[row + 1] - starts[row])
-        ]
-        return self.hosted.hidden_states(input_ids, requests, pages)
+        self._caches.begin()
+        places = (
+            positions if positions.dim() == 1 else positions[0]
+        )  # text has the same on each axis
+        return self.hosted.hidden_states(input_ids, places, self._caches)
 
     def compute_logits(self, hidden_states: Tensor) -> Tensor:
         return self.hosted.logits(hidden_states)
 
     def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> set[str]:
-        return self.hosted.weights.load(weights)
+        return self.hosted.weights.load(pair for pair in weights if not self._is_an_adapters(*pair))
+
+    def _is_an_adapters(self, name: str, values: Tensor) -> bool:
+        if self.lora is None and name.endswith(PARTS):
+            raise ValueError(f"cannot load {name}: start vLLM with enable_lora")
+        return self.lora is not None and self.lora.take(name, values)
+
+    def embed_input_ids(self, input_ids: Tensor) -> Tensor:
+        return self.hosted.model.get_input_embeddings()(input_ids)
+
+    def get_mrope_input_positions(
+        self, input_tokens: list[int], mm_features: object
+    ) -> tuple[Tensor, int]:
+        axes = getattr(self._config.model_config, "mrope_num_dims", 3)
+        return torch.arange(len(input_tokens), device="cpu").expand(axes, -1), 0
+
+    def get_mamba_state_copy_funcs(self, kinds: object) -> dict[object, tuple[Function, ...]]:
+        return self._caches.copiers()
+
+    def setup(self) -> Json:
+        """Return what a trainer must match: `engines.trainers.sampler.Served` reads it."""
+        model, adapters = self.hosted.model, self.lora and self.lora.adapters
+        main, held = self._config.model_config.dtype, dict(model.named_parameters())
+        return {
+            "described": setup_of(model),
+            "dtype": dtypes.name(main),
+            "in_fp32": [name for name, weight in held.items() if weight.dtype != main],
+            "adaptable": adapters and list(adapters.layers),
+            "lora_rank": adapters.rank if adapters else 0,
+            "lora_dtype": adapters and dtypes.name(adapters.dtype),
+        }
 
 
 def _log_probs(logits: Tensor, token_ids: Tensor) -> Tensor:
@@ -142,16 +169,21 @@ def install_policy(worker: Worker, settings: Settings) -> None:
     (module, name, _), reports = hooks.ARCHITECTURE, []
 
     def load_model(*arguments: object, **named: object) -> None:
-        chosen = HostedForCausalLM, config.model_config.architecture
+        chosen, runner = (HostedForCausalLM, config.model_config.architecture), worker.model_runner
+        config.compilation_config.mode = type(config.compilation_config.mode).NONE  # vLLM's own
         try:
-            with replaced(sys.modules[module], name, lambda _: chosen):
+            with (
+                replaced(sys.modules[module], name, lambda _: chosen),
+                replaced(runner, "load_lora_model", lambda model, *_: model),
+            ):
                 load(*arguments, **named)
             if not isinstance(model := worker.get_model(), HostedForCausalLM):
-                raise PolicyError(f"this load_format builds its own model. {remedy()}")
-            longest = config.model_config.max_model_len
-            reports.append(startup_check.bind(model.hosted, settings.policy, longest))
+                raise CoverageError("this load_format builds its own model; set load_format='auto'")
+            reports.append(model.start(settings))
         except CoverageError as error:
-            raise CoverageError([*error.findings, remedy()]) from error.__cause__
+            raise PolicyError(stop(error.findings)) from error.__cause__
+        if model.lora is not None:
+            runner.lora_manager = model.lora
         for note in reports[0].notes:
             _log.warning("fxprecision: %s", note)
 
@@ -162,4 +194,7 @@ def install_policy(worker: Worker, settings: Settings) -> None:
 
     worker.load_model, worker.compile_or_warm_up_model = load_model, compile_or_warm_up_model
     worker.sample_tokens = _with_torchs_log_probs(hooks.samplers())(worker.sample_tokens)
-    worker.fxprecision_report = lambda: json.loads(reports[0].to_json())
+    worker.fxprecision_report = lambda: {
+        **json.loads(reports[0].to_json()),
+        "hosted": worker.get_model().setup(),
+    }

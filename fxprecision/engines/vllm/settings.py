@@ -1,5 +1,7 @@
 """Reading the plugin's options, in the process that builds the engine's config."""
 
+import torch
+
 from fxprecision.aliases import VllmConfig
 from fxprecision.engines.settings import Settings
 from fxprecision.engines.vllm import hooks
@@ -24,42 +26,48 @@ def remedy() -> str:
     )
 
 
+def stop(needs: list[str]) -> str:
+    """Return one line that ends with what to change, since a user reads the last line first."""
+    return f"{remedy()}. For a trainer's bits: {'; '.join(needs)}"
+
+
 def _unserved(config: VllmConfig) -> list[str]:
     """Return what to set in place of each option that a hosted model cannot honour."""
-    model, ranks = config.model_config, config.parallel_config
-    extras = getattr(config, "aux_output_config", model)
+    model, ranks, cache = config.model_config, config.parallel_config, config.cache_config
+    shares_experts = ranks.data_parallel_size > 1 and ranks.enable_expert_parallel
     in_use = {
-        "tensor_parallel_size=1": ranks.tensor_parallel_size > 1,
         "pipeline_parallel_size=1": ranks.pipeline_parallel_size > 1,
         "prefill_context_parallel_size=1": ranks.prefill_context_parallel_size > 1,
-        "enable_expert_parallel=False": ranks.enable_expert_parallel,
-        "enable_lora=False": config.lora_config,
+        "decode_context_parallel_size=1": ranks.decode_context_parallel_size > 1,
+        "data_parallel_size=1 with enable_expert_parallel": shares_experts,
+        "enable_eplb=False": ranks.enable_eplb,
+        "enable_ep_weight_filter=False": ranks.enable_expert_parallel
+        and ranks.enable_ep_weight_filter,
+        "enable_dbo=False": ranks.use_ubatching,
         "speculative_config=None": config.speculative_config,
         "kv_transfer_config=None": config.kv_transfer_config,
-        "kv_cache_dtype='auto'": config.cache_config.cache_dtype != "auto",
+        "kv_cache_dtype='auto'": cache.cache_dtype != "auto",
+        "use_replayssm=False": getattr(cache, "use_replayssm", False),
         "enable_prompt_embeds=False": model.enable_prompt_embeds,
-        "enable_return_routed_experts=False": extras.enable_return_routed_experts,
         "VLLM_BATCH_INVARIANT=0 on a CPU": hooks.find(*hooks.INVARIANT),
         "runner='generate'": model.runner_type != "generate",
         "a model that is not quantised": model.quantization,
-        "a model for text alone": model.is_multimodal_model or model.is_encoder_decoder,
-        "a model with no recurrent layer": model.is_hybrid or model.is_attention_free,
+        "a model without an encoder": model.is_encoder_decoder,
     }
     return [needed for needed, found in in_use.items() if found]
 
 
 def _prepare_to_host(config: VllmConfig, settings: Settings) -> None:
     if needs := _unserved(config) + ["kernel='auto'"] * (settings.kernel != "auto"):
-        raise PolicyError(
-            f"{settings.policy!r} has a rule for the body, which in vLLM needs "
-            f"{', '.join(needs)}. {remedy()}"
-        )
-    if not config.model_config.enforce_eager:
-        config.model_config.enforce_eager = True
-        hooks.logger().warning(
-            "fxprecision: under a rule for the body, vLLM runs the model's transformers code "
-            "eagerly, with no CUDA graphs"
-        )
+        wanted = [f"set {', '.join(needs)}"]
+        raise PolicyError(f"{settings.policy!r} has a rule for the body. {stop(wanted)}")
+    model = config.model_config
+    model.model_arch_config.is_deepseek_mla = False  # the pages hold whole keys
+    if model.is_multimodal_model and not model.multimodal_config.language_model_only:
+        model.multimodal_config.language_model_only = True
+        hooks.logger().warning("fxprecision: under a rule for the body, vLLM serves text alone")
+    if config.lora_config is not None and config.lora_config.lora_dtype in (None, "auto"):
+        config.lora_config.lora_dtype = torch.float32  # as peft has it
 
 
 def resolve_into(config: VllmConfig) -> Settings:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from fxprecision.kernels.body import recurrence
+from fxprecision.kernels.body.pages import Pages
 from fxprecision.kernels.body.recurrence import Operands, Rule
 
 _AT_ONCE = 1 << 22  # float64 values in one block of a weight, or of attention's scores
@@ -129,6 +130,33 @@ class Reference:
                 stats[:, :, rows] = scores.logsumexp(-1).nan_to_num(torch.nan, torch.inf, 0)
         return out
 
+    def paged_attention(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        spans: Tensor,
+        window: int,
+        pages: Pages,
+        scale: float,
+        out: Tensor,
+    ) -> Tensor:
+        """Store k [T, G, D] and v [T, G, E], and give q [T, H, D] the bits of `attention`.
+
+        The contiguous `spans` [T, 2] count a request's keys, and are at most `window` long, unless
+        that is 0. `out` [T, H, E] is contiguous, and its rows of padding may hold anything.
+        """
+        pages.store(k, v)
+        for row, (start, end) in enumerate(itertools.pairwise(pages.starts.tolist())):
+            if end > start:
+                first, stop = int(spans[start, 0]), int(spans[end - 1, 1])
+                keys = torch.arange(first, stop, device=q.device)[None]
+                seen = (spans[start:end] - first).expand(1, q.shape[1], -1, -1)
+                own, into = (x[None, start:end].transpose(1, 2) for x in (q, out))
+                given = own, *pages.gathered(slice(row, row + 1), keys), seen, scale, into
+                Reference.attention(self, *given)
+        return out
+
     def attention_grad(
         self,
         q: Tensor,
@@ -160,6 +188,15 @@ class Reference:
     def scan(self, given: Operands, marks: Tensor | None, rule: Rule) -> tuple[Tensor, ...]:
         """A recurrent layer. How its tokens are split among calls changes no bit."""
         return recurrence.scan(given, marks, rule)
+
+    def scan_in_place(self, given: Operands, slots: Tensor, marks: Tensor, rule: Rule) -> Tensor:
+        """`scan` on the rows `slots` [B], in int32, of a pool of states that it updates.
+
+        The pool's first axis may have any stride. Before a start, a state may hold anything.
+        """
+        out, final = self.scan(given._replace(state=given.state[slots]), marks, rule)
+        given.state[slots] = final
+        return out
 
     def scan_grad(
         self, given: Operands, grad: Tensor, state_grad: Tensor, delta: bool

@@ -20,6 +20,17 @@ struct AttentionCall {
   double scale;
 };
 
+// Where one sequence's keys lie, if k and v are [page, head, position in it, last].
+struct PageTable {
+  const int32_t* pages = nullptr;
+  int64_t size = 0;
+
+  // The keys or values from `first` on, as [n, k] or `turned`.
+  Factor factor(const Heads& of, int64_t b, int64_t head, int64_t first, int64_t n, int64_t k, bool turned) const {
+    return {of.at(b, head, pages ? 0 : first, W_SIZE), of.position * W_SIZE, n, k, turned, pages, size, of.batch * W_SIZE, first};
+  }
+};
+
 // What one query's mask adds to its scores.
 struct Bias {
   const char* row;
@@ -80,7 +91,7 @@ INLINE int64_t attention_row_scratch(const AttentionCall& c) {  // floats
 }
 
 INLINE int64_t attention_panel(const AttentionCall& c) {  // floats, also enough for the matrix unit's tiles
-  return std::max<int64_t>(ORDERED_PANEL, (MOST_ROWS + 32) * round_up(c.depth, 32) / 2);
+  return std::max<int64_t>(ORDERED_PANEL, (MOST_ROWS + 64) * round_up(c.depth, 32) / 2);
 }
 
 // Writes the products of some queries with the keys. `row(r)` says where the r-th query lies.
@@ -90,11 +101,12 @@ template <class Row> static void score(int rows, Row row, const Factor& keys, Sc
     for (int r = 0; r < rows; ++r) memcpy((char*)queries + 2 * r * keys.k, row(r), 2 * keys.k);
     const Tiles packed = packed_tiles(panel, keys.k, 1), x = packed.from(32, 0);
     pack_tiles<BFLOAT16, 1>({(char*)queries, 2, 2 * keys.k, false, 0, rows, 0, keys.k}, false, false, x);
+    char* spare = (char*)panel + (MOST_ROWS + 32) * round_up(keys.k, 32) * 2;
     TileRegisters unit;
     Fetcher none;
     for (int64_t j = 0; j < keys.n; j += 32) {
-      const Block block(keys.data, 2, keys.stride, false, j, std::min<int64_t>(32, keys.n - j), 0, keys.k);
-      Tiles w{block.data, keys.stride, LINE, 16 * keys.stride, 1};  // whole tiles are read in place
+      const Block block = keys.block(j, std::min<int64_t>(32, keys.n - j), 0, keys.k, spare);
+      Tiles w{block.data, block.stride, LINE, 16 * block.stride, 1};  // whole tiles are read in place
       if (block.rows % 16 || keys.k % TILE_K) pack_tiles<BFLOAT16, 1>(block, false, true, w = packed);
       for (int r = 0; r < rows; r += 32)
         amx_square(unit, true, x.from(r, 0), w, rows - r, block.rows, keys.k, none, false, (float*)to + r * stride + j, stride);
@@ -107,7 +119,8 @@ template <class Row> static void score(int rows, Row row, const Factor& keys, Sc
 }
 
 // Serves `rows` rows that read one head of keys. A row is a query position and a head of its group.
-static void attend(const AttentionCall& c, int64_t b, int64_t key_head, int64_t first_row, int rows, float* scratch) {
+static void attend(const AttentionCall& c, int64_t b, int64_t key_head, int64_t first_row, int rows, float* scratch,
+                   const PageTable table = {}) {
   Score* queries = (Score*)(scratch + attention_panel(c));
   double *mixed = (double*)queries + rows * sum_stride(c.depth), *shares = mixed + rows * sum_stride(c.value_depth);
   auto place = [&](const Heads& of, int r) {
@@ -121,7 +134,7 @@ static void attend(const AttentionCall& c, int64_t b, int64_t key_head, int64_t 
     first = std::min(first, biases[r].first), stop = std::max(stop, biases[r].stop);
   }
   const int64_t n = stop - first, stride = sum_stride(n);
-  const Factor keys{c.k.at(b, key_head, first, W_SIZE), c.k.position * W_SIZE, n, c.depth, false};
+  const Factor keys = table.factor(c.k, b, key_head, first, n, c.depth, false);
   // A row of `shares` first holds the scores, as floats, and then their exponentials as doubles.
   score(rows, [&](int r) { return place(c.q, r); }, keys, queries, (Score*)shares, stride * sizeof(double) / sizeof(Score), scratch);
   for (int r = 0; r < rows; ++r) {
@@ -150,7 +163,7 @@ static void attend(const AttentionCall& c, int64_t b, int64_t key_head, int64_t 
     const int64_t head = (b * c.key_heads + key_head) * c.group + (first_row + r) % c.group;
     if (c.stats) c.stats[head * c.queries + (first_row + r) / c.group] = totals[r] == 0 ? 0 : shift + std::log(totals[r]);
   }
-  const Factor values{c.v.at(b, key_head, first, W_SIZE), c.v.position * W_SIZE, c.value_depth, n, true};
+  const Factor values = table.factor(c.v, b, key_head, first, c.value_depth, n, true);
   sum_over_keys(shares, stride, rows, values, mixed, (double*)scratch);
   for (int r = 0; r < rows; ++r) {
     double* row = mixed + r * sum_stride(c.value_depth);

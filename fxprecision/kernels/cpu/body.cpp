@@ -1,5 +1,6 @@
 // The body's kernels but for its GEMMs, built once for each WEIGHT_FORMAT of their operands.
 // Each entry takes one block of 64-bit words from body.py, and returns 0 if memory ran out.
+#include <vector>
 #include "vector.h"
 #include "epilogue.h"
 #include "threads.h"
@@ -125,6 +126,42 @@ extern "C" int fxprecision_attention(const void* words) {
                     const int64_t head = i / blocks, first = i % blocks * height;
                     attend(c, head / c.key_heads, head % c.key_heads, first, std::min(height, all - first), scratch);
                   });
+}
+
+// Attention on a flat batch, whose keys and values first go to their pages. See kernels/body/pages.py.
+struct PagedCall {
+  Heads q, k, v, out, keys, values;
+  const int32_t *spans, *table, *starts;
+  const int64_t* slots;
+  int64_t tokens, requests, table_stride, page, longest, key_heads, group, depth, value_depth, threads;
+  double scale;
+
+  AttentionCall of(int64_t request) const {
+    const int64_t start = starts[request];
+    auto from_start = [&](Heads all) { return all.data = all.at(0, 0, start, W_SIZE), all; };
+    return {from_start(q), keys, values, {(char*)(spans + 2 * start), 0, 0, 2}, from_start(out), nullptr, 1, key_heads, group,
+            starts[request + 1] - start, longest, depth, value_depth, SPANS, threads, scale};
+  }
+};
+
+extern "C" int fxprecision_paged_attention(const void* words) {
+  const PagedCall p = load<PagedCall>(words);
+  const bool stored = for_each(p.tokens, p.key_heads * p.depth, p.threads, 0, [&](int64_t t, float*) {
+    for (int64_t h = 0, slot = p.slots[t]; slot >= 0 && h < p.key_heads; ++h) {
+      memcpy(p.keys.at(slot / p.page, h, slot % p.page, W_SIZE), p.k.at(0, h, t, W_SIZE), p.depth * W_SIZE);
+      memcpy(p.values.at(slot / p.page, h, slot % p.page, W_SIZE), p.v.at(0, h, t, W_SIZE), p.value_depth * W_SIZE);
+    }
+  });
+  const int64_t each = attention_row_scratch(p.of(0)), height = rows_per_task(each);
+  std::vector<std::pair<int64_t, int64_t>> blocks;  // a request, and a first row of it
+  for (int64_t r = 0; r < p.requests; ++r)
+    for (int64_t first = 0; first < p.of(r).queries * p.group; first += height) blocks.push_back({r, first});
+  const int64_t floats = attention_panel(p.of(0)) + std::min(height, p.tokens * p.group) * each;
+  return stored && for_each(blocks.size() * p.key_heads, p.group * p.longest * p.depth, p.threads, floats, [&](int64_t i, float* scratch) {
+    const auto [request, first] = blocks[i / p.key_heads];
+    const AttentionCall c = p.of(request);
+    attend(c, 0, i % p.key_heads, first, std::min(height, c.queries * c.group - first), scratch, {p.table + request * p.table_stride, p.page});
+  });
 }
 
 extern "C" int fxprecision_scan(const void* words) {

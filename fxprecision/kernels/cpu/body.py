@@ -12,6 +12,7 @@ from torch import Tensor
 
 from fxprecision._torch.dispatcher import cpu_attention_grad, empty_on_cpu
 from fxprecision.aliases import Function
+from fxprecision.kernels.body.pages import Pages
 from fxprecision.kernels.body.recurrence import Operands, Rule, empty_gradients
 from fxprecision.kernels.body.reference import Reference, are_spans, spans_as_mask
 from fxprecision.kernels.cpu import build
@@ -173,6 +174,29 @@ class CpuKernels(Reference):
         _run(self._library(q.dtype).fxprecision_attention, "30Qd", *words, _threads(), scale)
         return out
 
+    def paged_attention(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        spans: Tensor,
+        window: int,
+        pages: Pages,
+        scale: float,
+        out: Tensor,
+    ) -> Tensor:
+        (tokens, heads, depth), (_, size, key_heads, width) = q.shape, pages.values.shape
+        words: list[int] = []
+        for tensor in (q, k, v, out):
+            words += (tensor.data_ptr(), 0, tensor.stride(1), tensor.stride(0))
+        for tensor in (pages.keys, pages.values):
+            words += (tensor.data_ptr(), tensor.stride(0), tensor.stride(2), tensor.stride(1))
+        words += map(_address, (spans, pages.table, pages.starts, pages.slots))
+        words += (tokens, len(pages.starts) - 1, pages.table.stride(0), size, pages.longest)
+        words += (key_heads, heads // key_heads, depth, width, _threads())
+        _run(self._library(q.dtype).fxprecision_paged_attention, "38Qd", *words, scale)
+        return out
+
     def attention_grad(
         self,
         q: Tensor,
@@ -201,12 +225,20 @@ class CpuKernels(Reference):
         return tuple(t.copy_(own[..., : t.shape[3]]) for t, own in zip(into, found, strict=True))
 
     def scan(self, given: Operands, marks: Tensor | None, rule: Rule) -> tuple[Tensor, ...]:
-        out = given.v.new_empty(given.v.shape, dtype=rule.dtype)
         final = torch.empty_like(given.state)
-        words = *_scan_words(given, rule.delta), *map(_address, (marks, out, final))
+        return self._scan(given, None, marks, rule, final), final
+
+    def scan_in_place(self, given: Operands, slots: Tensor, marks: Tensor, rule: Rule) -> Tensor:
+        return self._scan(given, slots, marks, rule, given.state)
+
+    def _scan(
+        self, given: Operands, slots: Tensor | None, marks: Tensor | None, rule: Rule, final: Tensor
+    ) -> Tensor:
+        out = given.v.new_empty(given.v.shape, dtype=rule.dtype)
+        words = *_scan_words(given, rule.delta), *map(_address, (marks, out, final, slots))
         entry = self._library(given.v.dtype).fxprecision_scan
-        _run(entry, "29Q", *words, rule.normalises, FORMATS[rule.dtype])
-        return out, final
+        _run(entry, "31Q", *words, final.stride(0), rule.normalises, FORMATS[rule.dtype])
+        return out
 
     def scan_grad(
         self, given: Operands, grad: Tensor, state_grad: Tensor, delta: bool

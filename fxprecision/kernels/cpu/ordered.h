@@ -42,6 +42,27 @@ struct Factor {
   const char* data;
   int64_t stride, n, k;  // the stride in bytes
   bool turned;
+  // If its rows lie in pages: their table, the rows in each, the bytes between two, and its first row.
+  const int32_t* table = nullptr;
+  int64_t page = 0, page_stride = 0, origin = 0;
+
+  const char* row(int64_t i) const { return data + table[(origin + i) / page] * page_stride + (origin + i) % page * stride; }
+
+  // A block that lies in several pages is put together in `spare`.
+  Block block(int64_t first, int64_t width, int64_t k0, int64_t depth, char* spare) const {
+    Block b(data, W_SIZE, stride, turned, first, width, k0, depth);
+    if (!table) return b;
+    const int64_t top = turned ? k0 : first, skipped = (turned ? first : k0) * W_SIZE, bytes = b.count * W_SIZE;
+    b.data = row(top) + skipped;
+    if ((origin + top) % page + b.rows <= page) return b;
+    for (int64_t r = 0; r < b.rows;) {
+      const char* from = row(top + r) + skipped;
+      for (const int64_t end = std::min(b.rows, r + page - (origin + top + r) % page); r < end; ++r, from += stride)
+        memcpy(spare + r * bytes, from, bytes);
+    }
+    b.data = spare, b.stride = bytes;
+    return b;
+  }
 };
 
 // Values between the rows of sums. A power of two would collide in cache.
@@ -52,10 +73,11 @@ template <class Sum, bool SKIPS_ZEROS = false>
 static void multiply_in_order(const Sum* x, int64_t x_stride, int rows, const Factor& w, Sum* to, int64_t stride, Sum* panel) {
   constexpr int ROWS = SKIPS_ZEROS ? 1 : Tile<Sum>::ROWS;
   auto put = [=](uint64_t k, uint64_t n, Floats v) { put_values(panel + k * PANEL_N + n, v); };
+  alignas(LINE) char spare[ORDERED_K * PANEL_N * W_SIZE];
   for (int64_t k0 = 0; k0 < w.k; k0 += ORDERED_K)
     for (int64_t n = 0; n < w.n; n += PANEL_N) {
       const int64_t depth = std::min<int64_t>(ORDERED_K, w.k - k0);
-      const Block block(w.data, W_SIZE, w.stride, w.turned, n, std::min<int64_t>(PANEL_N, w.n - n), k0, depth);
+      const Block block = w.block(n, std::min<int64_t>(PANEL_N, w.n - n), k0, depth, spare);
       if (w.turned) copy_block<W>(block, depth, PANEL_N, put);
       else turn_block<W>(block, PANEL_N, put);
       for (int r = 0; r < rows; r += ROWS)

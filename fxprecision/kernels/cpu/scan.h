@@ -103,7 +103,8 @@ struct ScanForward {
   const int8_t* marks;
   char* out;
   float* final;
-  int64_t normalises, out_format;
+  const int32_t* slots;  // each row's place among the states, or null for its own
+  int64_t state_stride, normalises, out_format;
 
   int64_t scratch() const { return STRIP * c.padded() + Token::size(c.padded()) + 2 * STRIP; }
 
@@ -111,7 +112,8 @@ struct ScanForward {
     const int64_t b = plane / c.heads, h = plane % c.heads, n = c.padded(), rows = std::min(STRIP, c.width - first);
     float *rest = matrix + STRIP * n, *result = rest + STRIP;
     Token token(result + STRIP, n);
-    load_strip(c.state + (plane * c.width + first) * c.depth, rows, c, matrix);
+    const int64_t own = (slots ? slots[b] : b) * state_stride + (h * c.width + first) * c.depth;
+    load_strip(c.state + own, rows, c, matrix);
     for (int64_t t = 0; t < c.tokens; ++t) {
       const int mark = marks ? marks[b * c.tokens + t] : REAL;
       if (mark == START) std::fill_n(matrix, rows * n, 0.0f);
@@ -123,7 +125,7 @@ struct ScanForward {
       }
       store_row(out_format, out + (c.place(b, t, h) * c.width + first) * size_of(out_format), result, rows);
     }
-    store_strip(matrix, rows, c, final + (plane * c.width + first) * c.depth);
+    store_strip(matrix, rows, c, final + own);
   }
 };
 

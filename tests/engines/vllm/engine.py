@@ -52,8 +52,7 @@ def main(options, env, log):
             os.dup2(output.fileno(), stream)
     if options.pop("piecewise", False):
         take_the_gpus_compile_path()
-    else:
-        options.setdefault("enforce_eager", True)
+    elif options.setdefault("enforce_eager", True):
         torch.compiler.set_stance("force_eager")  # vLLM compiles some helpers regardless
     exec(options.pop("prelude", ""), {})
     scenario, owner = options.pop("scenario", probed), options.pop("owner", None)

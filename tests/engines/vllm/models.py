@@ -24,6 +24,12 @@ CONFIGS = {
         "topk_method": "noaux_tc",
         "scoring_func": "sigmoid",
     },
+    "qwen3_5_moe_text": {
+        "num_experts": 8, "head_dim": 64, "shared_expert_intermediate_size": 64,
+        "linear_key_head_dim": 32, "linear_value_head_dim": 32,
+        "linear_num_key_heads": 2, "linear_num_value_heads": 4,
+        "layer_types": ["linear_attention", "full_attention"],
+    },
 }
 BIAS = 7 + torch.arange(16) * 0.001  # bf16 would make all of these 7
 

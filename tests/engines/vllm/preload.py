@@ -6,6 +6,10 @@ import os
 os.environ |= {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "OMP_NUM_THREADS": "1"}
 os.environ |= {"VLLM_MLA_DISABLE": "1"}  # this build has no latent attention of so small a size
 
+from vllm.platforms import current_platform
+
+type(current_platform).simple_compile_backend = "eager"  # for the helpers of its sampler
+
 import vllm.entrypoints.llm
 import vllm.v1.worker.cpu_worker  # noqa: F401
 from vllm import ModelRegistry

@@ -79,3 +79,8 @@ class Probe:
 
     def negate_head(self):
         self.get_model().lm_head.weight.data.neg_()
+
+    def compiled_graphs(self):
+        graphs = torch._dynamo.eval_frame._debug_get_cache_entry_list
+        kinds = {type(block).forward.__code__ for block in self.get_model().hosted.blocks()}
+        return sum(len(graphs(code)) for code in kinds)

@@ -2,6 +2,7 @@
 
 import functools
 
+import peft
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
@@ -20,21 +21,20 @@ BUSY = {
     "max_num_seqs": 4,
     "block_size": 32,
     "enable_prefix_caching": True,
-    "enforce_eager": False,
 }
 _WIDE = {"hidden_size": 256, "initializer_range": 0.08}
 
 
-def rollouts(llm, temperature=1.0, prompts=PROMPTS, **options):
+def rollouts(llm, temperature=1.0, prompts=PROMPTS, lora=None, **options):
     """Return each sequence, and the log-probs that the engine gave for its last tokens."""
     from vllm import SamplingParams
 
     sampling = SamplingParams(
-        temperature=temperature, max_tokens=12, logprobs=0, ignore_eos=True, seed=1, **options
+        temperature=temperature, max_tokens=30, logprobs=0, ignore_eos=True, seed=1, **options
     )
     found = []
     for result in llm.generate(
-        [{"prompt_token_ids": p} for p in prompts], sampling, use_tqdm=False
+        [{"prompt_token_ids": p} for p in prompts], sampling, use_tqdm=False, lora_request=lora
     ):
         ids = [*result.prompt_token_ids, *result.outputs[0].token_ids]
         steps = [*(result.prompt_logprobs or [None])[1:], *result.outputs[0].logprobs]
@@ -75,23 +75,81 @@ def qwen(tmp_path_factory):
     ("name", "options"),
     [
         (SMOL, None),
-        ("deepseek_v3", {}),
+        ("gemma2", {"sliding_window": 40, "head_dim": 64, "tie_word_embeddings": True}),
+        slow("mistral", {"sliding_window": 40}),
         slow("granitemoe", {"logits_scaling": 6.0, "tie_word_embeddings": True}),
         slow("gpt_oss", {"sliding_window": 40, "num_local_experts": 8, "head_dim": 64}),
-        slow("gemma2", {"sliding_window": 40, "head_dim": 64, "tie_word_embeddings": True}),
         slow("glm4_moe", {}),
+        slow("bamba", {"attn_layer_indices": [1], "mamba_n_heads": 8, "mamba_d_state": 16}),
+        slow("mamba2", {"num_heads": 8, "state_size": 16, "n_groups": 1}),
     ],
 )
 def test_each_log_prob_is_a_trainers_in_any_batch(name, options, tmp_path):
     path = name if options is None else checkpoint(name, tmp_path, **_WIDE | options)
-    env = {"FXPRECISION_POLICY": "bitwise", "VLLM_MLA_DISABLE": "0"}
-    seen = engine(path, env=env, scenario=served, **BUSY)
+    seen = engine(path, env={"FXPRECISION_POLICY": "bitwise"}, scenario=served, **BUSY)
     model, report = trainer(path)
     assert seen["alone"] == seen["together"][:3]
     assert [ids for ids, _ in seen["with prompts"]] == [ids for ids, _ in seen["together"]]
     assert identical_share(model, seen["together"] + seen["with prompts"]) == 1
     assert seen["report"]["fingerprint"] == report.policy.fingerprint
-    assert "Body: invariant" in seen["log"] and "no CUDA graphs" in seen["log"]
+    assert "Body: invariant" in seen["log"]
+
+
+def adapter(path, folder, seed, **options):
+    torch.manual_seed(seed)
+    model = AutoModelForCausalLM.from_pretrained(path, dtype=BF16)
+    layers = [name for name, m in model.model.named_modules() if isinstance(m, torch.nn.Linear)]
+    targets = "|".join(f"model.{name}" for name in layers[seed % 2 :: seed])
+    config = peft.LoraConfig(target_modules=targets, init_lora_weights=False, **options)
+    peft.get_peft_model(model, config).save_pretrained(folder / f"adapter{seed}")
+    return str(folder / f"adapter{seed}")
+
+
+def with_adapters(folders, llm):
+    """Each prompt runs with each adapter and with none, all at once, in too small a cache."""
+    from vllm.lora.request import LoRARequest
+
+    requests = [None, *(LoRARequest(each, i + 1, each) for i, each in enumerate(folders))]
+    every = {"prompts": [p for p in PROMPTS for _ in requests], "lora": requests * len(PROMPTS)}
+    found = rollouts(llm, **every) + rollouts(llm, **every, prompt_logprobs=0)
+    counters = {each.name: getattr(each, "value", None) for each in llm.get_metrics()}
+    work = llm.collective_rpc("compiled_graphs")
+    return {"sampled": found, "counters": counters, "graphs": work}
+
+
+@pytest.mark.parametrize(
+    ("name", "ranks", "compiled"),
+    [
+        ("qwen3_5_moe_text", 1, True),
+        ("deepseek_v3", 2, False),
+        *(slow(name, 1, True) for name in ("llama", "qwen3_moe", "deepseek_v3")),
+        *(
+            slow(name, 2, True)
+            for name in ("llama", "qwen3_moe", "deepseek_v3", "qwen3_5_moe_text")
+        ),
+    ],
+)
+def test_compiled_sharded_and_preempted_with_adapters_as_peft_has_them(
+    name, ranks, compiled, tmp_path
+):
+    few = {"num_attention_heads": 4, "num_key_value_heads": 1, "num_hidden_layers": 4}
+    path = checkpoint(name, tmp_path, **_WIDE | few if name == "llama" else _WIDE)
+    folders = [adapter(path, tmp_path, 1, r=4, lora_alpha=7)]
+    folders += [adapter(path, tmp_path, 2, r=16, use_rslora=True, alpha_pattern={"o_proj": 3})]
+    options = {"enforce_eager": not compiled, "tensor_parallel_size": ranks, "enable_lora": True}
+    options |= {"max_loras": 1 + (name == "llama"), "max_cpu_loras": 2, "disable_log_stats": False}
+    options |= {"num_gpu_blocks_override": 12 if "3_5" in name else 8}
+    scenario = functools.partial(with_adapters, folders)
+    seen = engine(path, "bitwise", {"VLLM_MLA_DISABLE": "0"}, scenario=scenario, **BUSY | options)
+    for i, folder in enumerate([None, *folders]):
+        model = AutoModelForCausalLM.from_pretrained(path, dtype=BF16)
+        model = peft.PeftModel.from_pretrained(model, folder) if folder else model
+        fxprecision.apply(model, policy="bitwise")
+        assert identical_share(model, seen["sampled"][i::3]) == 1
+        assert identical_share(model, seen["sampled"][(i + 1) % 3 :: 3][:1]) < 0.1
+    assert seen["counters"]["vllm:num_preemptions"] and seen["counters"]["vllm:prefix_cache_hits"]
+    # One graph for a lone token and one for more, for each kind of layer.
+    assert seen["graphs"] == [compiled * (4 if "3_5" in name else 2)] * ranks
 
 
 @pytest.mark.slow
@@ -104,7 +162,7 @@ def test_hf_overrides_choose_the_trainers_implementations(qwen):
 
 @pytest.mark.slow
 def test_without_the_body_the_same_test_fails(qwen):
-    seen = engine(qwen, "reproducible", scenario=served, **BUSY | {"enforce_eager": True})
+    seen = engine(qwen, "reproducible", scenario=served, **BUSY)
     assert identical_share(trainer(qwen)[0], seen["together"]) < 0.1
 
 
@@ -132,7 +190,7 @@ def test_new_weights_a_temperature_and_a_full_cache_keep_the_bits(qwen, tmp_path
 _ROPE = {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}
 STOPS = {
     "VLLM_BATCH_INVARIANT=0 on a CPU": {"env": {"VLLM_BATCH_INVARIANT": "1"}},
-    "tensor_parallel_size=1, enable_lora=False": {"tensor_parallel_size": 2, "enable_lora": True},
+    "pipeline_parallel_size=1": {"pipeline_parallel_size": 2},
     "max_model_len to 64": {
         "hf_overrides": {"rope_parameters": _ROPE, "max_position_embeddings": 64}
     },
@@ -142,4 +200,5 @@ STOPS = {
 @pytest.mark.parametrize("cause", STOPS)
 def test_the_engine_stops_and_names_what_to_set(qwen, cause):
     printed = engine(qwen, "bitwise", check=False, **STOPS[cause]).split("Traceback")[-1]
-    assert cause in printed and "VLLM_BATCH_INVARIANT=1" in printed, printed
+    last = [line for line in printed.splitlines() if line.strip() and "[rank0]:[W" not in line][-1]
+    assert cause in last and "VLLM_BATCH_INVARIANT=1" in last, printed

@@ -85,19 +85,25 @@ def tile_of(base, offsets, ok, size: tl.constexpr, LANES: tl.constexpr):
 
 @triton.jit
 def attend(
-    state, q, K, V, MASK, first, stop, start, end, k_row, v_row, scale,
+    state, q, K, V, MASK, PAGES, first, stop, start, end, k_row, v_row, scale,
     DEPTH: tl.constexpr, WIDTH: tl.constexpr, KEYS: tl.constexpr, CAREFUL: tl.constexpr,
 ):  # fmt: skip
     """Fold in the keys from `start` to `end`. Each query sees those from `first` to `stop`.
 
     If CAREFUL, keys and values that are not finite count only where a query sees them, and there
-    they turn all of its result into NaN.
+    they turn all of its result into NaN. PAGES, if the keys lie in pages, are their table, their
+    size, and the strides between those of K and of V.
     """
     top, total, mixed = state
     slot = tl.arange(0, KEYS)
     for block in range(start, end, KEYS):
         there, place = slot < end - block, tl.cast(block, tl.int64)
-        k = tile_of(K + place * k_row, slot * k_row, there, DEPTH, q.shape[1])
+        if PAGES is None:
+            k = tile_of(K + place * k_row, slot * k_row, there, DEPTH, q.shape[1])
+        else:
+            page = tl.load(PAGES[0] + (block + slot) // PAGES[1], mask=there, other=0).to(tl.int64)
+            row = (block + slot) % PAGES[1]
+            k = tile_of(K, page * PAGES[2] + row * k_row, there, DEPTH, q.shape[1])
         scores = tl.dot(q, tl.trans(k), input_precision="ieee") * scale
         if MASK is None:
             seen = tl.where(block >= first, stop - block, 0)
@@ -118,7 +124,10 @@ def attend(
         shares, kept = tl.exp2((scores - shift[:, None]) * LOG2_E), tl.exp2((top - shift) * LOG2_E)
         added = tl.sum((shares * GRID).to(tl.int64), 1).to(tl.float32) * (1 / GRID)
         top, total = higher, total * kept + added
-        v = tile_of(V + place * v_row, slot * v_row, there, WIDTH, mixed.shape[1])
+        if PAGES is None:
+            v = tile_of(V + place * v_row, slot * v_row, there, WIDTH, mixed.shape[1])
+        else:
+            v = tile_of(V, page * PAGES[3] + row * v_row, there, WIDTH, mixed.shape[1])
         if CAREFUL:
             sound = tl.min(is_finite(v).to(tl.int32), 1)[None, :] != 0
             shares = tl.where(sound | (shares == 0.0), shares, float("nan"))
@@ -136,7 +145,7 @@ def blank(HEIGHT: tl.constexpr, LANES: tl.constexpr):
 
 @triton.jit
 def one_segment(
-    q, K, V, MASK, first, stop, skipped, k_row, v_row, scale,
+    q, K, V, MASK, PAGES, first, stop, skipped, k_row, v_row, scale,
     DEPTH: tl.constexpr, WIDTH: tl.constexpr, LANES: tl.constexpr,
     KEYS: tl.constexpr, CAREFUL: tl.constexpr,
 ):  # fmt: skip
@@ -152,7 +161,7 @@ def one_segment(
         end = tl.max(own, 0)
         start = tl.min(tl.where(offset == turn, first, end), 0)
         state = attend(
-            state, q, K, V, MASK, first, own, start, end, k_row, v_row, scale,
+            state, q, K, V, MASK, PAGES, first, own, start, end, k_row, v_row, scale,
             DEPTH, WIDTH, KEYS, CAREFUL,
         )  # fmt: skip
         turn = tl.min(tl.where(offset > turn, offset, KEYS), 0)
@@ -167,6 +176,33 @@ def joined(before, segment):
     old, new = tl.exp2((before[0] - shift) * LOG2_E), tl.exp2((segment[0] - shift) * LOG2_E)
     mixed = before[2] * old[:, None] + segment[2] * new[:, None]
     return top, before[1] * old + segment[1] * new, mixed
+
+
+@triton.jit
+def all_segments(
+    q, K, V, MASK, PAGES, first, stop, k_row, v_row, scale,
+    DEPTH: tl.constexpr, WIDTH: tl.constexpr, LANES: tl.constexpr,
+    KEYS: tl.constexpr, CAREFUL: tl.constexpr,
+):  # fmt: skip
+    done = blank(q.shape[0], LANES)
+    for skipped in range(0, tl.max(stop - first, 0), SEGMENT):
+        state = one_segment(
+            q, K, V, MASK, PAGES, first, stop, skipped, k_row, v_row, scale,
+            DEPTH, WIDTH, LANES, KEYS, CAREFUL,
+        )  # fmt: skip
+        done = joined(done, state)
+    return done
+
+
+@triton.jit
+def keep(state, PARTS, rows, live):
+    """Leave the state of this program's segment for `join`."""
+    top, total, mixed = state
+    LANES: tl.constexpr = mixed.shape[1]
+    part = PARTS + (rows * tl.num_programs(1) + tl.program_id(1)) * (LANES + 16)
+    store_tile(part, live, tl.arange(0, LANES), LANES, mixed)
+    tl.store(part + LANES, top, mask=live)
+    tl.store(part + LANES + 1, total, mask=live)
 
 
 @triton.jit
@@ -236,16 +272,13 @@ def attention(
     if MASK is not None:
         MASK += row * pitch(keys)
     if PARTS is None:
-        done = blank(HEIGHT, WIDTH_LANES)
-        for skipped in range(0, tl.max(stop - first, 0), SEGMENT):
-            state = one_segment(
-                q, K, V, MASK, first, stop, skipped, k_row, v_row, scale,
-                DEPTH, WIDTH, WIDTH_LANES, KEYS, CAREFUL,
-            )  # fmt: skip
-            done = joined(done, state)
+        done = all_segments(
+            q, K, V, MASK, None, first, stop, k_row, v_row, scale,
+            DEPTH, WIDTH, WIDTH_LANES, KEYS, CAREFUL,
+        )  # fmt: skip
     else:
         done = one_segment(
-            q, K, V, MASK, first, stop, tl.program_id(1) * SEGMENT, k_row, v_row, scale,
+            q, K, V, MASK, None, first, stop, tl.program_id(1) * SEGMENT, k_row, v_row, scale,
             DEPTH, WIDTH, WIDTH_LANES, KEYS, CAREFUL,
         )  # fmt: skip
     # This adds 0. Working the rows out again frees the registers that would have held them.
@@ -255,25 +288,29 @@ def attention(
         OUT += batch * o_batch + head * o_head + query.to(tl.int64) * o_row
         finish(done, OUT, STATS, index, live, WIDTH, CAREFUL)
     else:
-        top, total, mixed = done
-        part = PARTS + (index * tl.num_programs(1) + tl.program_id(1)) * (WIDTH_LANES + 16)
-        store_tile(part, live, tl.arange(0, WIDTH_LANES), WIDTH_LANES, mixed)
-        tl.store(part + WIDTH_LANES, top, mask=live)
-        tl.store(part + WIDTH_LANES + 1, total, mask=live)
+        keep(done, PARTS, index, live)
 
 
 @triton.jit(do_not_specialize=["count", "heads", "queries", "segments"])
 def join(
-    PARTS, OUT, STATS, count, heads, queries, segments, o_batch, o_head, o_row,
+    PARTS, OUT, STATS, SPANS, count, heads, queries, segments, o_batch, o_head, o_row,
     WIDTH: tl.constexpr, LANES: tl.constexpr, HEIGHT: tl.constexpr,
 ):  # fmt: skip
-    """Join the states of PARTS [count, segments, LANES + 16] in order. The 16 keep rows aligned."""
+    """Join the states of PARTS [count, segments, LANES + 16] in order. The 16 keep rows aligned.
+
+    Given SPANS [count / heads, 2], only the segments that a query's keys reach are there.
+    """
     index = tl.program_id(0).to(tl.int64) * HEIGHT + tl.arange(0, HEIGHT)
     live, done = index < count, blank(HEIGHT, LANES)
-    for segment in range(segments):
-        at = (index * segments + segment) * (LANES + 16)
-        top = tl.load(PARTS + at + LANES, mask=live, other=0.0)
-        total = tl.load(PARTS + at + LANES + 1, mask=live, other=0.0)
-        done = joined(done, (top, total, tile_of(PARTS, at, live, LANES, LANES)))
+    reached = tl.where(live, segments, 0)
+    if SPANS is not None:
+        first = tl.load(SPANS + index // heads * 2, mask=live, other=0)
+        stop = tl.load(SPANS + index // heads * 2 + 1, mask=live, other=0)
+        reached = tl.minimum(reached, tl.cdiv(stop - first, SEGMENT))
+    for segment in range(tl.max(reached, 0)):
+        at, there = (index * segments + segment) * (LANES + 16), segment < reached
+        top = tl.load(PARTS + at + LANES, mask=there, other=float("-inf"))
+        total = tl.load(PARTS + at + LANES + 1, mask=there, other=0.0)
+        done = joined(done, (top, total, tile_of(PARTS, at, there, LANES, LANES)))
     OUT += index // queries // heads * o_batch + index // queries % heads * o_head
     finish(done, OUT + index % queries * o_row, STATS, index, live, WIDTH, False)

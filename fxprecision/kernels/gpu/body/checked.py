@@ -13,6 +13,7 @@ from torch import Tensor
 from fxprecision.aliases import Args, Function
 from fxprecision.errors import first_line
 from fxprecision.kernels import dispatch
+from fxprecision.kernels.body.pages import Pages, scattered
 from fxprecision.kernels.body.recurrence import PADDING, START, TOKEN, Operands, Rule
 from fxprecision.kernels.body.reference import Reference, are_spans, spans_as_mask
 from fxprecision.kernels.gpu.body.attention import SEGMENT
@@ -93,6 +94,25 @@ def _small_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | bool, *rest
     return _noise(q, 2, group, queries, depth), keys, values, mask, depth**-0.5, out, stats
 
 
+def _small_paged(
+    q: Tensor, k: Tensor, v: Tensor, spans: Tensor, window: int, pages: Pages, *_: object
+) -> Args:
+    """One request, whose last tokens are new."""
+    far = min(pages.longest, window or pages.longest) > SEGMENT.value
+    count, new = _ROWS + SEGMENT.value * far, 1 if pages.decodes else _ROWS
+    shapes = [(1, k.shape[2]), (1, v.shape[2])]
+    keys, values, table = scattered(q, shapes, [count], 16)
+    places = torch.arange(count, device=q.device)
+    slots, starts = table[0, places // 16] * 16 + places % 16, table.new_tensor([0, new])
+    small = Pages(keys, values, table, slots, starts, count, pages.decodes)
+    k, v = (_noise(q, count, *shape, seed=i + 1) for i, shape in enumerate(shapes))
+    small.store(k, v)
+    spans = torch.stack([torch.zeros_like(places), places + 1], 1)[-new:].int()
+    q = _noise(q, new, q.shape[1] // pages.keys.shape[2], q.shape[2])
+    small, out = small._replace(slots=slots[-new:]), q.new_empty((*q.shape[:2], v.shape[2]))
+    return q, k[-new:], v[-new:], spans, 0, small, q.shape[2] ** -0.5, out
+
+
 def _small_attention_grad(*arguments: Any) -> Args:
     q, k, v, *rest = _small_attention(*arguments)
     k, v = k.nan_to_num(), v.nan_to_num()
@@ -113,6 +133,13 @@ def _small_scan(given: Operands, marks: Tensor | None, rule: Rule) -> Args:
         marks[0, 9], marks[0, -2] = PADDING, START
     small = Operands(q, k * k.shape[3] ** -0.5, v, decay.abs() / -20, beta.sigmoid(), state)
     return small, marks, rule
+
+
+def _small_scan_in_place(given: Operands, slots: Tensor, marks: Tensor, rule: Rule) -> Args:
+    """It begins anew, so the state that one run leaves does not reach the next."""
+    small, marks, _ = _small_scan(given, marks, rule)
+    marks[0, 0] = START
+    return Operands(*(x[:, :9] for x in small[:5]), small.state), slots[:1] * 0, marks[:, :9], rule
 
 
 def _small_scan_grad(given: Operands, grad: Tensor, state_grad: Tensor, delta: bool) -> Args:
@@ -146,7 +173,9 @@ _SMALL: dict[str, Function] = {
     "ordered": _small_ordered,
     "attention": _small_attention,
     "attention_grad": _small_attention_grad,
+    "paged_attention": _small_paged,
     "scan": _small_scan,
+    "scan_in_place": _small_scan_in_place,
     "scan_grad": _small_scan_grad,
     "sum": _small_sum,
     "softmax": _small_softmax,

@@ -10,13 +10,23 @@ from fxprecision.ir import dtypes
 from fxprecision.ir.spec import Spec
 from fxprecision.kernels import dispatch
 from fxprecision.kernels import problem as problems
-from fxprecision.kernels.body.recurrence import Operands, Rule
+from fxprecision.kernels.body.pages import Pages
+from fxprecision.kernels.body.recurrence import CHUNK, Operands, Rule
 from fxprecision.kernels.body.reference import GRID_BITS, WIDEST_NORM, Reference, are_spans
 from fxprecision.kernels.gpu import tiles
-from fxprecision.kernels.gpu.body import attention, attention_grad, matmuls, rows, scan_launches
+from fxprecision.kernels.gpu.body import (
+    attention,
+    attention_grad,
+    matmuls,
+    paged,
+    rows,
+    scan_launches,
+)
 from fxprecision.kernels.gpu.hardware import Gpu
 from fxprecision.kernels.gpu.launch import Launch
 from fxprecision.kernels.problem import IN_ROWS, Problem, bucket, power_of_two, round_up
+
+_MOST_PARTS = 1 << 18  # segments' states in one call. Rows beyond that fill the GPU by themselves
 
 
 @functools.cache
@@ -152,10 +162,54 @@ class TritonKernels(Reference):
             parts = q.new_empty((count, segments, lanes[1] + 16), dtype=torch.float32)
             launch(parts, careful=False)
             sizes = (count, heads, queries, segments, *_strides(out), width, lanes[1], 4)
-            self._launch(attention.join, (_cdiv(count, 4), 1), parts, out, stats, *sizes)
+            self._launch(attention.join, (_cdiv(count, 4), 1), parts, out, stats, None, *sizes)
         else:
             launch(None, careful=False)
         if mask is not False:
+            launch(None, careful=True)
+        return out
+
+    def paged_attention(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        spans: Tensor,
+        window: int,
+        pages: Pages,
+        scale: float,
+        out: Tensor,
+    ) -> Tensor:
+        (tokens, heads, depth), (_, size, key_heads, width) = q.shape, pages.values.shape
+        lanes, group = [max(16, power_of_two(n)) for n in (depth, width)], heads // key_heads
+        height, block, warps, stages = self._attention_tile(max(lanes), q.dtype)
+        requests, strides = len(pages.starts) - 1, _strides(pages.keys, pages.values)
+        self._launch(
+            paged.store, (tokens * key_heads, 1), k, v, pages.keys, pages.values, pages.slots,
+            key_heads, size, *k.stride()[:2], *v.stride()[:2], *strides, depth, width, max(lanes),
+            warps=1,
+        )  # fmt: skip
+        segments = _cdiv(min(pages.longest, window or pages.longest), attention.SEGMENT.value)
+
+        def launch(parts: Tensor | None, careful: bool) -> None:
+            down = (tokens * group // height + requests) * key_heads
+            self._launch(
+                paged.attention, (down, 1 if parts is None else segments),
+                q, pages.keys, pages.values, out, parts, spans, pages.table, pages.starts, requests,
+                key_heads, group, size, pages.longest, int(0 < window < pages.longest),
+                float(scale), *q.stride()[:2], *strides, pages.table.stride(0),
+                depth, lanes[0], width, lanes[1], height, block, careful,
+                warps=warps, stages=1 if careful else stages,
+            )  # fmt: skip
+
+        if pages.decodes and 1 < segments <= _MOST_PARTS // (count := tokens * heads):
+            parts = q.new_empty((count, segments, lanes[1] + 16), dtype=torch.float32)
+            launch(parts, careful=False)
+            sizes = (count, heads, 1, segments, *out.stride()[:2], 0, width, lanes[1], 4)
+            self._launch(attention.join, (_cdiv(count, 4), 1), parts, out, None, spans, *sizes)
+        else:
+            launch(None, careful=False)
+        if not pages.decodes:  # a lone query reads no key that it does not see
             launch(None, careful=True)
         return out
 
@@ -233,6 +287,11 @@ class TritonKernels(Reference):
 
     def scan(self, given: Operands, marks: Tensor | None, rule: Rule) -> tuple[Tensor, ...]:
         return scan_launches.forward(self._launch, given, marks, rule)
+
+    def scan_in_place(self, given: Operands, slots: Tensor, marks: Tensor, rule: Rule) -> Tensor:
+        if given.v.shape[1] > CHUNK:  # one program would write the state while another reads it
+            return super().scan_in_place(given, slots, marks, rule)
+        return scan_launches.forward(self._launch, given, marks, rule, slots)[0]
 
     def scan_grad(
         self, given: Operands, grad: Tensor, state_grad: Tensor, delta: bool

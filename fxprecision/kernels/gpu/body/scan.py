@@ -36,7 +36,7 @@ START = tl.constexpr(recurrence.START)
 EPSILON = tl.constexpr(recurrence.EPSILON)
 _GIVEN = ["Q", "K", "V", "DECAY", "BETA", "STATE", "MARKS", "tokens", "heads", "group", "size"]
 _GIVEN += ["q_batch", "q_token", "q_head", "k_batch", "k_token", "k_head"]
-_GIVEN += ["v_batch", "v_token", "v_head"]
+_GIVEN += ["v_batch", "v_token", "v_head", "FINAL", "SLOTS", "pooled", "s_row"]
 
 
 def _for_any_operands(function) -> triton.JITFunction:
@@ -88,15 +88,24 @@ def product(AT, mask, right, PITCH: tl.constexpr, TERMS: tl.constexpr):
     return total
 
 
+@triton.jit
+def state_of(batch, SLOTS, pooled, s_row):
+    """Return where a row's state begins. In an engine's pool, SLOTS says which one it has."""
+    slot = tl.load(SLOTS + batch, mask=pooled != 0, other=0)
+    return tl.where(pooled != 0, slot.to(tl.int64), batch) * s_row
+
+
 @_for_any_operands
-def plan(MARKS, STATE, PLAN, tokens, size, AGE_AT: tl.constexpr):
+def plan(MARKS, STATE, PLAN, SLOTS, pooled, s_row, tokens, AGE_AT: tl.constexpr):
     """Write a row's count of real tokens, and then the column and the age of each.
 
     An age is a token's place in its chunk, or C for the first token of a packed sequence.
     """
     row, lane = tl.program_id(0).to(tl.int64), tl.arange(0, C)
     PLAN += row * (2 * tokens + 1)
-    origin, count = -tl.load(STATE + row * size + AGE_AT).to(tl.int32), 0
+    held = tl.load(STATE + state_of(row, SLOTS, pooled, s_row) + AGE_AT)
+    # Before a sequence's start, a pool's slot may hold anything.
+    origin, count = -tl.where((held > 0) & (held < C), held, 0.0).to(tl.int32), 0
     for first in range(0, tokens, C):
         column = first + lane
         mark = (column < tokens).to(tl.int32)
@@ -126,8 +135,8 @@ def chunk_at(PLAN, first, count):
 
 @_for_any_operands
 def prepare(
-    Q, K, DECAY, BETA, STATE, PLAN, RECORDS, ENDS, FINAL, tokens, heads, group, size,
-    q_batch, q_token, q_head, k_batch, k_token, k_head, scale,
+    Q, K, DECAY, BETA, STATE, PLAN, RECORDS, ENDS, FINAL, SLOTS, pooled, s_row,
+    tokens, heads, group, size, q_batch, q_token, q_head, k_batch, k_token, k_head, scale,
     DEPTH: tl.constexpr, LANES: tl.constexpr, WIDTH: tl.constexpr, DECAYS: tl.constexpr,
     DELTA: tl.constexpr, NORMALISES: tl.constexpr, TERMS: tl.constexpr,
 ):  # fmt: skip
@@ -140,7 +149,7 @@ def prepare(
     PLAN += batch * (2 * tokens + 1)
     RECORDS += (plane * (C + tokens) + C) * TERMS * PITCH
     ENDS += plane * tl.cdiv(tokens, C) * LANES + key
-    own, has = plane * size + WIDTH * DEPTH, key < DEPTH
+    own, has = state_of(batch, SLOTS, pooled, s_row) + head * size + WIDTH * DEPTH, key < DEPTH
     z_at, g_at = own + lane[:, None] * DEPTH + key[None, :], own + C * DEPTH + key
     count, rank = tl.load(PLAN), tl.program_id(1) * C + lane
     ages = tl.load(PLAN + 2 + 2 * rank, mask=rank < count, other=1)
@@ -183,6 +192,7 @@ def prepare(
             record(rows[:, None] + C + LANES + key[None, :], z, PITCH, TERMS)
             tl.store(ENDS + (first - 1) // C * LANES, gone)
         if first == count:
+            tl.debug_barrier()  # FINAL may be STATE, which every warp must have read by then
             tl.store(FINAL + z_at, tl.where(high < C, z, 0.0), mask=has[None, :])
             tl.store(FINAL + g_at, gone, mask=has)
             tl.store(FINAL + g_at + DEPTH, (high % C).to(tl.float32), mask=has)
@@ -190,7 +200,8 @@ def prepare(
 
 @_for_any_operands
 def carry(
-    V, STATE, PLAN, RECORDS, ENDS, OUT, FINAL, tokens, heads, size, v_batch, v_token, v_head,
+    V, STATE, PLAN, RECORDS, ENDS, OUT, FINAL, SLOTS, pooled, s_row, tokens, heads, size,
+    v_batch, v_token, v_head,
     DEPTH: tl.constexpr, LANES: tl.constexpr, WIDTH: tl.constexpr, STRIP: tl.constexpr,
     DELTA: tl.constexpr, TERMS: tl.constexpr,
 ):  # fmt: skip
@@ -203,8 +214,8 @@ def carry(
     PLAN += batch * (2 * tokens + 1)
     RECORDS += (plane * (C + tokens) + C) * TERMS * PITCH
     ENDS += plane * tl.cdiv(tokens, C) * LANES
-    STATE += plane * size
-    FINAL += plane * size
+    own = state_of(batch, SLOTS, pooled, s_row) + head * size
+    STATE, FINAL = STATE + own, FINAL + own
     s_at, s_has = value * DEPTH + key[:, None], (value < WIDTH) & (key < DEPTH)[:, None]
     r_at = (WIDTH + C + 2) * DEPTH + lane[:, None] * WIDTH + value
     matrix = tl.load(STATE + s_at, mask=s_has, other=0.0)
@@ -237,20 +248,21 @@ def carry(
             added = product(turned, (lane < high)[None, :], kept, PITCH, TERMS)
             matrix = matrix * tl.load(ENDS + (first - 1) // C * LANES + key)[:, None] + added
             matrix, rests = tl.where(spoiled < C, float("nan"), matrix), tl.zeros_like(rests)
+    tl.debug_barrier()
     tl.store(FINAL + s_at, matrix, mask=s_has)
     tl.store(FINAL + r_at, rests, mask=value < WIDTH)
 
 
 @_for_any_operands
 def by_channel(
-    Q, K, V, DECAY, BETA, STATE, MARKS, OUT, FINAL, tokens, heads, group,
+    Q, K, V, DECAY, BETA, STATE, MARKS, OUT, FINAL, SLOTS, pooled, s_row, tokens, heads, group,
     q_batch, q_token, q_head, k_batch, k_token, k_head, v_batch, v_token, v_head,
     DEPTH: tl.constexpr, LANES: tl.constexpr, DECAYS: tl.constexpr, HEADS: tl.constexpr,
 ):  # fmt: skip
     """Mamba's form, token by token. Its thousands of heads fill the GPU, and have no matrix."""
     batch, key = tl.program_id(0).to(tl.int64), tl.arange(0, LANES)[None, :]
     head = tl.program_id(1).to(tl.int64) * HEADS + tl.arange(0, HEADS)
-    live, own = head < heads, ((batch * heads + head) * DEPTH)[:, None] + key
+    live, own = head < heads, (state_of(batch, SLOTS, pooled, s_row) + head * DEPTH)[:, None] + key
     has = live[:, None] & (key < DEPTH)
     Q += batch * q_batch + (head // group * q_head)[:, None] + key
     K += batch * k_batch + (head // group * k_head)[:, None] + key
@@ -267,4 +279,5 @@ def by_channel(
         tl.store(OUT + token, tl.where(mark != 0, out, 0.0), mask=live)
         matrix = tl.where(mark != 0, new, matrix)
         Q, K, V, token = Q + q_token, K + k_token, V + v_token, token + heads
+    tl.debug_barrier()
     tl.store(FINAL + own, matrix, mask=has)

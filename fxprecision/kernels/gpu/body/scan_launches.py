@@ -22,8 +22,19 @@ def _lanes(size: int) -> int:
     return max(16, power_of_two(size))
 
 
+def _rows(state: Tensor, slots: Tensor | None, unread: Tensor) -> tuple[Tensor, int, int]:
+    """Return the arguments of `scan.state_of`. With or without slots it is the same binary."""
+    return unread if slots is None else slots, int(slots is not None), state.stride(0)
+
+
 def _prepared(
-    launch: Function, given: Operands, marks: Tensor | None, rule: Rule, final: Tensor, scale: float
+    launch: Function,
+    given: Operands,
+    marks: Tensor | None,
+    rule: Rule,
+    final: Tensor,
+    scale: float,
+    slots: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Return the plan, the records and the decays of whole chunks."""
     q, k, v, decay, beta, state = given
@@ -35,11 +46,11 @@ def _prepared(
     records = state.new_empty(shape, dtype=torch.bfloat16)
     ends, size = state.new_empty((batch * heads, windows, lanes)), state[0, 0].numel()
     age_at = (width + CHUNK + 1) * depth
-    launch(scan.plan, (batch, 1), marks, state, plan, tokens, heads * size, age_at)
+    launch(scan.plan, (batch, 1), marks, state, plan, *_rows(state, slots, plan), tokens, age_at)
     launch(
         scan.prepare, (batch * heads, windows),
-        q, k, decay, beta, state, plan, records, ends, final, tokens, heads, heads // q.shape[2],
-        size, *q.stride()[:3], *k.stride()[:3], scale,
+        q, k, decay, beta, state, plan, records, ends, final, *_rows(state, slots, plan),
+        tokens, heads, heads // q.shape[2], size, *q.stride()[:3], *k.stride()[:3], scale,
         depth, lanes, width, decay.shape[3], int(rule.delta), rule.normalises, terms,
         warps=4 if lanes <= 64 else 8,
     )  # fmt: skip
@@ -47,29 +58,30 @@ def _prepared(
 
 
 def forward(
-    launch: Function, given: Operands, marks: Tensor | None, rule: Rule
+    launch: Function, given: Operands, marks: Tensor | None, rule: Rule, slots: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
+    """With `slots`, it changes those rows of the state in place."""
     q, k, v, decay, _, state = given
     (batch, tokens, heads, width), depth = v.shape, q.shape[3]
     out = (v.new_empty if marks is None else v.new_zeros)(v.shape, dtype=rule.dtype)
-    final, lanes = (
-        (torch.zeros_like if CHUNK * width % depth else torch.empty_like)(state),
-        _lanes(depth),
-    )
+    final, lanes = state, _lanes(depth)
+    if slots is None:
+        final = (torch.zeros_like if CHUNK * width % depth else torch.empty_like)(state)
     if recurrence.is_by_channel(width, rule.delta):
         marks = v.new_ones((batch, tokens), dtype=torch.int8) if marks is None else marks
         launch(
             scan.by_channel, (batch, _cdiv(heads, own := max(1, _TILE // lanes))),
-            *given, marks, out, final, tokens, heads, heads // q.shape[2],
+            *given, marks, out, final, *_rows(state, slots, v.new_empty(1, dtype=torch.int32)),
+            tokens, heads, heads // q.shape[2],
             *q.stride()[:3], *k.stride()[:3], *v.stride()[:3], depth, lanes, decay.shape[3], own,
         )  # fmt: skip
         return out, final
     scale = depth**-0.5 if rule.delta else 1.0
-    plan, records, ends = _prepared(launch, given, marks, rule, final, scale)
+    plan, records, ends = _prepared(launch, given, marks, rule, final, scale, slots)
     launch(
         scan.carry, (batch * heads, _cdiv(width, _STRIP)),
-        v, state, plan, records, ends, out, final, tokens, heads, state[0, 0].numel(),
-        *v.stride()[:3], depth, lanes, width, _STRIP, int(rule.delta), records.shape[2],
+        v, state, plan, records, ends, out, final, *_rows(state, slots, plan), tokens, heads,
+        state[0, 0].numel(), *v.stride()[:3], depth, lanes, width, _STRIP, int(rule.delta), records.shape[2],
         warps=4 if lanes <= 64 else 8,
     )  # fmt: skip
     return out, final
