@@ -52,7 +52,7 @@ test-sglang: $(SGLANG)/installed
 
 bench-vllm: $(VLLM)/installed
 	VLLM_TARGET_DEVICE=cpu VLLM_CPU_OMP_THREADS_BIND=nobind VLLM_HOST_IP=127.0.0.1 \
-	GLOO_SOCKET_IFNAME=lo TORCHDYNAMO_DISABLE=1 $(VLLM)/bin/python -m benchmarks.$(BENCH)
+	GLOO_SOCKET_IFNAME=lo $(VLLM)/bin/python -m benchmarks.$(BENCH)
 
 bench-sglang: $(SGLANG)/installed
 	$(SGLANG)/bin/python -m benchmarks.sglang_check

@@ -93,3 +93,8 @@ def user_line() -> tuple[str, int]:
     while frame.f_back is not None and not is_users(frame.f_code):
         frame = frame.f_back
     return frame.f_code.co_filename, frame.f_lineno
+
+
+def mark_static(tensor: torch.Tensor) -> None:
+    """Have compiled code take this tensor's sizes as constants, as it does a parameter's."""
+    torch._dynamo.mark_static(tensor)

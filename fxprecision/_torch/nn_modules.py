@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import torch._dynamo
 import torch.utils.checkpoint
-from torch import nn
+from torch import Tensor, nn
 
 from fxprecision.aliases import Args, Function, Kwargs, PreTrainedModel
 
@@ -74,3 +74,26 @@ def plain_call(module: nn.Module) -> Function:
 def set_call(module: nn.Module, call: Function | None) -> None:
     """Have a module run `call` in the place of that, as `nn.Module.compile` does."""
     module._compiled_call_impl = call
+
+
+@contextlib.contextmanager
+def cast_for_a_while(model: nn.Module, tensors: list[Tensor], dtype: torch.dtype) -> Iterator[None]:
+    """Put casts in the place of some parameters and buffers. Gradients reach the originals."""
+    casts = {id(tensor): _cast(tensor, dtype) for tensor in tensors}
+    tables: list[Any] = [table for m in model.modules() for table in (m._parameters, m._buffers)]
+    places = [(t, name, own) for t in tables for name, own in t.items() if id(own) in casts]
+    try:
+        for table, name, own in places:
+            table[name] = casts[id(own)]
+        yield
+    finally:
+        for table, name, own in places:
+            table[name] = own
+
+
+def _cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    cast: Any = tensor.to(dtype)
+    if isinstance(tensor, nn.Parameter) and not cast.requires_grad:
+        return nn.Parameter(cast, requires_grad=False)
+    cast._is_param = isinstance(tensor, nn.Parameter)  # `isinstance` goes by this
+    return cast

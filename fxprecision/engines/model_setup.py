@@ -1,5 +1,6 @@
 """What a sampler's and a trainer's transformers models must share, to have the same bits."""
 
+import re
 from collections import Counter
 
 import torch
@@ -7,6 +8,17 @@ from torch import nn
 
 from fxprecision.aliases import PreTrainedModel
 from fxprecision.ir import dtypes
+
+ADAPTER_PARTS = "lora_A.weight", "lora_B.weight", "lora_scaling"  # after a layer's name
+_WRAPPERS = re.compile(
+    r"^base_model\.model\.|\b(base_layer|original_module|modules_to_save\.\w+|language_model"
+    r"|_orig_mod|_\w+_wrapped_module)\."
+)
+
+
+def plain_name(name: str) -> str:
+    """Return a path without what peft, torch and a class for images put around the decoder."""
+    return _WRAPPERS.sub("", name)
 
 
 def dtype_of(model: nn.Module) -> torch.dtype:
@@ -17,11 +29,11 @@ def dtype_of(model: nn.Module) -> torch.dtype:
     return counts.most_common(1)[0][0]
 
 
-def setup_of(model: PreTrainedModel) -> str:
+def setup_of(model: PreTrainedModel, dtype: torch.dtype | None = None) -> str:
     """Name the options of a transformers model that decide its bits under a rule for the body."""
     config = model.config
     # The other implementations of experts agree with each other.
     is_eager = config._experts_implementation == "eager"
     in_a_loop = is_eager and model._can_set_experts_implementation()
-    weights = f"{dtypes.name(dtype_of(model))} weights"
+    weights = f"{dtypes.name(dtype or dtype_of(model))} weights"
     return f"{weights}, {config._attn_implementation} attention" + ", eager experts" * in_a_loop

@@ -1,15 +1,17 @@
 """LoRA in a hosted model, by the arithmetic of peft.
 
-Each linear layer has room for a few adapters of the highest rank. Its shapes and addresses never
-change, so neither does compiled code or a CUDA graph. A lower rank is padded with zeros, which
-changes no bit of the body's GEMM.
+A linear layer has slots for adapters. One that an engine fills has room for the highest rank, so
+its shapes and addresses never change, and neither does compiled code or a CUDA graph. A lower rank
+is padded with zeros, which changes no bit of the body's GEMM.
 """
 
 import contextlib
 import functools
+import itertools
 import json
 import math
 import re
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -19,14 +21,15 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.modeling_utils import load_state_dict
 
-from fxprecision._torch import distributed
+from fxprecision._torch import distributed, dynamo_hints
 from fxprecision.aliases import Args, Json, Layer
 from fxprecision.engines.hosted.model import Hosted
+from fxprecision.engines.model_setup import ADAPTER_PARTS as PARTS
+from fxprecision.engines.model_setup import plain_name
 from fxprecision.report.bound import bindings_in
 
-NONE = -1  # the slot of a token that has no adapter
-PARTS = "lora_A.weight", "lora_B.weight", "lora_scaling"  # after a layer's name
-_NAME = re.compile(rf"(?:base_model\.model\.)?(.+)\.({'|'.join(map(re.escape, PARTS))})")
+SENT = -1  # the slot of an adapter that comes among the weights, for tokens that name no other
+_NAME = re.compile(rf"(.+)\.({'|'.join(map(re.escape, PARTS))})")
 # Options with which peft computes something else than `W x + B A x * scaling`.
 _VARIANTS = (
     "use_dora",
@@ -45,69 +48,93 @@ class Part(NamedTuple):
     kind: int
     values: Tensor
 
+    def rank(self) -> int:
+        return self.values.shape[self.kind] if self.kind < 2 else 0
+
 
 def _adapted(group: dist.ProcessGroup | None, layer: Layer, args: Args, result: Tensor) -> Tensor:
-    """A forward hook. The layer has [slots, rank, K], [slots, N, rank] and [slots] for `PARTS`."""
-    down, up, scaling = layer.lora_down, layer.lora_up, layer.lora_scaling
+    """A forward hook. Each of the layer's slots has [rank, K], [N, rank] and [1] for `PARTS`."""
+    if not layer.lora_rooms:
+        return result
     x, rows = args[0].flatten(0, -2), result.flatten(0, -2)
-    if x.shape[1] < down.shape[2]:  # a row-parallel layer's
+    if x.shape[1] < layer.in_features:  # a row-parallel layer's
         x = distributed.all_gather(x, 1, group)
-    x, slots, found = x.to(down.dtype), layer.lora_slots[: len(x), None], rows
-    for slot in range(len(down)):
-        delta = F.linear(F.linear(x, down[slot]), up[slot])
-        delta = (delta.float() * scaling[slot]).to(delta.dtype)
+    slots, found = layer.lora_slots[: len(x), None], rows
+    for slot, (down, up, scaling) in layer.lora_rooms.items():
+        delta = F.linear(F.linear(x.to(down.dtype), down), up)
+        delta = (delta.float() * scaling).to(delta.dtype)
         found = torch.where(slots == slot, (rows + delta).to(rows.dtype), found)
     return found.view(result.shape)
 
 
 class Adapters:
-    """The adapters of one model.
+    """The adapters of one model, for steps of up to `tokens`.
 
     Attributes:
-        slots: [most tokens], the slot of each token in the next step.
+        slots: [tokens], the slot of each token in the next step.
         layers: Those that can take an adapter, by name: each linear layer of the decoder that is
-            no router and sees every token once.
+            no router or expert, and sees every token once.
+        has_grown: Whether a layer has a new slot, which a CUDA graph lacks. Its owner resets this.
     """
 
-    def __init__(
-        self,
-        hosted: Hosted,
-        count: int,
-        rank: int,
-        dtype: torch.dtype,
-        tokens: int,
-        group: dist.ProcessGroup | None,
-    ) -> None:
-        self.slots, self._hosted = hosted.zeros(max(tokens, 16)).fill_(NONE), hosted
-        self.layers, self.rank, self.dtype = dict[str, Layer](), rank, dtype
+    def __init__(self, hosted: Hosted, tokens: int, group: dist.ProcessGroup | None) -> None:
+        self.slots, self.layers = hosted.zeros(max(tokens, 16)).fill_(SENT), dict[str, Layer]()
+        self.has_grown, self._rows, self._rank = False, dict[Layer, slice](), 0
         ranks, own = (1, 0) if group is None else (group.size(), group.rank())
-        hook, self._rows = functools.partial(_adapted, group), dict[Layer, slice]()
+        hook = functools.partial(_adapted, group)
         for name, (layer, width) in _widths(hosted).items():
-            shapes = (count, rank, layer.in_features), (count, width, rank), (count,)
-            for part, shape in zip(("down", "up", "scaling"), shapes, strict=True):
-                room = self.slots.new_zeros(shape, dtype=dtype if shape[1:] else torch.float32)
-                layer.register_buffer(f"lora_{part}", room, persistent=False)
-            layer.register_buffer("lora_slots", self.slots, persistent=False)
+            vars(layer).update(lora_rooms={}, lora_slots=self.slots)
             layer.register_forward_hook(hook)
             first = own * (layer.out_features // width) // ranks * width
-            self.layers[name], self._rows[layer] = layer, slice(first, first + width)
+            self.layers[plain_name(name)], self._rows[layer] = layer, slice(first, first + width)
+
+    def make_room(self, count: int, rank: int, dtype: torch.dtype) -> None:
+        """Give every layer the slots from 0 to `count`."""
+        self._rank = rank
+        for layer, slot in itertools.product(self.layers.values(), range(count)):
+            layer.lora_rooms[slot] = self._room(layer, rank, dtype)
+
+    @torch.inference_mode(False)
+    def _room(self, layer: Layer, rank: int, dtype: torch.dtype) -> tuple[Tensor, ...]:
+        rows, zeros = self._rows[layer], functools.partial(torch.zeros, device=self.slots.device)
+        shapes = (rank, layer.in_features), (rows.stop - rows.start, rank)
+        room = *(zeros(shape, dtype=dtype) for shape in shapes), zeros(1, dtype=torch.float32)
+        for tensor in room:
+            dynamo_hints.mark_static(tensor)
+        return room
+
+    def others(self, weights: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
+        """Put an adapter's tensors in the slot `SENT`, and yield the rest.
+
+        A layer's own weight comes first, and empties that slot: it may have an adapter merged in.
+        """
+        for name, values in weights:
+            if (part := self.part(name, values)) is None:
+                layer: Layer = self.layers.get(plain_name(name).removesuffix(".weight"))
+                if layer is not None and SENT in layer.lora_rooms:
+                    layer.lora_rooms[SENT][1].zero_()
+                yield name, values
+                continue
+            rooms, rank = part.layer.lora_rooms, part.rank()
+            held = rooms[SENT][0] if SENT in rooms else None
+            if rank and (held is None or len(held) < rank or held.dtype != values.dtype):
+                rooms[SENT], self.has_grown = self._room(part.layer, rank, values.dtype), True
+            elif held is None:
+                raise ValueError(f"{name} has come before its {PARTS[0]}")
+            self.put(SENT, [part], whole=False)
 
     def part(self, given: str, values: Tensor) -> Part | None:
         """Return a tensor of an adapter, or None for any other. Raises `ValueError` for a misfit."""
         if not (found := _NAME.fullmatch(given)):
             return None
-        name, kind = self._hosted.weights.own_name(f"{found[1]}.weight"), PARTS.index(found[2])
-        if (layer := self.layers.get(name.removesuffix(".weight"))) is None:
+        kind = PARTS.index(found[2])
+        if (layer := self.layers.get(plain_name(found[1]))) is None:
             raise ValueError(
                 f"{found[1]} cannot take an adapter: only the decoder's linear layers can, without "
                 "routers and experts"
             )
-        if kind < 2:
-            rank, size = values.shape[:: -1 if kind else 1]
-            if size != (layer.in_features, layer.out_features)[kind]:
-                raise ValueError(f"{given} has the shape {tuple(values.shape)}, of another model")
-            if rank > self.rank:
-                raise ValueError(f"{given} has rank {rank}; set max_lora_rank to that or more")
+        if kind < 2 and values.shape[1 - kind] != (layer.in_features, layer.out_features)[kind]:
+            raise ValueError(f"{given} has the shape {tuple(values.shape)}, of another model")
         return Part(layer, kind, values[self._rows[layer]] if kind == 1 else values)
 
     def read(self, folder: str) -> list[Part]:
@@ -120,22 +147,27 @@ class Adapters:
         saved = load_state_dict(str(file if file.exists() else file.with_suffix(".bin")))
         for key, values in list(saved.items()):
             if (found := _NAME.fullmatch(key)) and found[2] == PARTS[0]:
-                scaling = _scaling(config, found[1], len(values))
-                saved[f"{found[1]}.{PARTS[2]}"] = torch.tensor(scaling, dtype=torch.float32)
-        parts = {key: self.part(key, values) for key, values in saved.items()}
-        for key in (key for key, part in parts.items() if part is None):
-            raise ValueError(f"the adapter in {folder} has {key}, and only plain LoRA is served")
-        return [part for part in parts.values() if part is not None]
+                scaling = _scaling(config, plain_name(found[1]), len(values))
+                saved[f"{found[1]}.{PARTS[2]}"] = torch.tensor([scaling], dtype=torch.float32)
+        parts = []
+        for key, values in saved.items():
+            if (part := self.part(key, values)) is None:
+                raise ValueError(
+                    f"the adapter in {folder} has {key}, and only plain LoRA is served"
+                )
+            if part.rank() > self._rank:
+                raise ValueError(f"{key} has rank {part.rank()}; set max_lora_rank to that or more")
+            parts.append(part)
+        return parts
 
     @torch.no_grad()
     def put(self, slot: int, parts: list[Part], whole: bool = True) -> None:
         """Write parts of an adapter to a slot. If they are the `whole` of it, the rest is zeros."""
         for layer in self.layers.values() if whole else ():
-            for room in (layer.lora_down, layer.lora_up):
-                room[slot] = 0
+            for room in layer.lora_rooms[slot]:
+                room.zero_()
         for layer, kind, values in parts:
-            room = (layer.lora_down, layer.lora_up, layer.lora_scaling)[kind][slot].zero_()
-            room[tuple(map(slice, values.shape if room.dim() else ()))] = values.to(room.device)
+            layer.lora_rooms[slot][kind].zero_()[tuple(map(slice, values.shape))].copy_(values)
 
 
 def _scaling(config: Json, name: str, rank: int) -> float:

@@ -60,12 +60,6 @@ class Weights:
         self._filled |= filled
         return filled
 
-    def own_name(self, given: str) -> str:
-        """Return the model's name for a tensor that a checkpoint or a trainer calls `given`."""
-        prefix = self._model.base_model_prefix
-        renamed = loading.rename_source_key(given, self._renamings, [], prefix, self._own)[0]
-        return renamed if renamed in self._own else given
-
     def _converted(self, given: str, tensor: Tensor) -> dict[str, Tensor]:
         prefix = self._model.base_model_prefix
         name, pattern = loading.rename_source_key(

@@ -11,7 +11,16 @@ from torch import nn
 from fxprecision._torch import nn_modules
 from fxprecision.aliases import Function, Trainer
 from fxprecision.binding.applying import Handle, Prepared, enforce
-from fxprecision.engines.trainers import logprob_gap, reference, rollouts, sampler
+from fxprecision.engines.trainers import (
+    logprob_gap,
+    master_weights,
+    reference,
+    rollouts,
+    sampler,
+    sent_adapters,
+    vllm_sampler,
+)
+from fxprecision.engines.trainers.vllm_sampler import Served
 from fxprecision.errors import PolicyError, warn
 from fxprecision.patching import replaced, wrapped
 from fxprecision.policy.model import Policy, PolicySource, body_rules, resolve
@@ -36,13 +45,15 @@ def bind_trainer(
     loaded = resolve(policy)
     uses_trl = any(kind.__module__.split(".")[0] == "trl" for kind in type(trainer).__mro__)
     lines, patches, bound = list[str](), contextlib.ExitStack(), contextlib.ExitStack()
+    served = vllm_sampler.served_for(trainer)
+    hosted = served.hosted if served and served.policy == loaded else None
     if uses_trl:
         from fxprecision.engines.trainers import trl_head
 
         trl_head.check_hook()
-        lines += _of_the_sampler(trainer, loaded)
+        lines += _of_the_sampler(trainer, loaded, served)
     if replay:
-        rollouts.check(trainer)
+        rollouts.check(trainer, served, bool(hosted))
     lost = reference.unsupported_reason(trainer) if reference.is_precomputed(trainer) else None
 
     def prepared(model: nn.Module, is_main: bool = True) -> Prepared:
@@ -89,9 +100,18 @@ def bind_trainer(
         if reference.is_precomputed(trainer) and not lost:
             reference.compute_again(trainer, loaded, patches)
         if replay:
-            rollouts.Rollouts(trainer, patches)
+            rollouts.Rollouts(trainer, served, patches)
+        if (
+            hosted
+            and (half := _autocast_of(trainer))
+            and master_weights.are_needed(trainer, hosted, half)
+        ):
+            master_weights.keep(trainer, hosted, half, patches)
+            reports[0].notes.append(master_weights.NOTE)
+        if hosted and hasattr(trainer.model, "peft_config"):
+            sent_adapters.send_apart(trainer, hosted, patches)
         if logprob_gap.can_be_logged(trainer):
-            causes = functools.partial(_causes_of_a_gap, trainer, loaded)
+            causes = functools.partial(_causes_of_a_gap, trainer, loaded, served)
             logprob_gap.Gap(trainer, causes if body_rules(loaded) else None, patches)
         if getattr(trainer, "model_init", None) is not None:  # `train` builds its model anew
             patches.enter_context(wrapped(trainer, "call_model_init", build_and_bind))
@@ -129,17 +149,17 @@ def _autocast_of(trainer: Trainer) -> tuple[str, torch.dtype] | None:
     return (accelerator.device.type, dtype) if dtype and accelerator.native_amp else None
 
 
-def _of_the_sampler(trainer: Trainer, policy: Policy) -> list[str]:
+def _of_the_sampler(trainer: Trainer, policy: Policy, served: Served | None) -> list[str]:
     promised = body_rules(policy) and logprob_gap.can_be_logged(trainer)
     lines = sampler.reshaping(trainer) if promised else []
     if getattr(trainer.args, "use_vllm", False):
-        lines += sampler.differences(trainer, policy, _autocast_of(trainer) is not None)
+        lines += sampler.differences(trainer, policy, served, _autocast_of(trainer))
     return lines
 
 
-def _causes_of_a_gap(trainer: Trainer, policy: Policy) -> str:
+def _causes_of_a_gap(trainer: Trainer, policy: Policy, served: Served | None) -> str:
     parts = [binding.body for _, binding in bindings_in(trainer.model) if binding.body]
-    causes = _of_the_sampler(trainer, policy)
+    causes = _of_the_sampler(trainer, policy, served)
     causes += [str(finding) for part in parts[:1] for finding in part.record.told.values()]
     causes += [f"no rule covers {p.path or 'the model'}" for p in parts if p.kernel is None][:1]
     if getattr(trainer, "rollout_func", None) is not None:

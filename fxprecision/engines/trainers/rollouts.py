@@ -3,6 +3,9 @@
 Between a rollout and its updates TRL pads, shuffles, splits and buffers the sequences. So ids are
 not carried along: each pass finds its rows among the rollout's sequences, by their tokens. A
 token's experts follow from the tokens before it, which makes that exact.
+
+The ids come from `generate`, or from vLLM. A vLLM that has the trainer's bits need not send them:
+the pass in which TRL scores the rollout chooses the very same.
 """
 
 import contextlib
@@ -15,13 +18,14 @@ from torch import Tensor, nn
 
 from fxprecision._torch import nn_modules
 from fxprecision.aliases import Args, Function, GRPOTrainer, Kwargs, PreTrainedModel
+from fxprecision.engines.trainers.vllm_sampler import Served, routed_experts
 from fxprecision.errors import warn
 from fxprecision.patching import replaced
 from fxprecision.replay.routing import record_routing, replay_routing
 from fxprecision.replay.state import routers_of
 
 ROLLOUT, LOSS = "_generate_and_score_completions", "compute_loss"
-_ELSEWHERE = ("use_vllm", "use_transformers_paged", "use_transformers_continuous_batching")
+_ELSEWHERE = ("use_transformers_paged", "use_transformers_continuous_batching")
 
 
 Adapters = tuple[bool, list[str]] | None  # whether peft's are off, and the active ones
@@ -34,8 +38,8 @@ class Sampled(NamedTuple):
     ids: Tensor  # [tokens - 1, routers, top_k]
 
 
-def check(trainer: GRPOTrainer) -> None:
-    """Raise unless this trainer samples with its own model's `generate`."""
+def check(trainer: GRPOTrainer, served: Served | None, same_bits: bool) -> None:
+    """Raise unless the experts of this trainer's rollouts can be known."""
     name = type(trainer).__name__
     if not hasattr(trainer, ROLLOUT):
         raise ValueError(f"replay=True is for TRL's GRPO and RLOO trainers; {name} has no rollouts")
@@ -45,6 +49,12 @@ def check(trainer: GRPOTrainer) -> None:
         raise ValueError(
             f"replay=True records the model's own generate(), which {options[0]} replaces; hand "
             "the engine's ids to replay_routing instead"
+        )
+    if getattr(trainer.args, "use_vllm", False) and not (served and (served.routes or same_bits)):
+        raise ValueError(
+            "with use_vllm, replay=True needs vLLM's experts. Start a server with "
+            "--enable-return-routed-experts, or set FXPRECISION_ROUTED_EXPERTS=1 before the "
+            "trainer is made"
         )
 
 
@@ -62,7 +72,10 @@ def adapters_of(model: nn.Module) -> Adapters:
 class Rollouts:
     """Records one trainer's rollouts and replays them, until `patches` is closed."""
 
-    def __init__(self, trainer: GRPOTrainer, patches: contextlib.ExitStack) -> None:
+    def __init__(
+        self, trainer: GRPOTrainer, served: Served | None, patches: contextlib.ExitStack
+    ) -> None:
+        self._scores = served is not None and not served.routes  # as the source of the ids
         self._trainer, self._generating, self._adapters = trainer, False, None
         routers_of(self._model())  # it raises if there is nothing to replay
         # An evaluation may come between a rollout and its last update, so each mode keeps its own.
@@ -77,8 +90,13 @@ class Rollouts:
     def _rollout(self) -> Iterator[None]:
         model = self._model()
         self._sampled[model.training] = sampled = list[Sampled]()
-        generate = functools.partial(self._generate, model.generate, sampled)
-        with replaced(model, "generate", generate), self._replaying():
+        source: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
+        if not getattr(self._trainer.args, "use_vllm", False):
+            generate = functools.partial(self._generate, model.generate, sampled)
+            source = replaced(model, "generate", generate)
+        elif not self._scores:
+            source = routed_experts(self._trainer, sampled, Sampled)
+        with source, self._replaying(records=self._scores):
             yield
 
     def _generate(self, generate: Function, sampled: list[Sampled], **inputs: Tensor) -> Any:
@@ -88,23 +106,22 @@ class Rollouts:
                 output = generate(**inputs)
         finally:
             self._generating = False
-        sequences, ids = (
-            (output if isinstance(output, Tensor) else output.sequences).cpu(),
-            routing.ids.cpu(),
-        )
-        real = torch.ones_like(sequences, dtype=torch.bool)
-        if (mask := inputs.get("attention_mask")) is not None:
-            real[:, : mask.shape[1]] = mask.cpu() != 0
-        for tokens, own, kept in zip(sequences, ids, real, strict=True):
-            sampled.append(Sampled(tokens[kept], own[: len(tokens) - 1][kept[:-1]].int()))
+        sequences = output if isinstance(output, Tensor) else output.sequences
+        sampled += _in_rows(sequences, inputs.get("attention_mask"), routing.ids)
         return output
 
     @contextlib.contextmanager
-    def _replaying(self) -> Iterator[None]:
+    def _replaying(self, records: bool = False) -> Iterator[None]:
         """Replay each pass of the layers, which TRL also calls without the model around them."""
         model, blocks = self._model(), contextlib.ExitStack()
         layers = nn_modules.without_peft(model).base_model
         sampled, adapters = self._sampled[model.training], adapters_of(model)
+
+        @contextlib.contextmanager
+        def recording(tokens: Tensor, mask: Tensor) -> Iterator[None]:
+            with record_routing(model) as routing:
+                yield
+            sampled.extend(_in_rows(tokens, mask, routing.ids))
 
         @torch.compiler.disable
         def before(module: nn.Module, args: Args, kwargs: Kwargs) -> None:
@@ -114,8 +131,11 @@ class Rollouts:
                     raise ValueError("replay=True needs the trainer to pass input_ids to its model")
                 mask = kwargs.get("attention_mask")
                 mask = torch.ones_like(tokens) if mask is None else mask
-                ids = _ids_for(sampled, tokens.cpu(), mask.cpu() != 0).to(tokens.device)
-                blocks.enter_context(replay_routing(model, ids))
+                if records:
+                    blocks.enter_context(recording(tokens, mask))
+                elif sampled or not self._scores:  # TRL scores no rollout whose weights stay
+                    ids = _ids_for(sampled, tokens.cpu(), mask.cpu() != 0).to(tokens.device)
+                    blocks.enter_context(replay_routing(model, ids))
 
         @torch.compiler.disable
         def after(*_: object) -> None:
@@ -124,6 +144,17 @@ class Rollouts:
         first = layers.register_forward_pre_hook(before, with_kwargs=True)
         with blocks, first, layers.register_forward_hook(after):
             yield
+
+
+def _in_rows(sequences: Tensor, mask: Tensor | None, ids: Tensor) -> list[Sampled]:
+    """Take the padding out of `sequences` [rows, tokens]. The `mask` may cover only their start."""
+    sequences, real = sequences.cpu(), torch.ones_like(sequences, dtype=torch.bool, device="cpu")
+    if mask is not None:
+        real[:, : mask.shape[1]] = mask.cpu() != 0
+    return [
+        Sampled(tokens[kept], own[kept.nonzero()[:-1, 0]].int())
+        for tokens, own, kept in zip(sequences, ids.cpu(), real, strict=True)
+    ]
 
 
 def _ids_for(sampled: list[Sampled], tokens: Tensor, real: Tensor) -> Tensor:

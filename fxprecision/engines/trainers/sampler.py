@@ -1,11 +1,12 @@
 """Comparing a TRL trainer with what generates for it."""
 
-import os
+import torch
 
 from fxprecision.aliases import GRPOTrainer
 from fxprecision.engines.model_setup import dtype_of, setup_of
-from fxprecision.ir import dtypes
-from fxprecision.policy.model import Policy, body_rules, resolve
+from fxprecision.engines.trainers import master_weights, sent_adapters
+from fxprecision.engines.trainers.vllm_sampler import Served
+from fxprecision.policy.model import Policy, body_rules
 
 # Each option that reshapes the sampler's distribution, with the values at which it does not.
 _RESHAPES: dict[str, tuple[object, ...]] = {
@@ -36,29 +37,28 @@ def reshaping(trainer: GRPOTrainer) -> list[str]:
     ]
 
 
-def differences(trainer: GRPOTrainer, policy: Policy, autocast: bool) -> list[str]:
+def differences(
+    trainer: GRPOTrainer,
+    policy: Policy,
+    served: Served | None,
+    autocast: tuple[str, torch.dtype] | None,
+) -> list[str]:
     """Return a warning for each way in which vLLM will agree less than the policy allows."""
-    llm, model = getattr(getattr(trainer, "vllm_generation", None), "llm", None), trainer.model
-    if llm is None:  # a server, which was most likely started from the same environment
-        served = os.environ.get("FXPRECISION_POLICY")
-    else:
-        served = llm.llm_engine.vllm_config.additional_config.get("fxprecision", {}).get("policy")
-    if not (served and resolve(served) == policy):
+    if served is None or served.policy != policy:
         return [
             f"vLLM generates for this trainer. Start it with FXPRECISION_POLICY naming "
             f"{policy!r}, or the sampler and the trainer will differ more than before"
         ]
     if not body_rules(policy):
         return []
-    causes = []
-    if hasattr(model, "peft_config"):
-        causes.append("vLLM is sent the adapter merged into its weights")
-    if autocast and dtype_of(model) not in dtypes.HALVES:
+    causes, model, hosted = [], trainer.model, served.hosted
+    rounds = hosted is not None and master_weights.are_needed(trainer, hosted, autocast)
+    ours = setup_of(model, autocast[1] if autocast and rounds else None)
+    if ours != (theirs := hosted["described"] if hosted else "kernels of its own"):
+        causes.append(f"the trainer has {ours}, but vLLM has {theirs}")
+    if autocast and not rounds and dtype_of(model) == torch.float32:
         causes.append("the trainer runs fp32 weights under autocast, and vLLM does not")
-    if llm is not None and (theirs := llm.apply_model(_setup)[0]) != setup_of(model):
-        causes.append(f"the trainer has {setup_of(model)}, but vLLM has {theirs}")
+    if hosted and hasattr(model, "peft_config"):
+        merged = sent_adapters.merged_inexactly(model, hosted)[:1]
+        causes += [f"vLLM is sent the adapter of {name} merged into its weight" for name in merged]
     return [f"{cause}, so the sampler will not have the trainer's bits" for cause in causes]
-
-
-def _setup(served: object) -> str:
-    return setup_of(served.hosted.model) if hasattr(served, "hosted") else "kernels of its own"

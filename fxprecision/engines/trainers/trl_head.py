@@ -212,7 +212,7 @@ def _of_logits(head: _Head, recipe: Recipe, steps: Steps, *chunk: Tensor) -> dic
     if support is not None:
         listed = (support >= 0).float()
         counts = torch.zeros_like(logits).scatter_add(1, support.clamp(min=0), listed)
-        allowed = logits - logits.masked_fill(counts == 0, -math.inf).logsumexp(-1, keepdim=True)
+        allowed = whole_rows.log_softmax(logits.masked_fill(counts == 0, -math.inf))  # as vLLM
     found = {"log_probs": allowed.gather(1, targets[:, None])[:, 0]}
     if scored is not None:
         found["scores"] = allowed.gather(1, scored.clamp(min=0)).masked_fill(scored < 0, 0.0)

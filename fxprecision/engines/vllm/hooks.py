@@ -6,7 +6,9 @@ import re
 import sys
 from logging import Logger
 from types import ModuleType
+from typing import Any
 
+from fxprecision.aliases import VllmConfig
 from fxprecision.engines import hooks
 from fxprecision.errors import PolicyError
 
@@ -61,6 +63,11 @@ def _version() -> str:
 
 def logger() -> Logger:
     return importlib.import_module("vllm.logger").init_logger("vllm.fxprecision")
+
+
+def extras_of(config: VllmConfig) -> Any:
+    """Return the part of a config that has `enable_return_routed_experts`."""
+    return getattr(config, "aux_output_config", config.model_config)
 
 
 def check_version() -> None:

@@ -1,6 +1,7 @@
 """A rule for the body in one worker: vLLM schedules, caches and samples for a hosted model."""
 
 import contextlib
+import functools
 import json
 import sys
 from collections.abc import Iterable, Iterator
@@ -14,7 +15,7 @@ from transformers import AutoConfig
 from fxprecision.aliases import Function, Json, ModelConfig, PreTrainedModel, VllmConfig, Worker
 from fxprecision.engines.adapter import publish
 from fxprecision.engines.hosted import routing, startup_check
-from fxprecision.engines.hosted.adapters import PARTS, Adapters
+from fxprecision.engines.hosted.adapters import Adapters
 from fxprecision.engines.hosted.building import blank
 from fxprecision.engines.hosted.model import Hosted
 from fxprecision.engines.model_setup import setup_of
@@ -22,7 +23,7 @@ from fxprecision.engines.settings import Settings
 from fxprecision.engines.vllm import hooks, lora
 from fxprecision.engines.vllm.caches import Caches
 from fxprecision.engines.vllm.settings import stop
-from fxprecision.errors import CoverageError, PolicyError, first_line
+from fxprecision.errors import CoverageError, first_line
 from fxprecision.ir import dtypes
 from fxprecision.kernels import whole_rows
 from fxprecision.patching import replaced
@@ -61,7 +62,7 @@ class HostedForCausalLM(nn.Module):
         self._modules.update(self.hosted.model._modules)
         for module in self.modules():  # no weight is repacked, so a reload may copy in place
             vars(module)["_skip_layerwise_reload"] = True
-        self.lora: lora.Manager | None = None
+        self.adapters: Adapters | None = None
 
     def start(self, settings: Settings) -> Report:
         """Once the weights are in: bind the model, ask vLLM for its caches, and compile it."""
@@ -72,14 +73,11 @@ class HostedForCausalLM(nn.Module):
         )
         with hooks.find(*hooks.CURRENT)(config):
             self._caches = Caches(hosted.layers, config)
+        self.adapters = Adapters(hosted, tokens, hooks.find(*hooks.RANKS)().device_group)
         if (wanted := config.lora_config) is not None:
-            dtype, ranks = (
-                getattr(torch, str(wanted.lora_dtype).removeprefix("torch.")),
-                hooks.find(*hooks.RANKS)().device_group,
-            )
-            own = Adapters(hosted, wanted.max_loras, wanted.max_lora_rank, dtype, tokens, ranks)
-            self.lora = lora.Manager(own, wanted.max_loras, wanted.max_cpu_loras)
-        if getattr(config, "aux_output_config", config.model_config).enable_return_routed_experts:
+            dtype = getattr(torch, str(wanted.lora_dtype).removeprefix("torch."))
+            self.adapters.make_room(wanted.max_loras, wanted.max_lora_rank, dtype)
+        if hooks.extras_of(config).enable_return_routed_experts:
             self.routed_experts = nn.ModuleList(routing.follow(hosted))  # where vLLM finds them
         if not config.model_config.enforce_eager:
             report.notes += self._speed_up(min(tokens, _TRACED))
@@ -115,12 +113,7 @@ class HostedForCausalLM(nn.Module):
         return self.hosted.logits(hidden_states)
 
     def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> set[str]:
-        return self.hosted.weights.load(pair for pair in weights if not self._is_an_adapters(*pair))
-
-    def _is_an_adapters(self, name: str, values: Tensor) -> bool:
-        if self.lora is None and name.endswith(PARTS):
-            raise ValueError(f"cannot load {name}: start vLLM with enable_lora")
-        return self.lora is not None and self.lora.take(name, values)
+        return self.hosted.weights.load(self.adapters.others(weights) if self.adapters else weights)
 
     def embed_input_ids(self, input_ids: Tensor) -> Tensor:
         return self.hosted.model.get_input_embeddings()(input_ids)
@@ -135,16 +128,14 @@ class HostedForCausalLM(nn.Module):
         return self._caches.copiers()
 
     def setup(self) -> Json:
-        """Return what a trainer must match: `engines.trainers.sampler.Served` reads it."""
-        model, adapters = self.hosted.model, self.lora and self.lora.adapters
-        main, held = self._config.model_config.dtype, dict(model.named_parameters())
+        """Return what a trainer must match. It is the entry "hosted" of the worker's report."""
+        model, main = self.hosted.model, self._config.model_config.dtype
+        held = (*model.named_parameters(), *model.named_buffers())
         return {
             "described": setup_of(model),
             "dtype": dtypes.name(main),
-            "in_fp32": [name for name, weight in held.items() if weight.dtype != main],
-            "adaptable": adapters and list(adapters.layers),
-            "lora_rank": adapters.rank if adapters else 0,
-            "lora_dtype": adapters and dtypes.name(adapters.dtype),
+            "in_fp32": [name for name, tensor in held if tensor.dtype == torch.float32 != main],
+            "adaptable": list(self.adapters.layers if self.adapters else ()),
         }
 
 
@@ -160,6 +151,15 @@ def _with_torchs_log_probs(samplers: list[ModuleType]) -> Iterator[None]:
         for module in samplers:
             stack.enter_context(replaced(module, hooks.LOG_PROBS, _log_probs))
         yield
+
+
+def _capture_again(worker: Worker) -> None:
+    """Replace the CUDA graphs, as vLLM does when its ranks change. No request's cache is touched."""
+    graphs = getattr(worker.model_runner, "cudagraph_manager", None)
+    if graphs is not None and graphs.needs_capture():
+        worker.elastic_ep_executor._release_cuda_graphs()
+        with hooks.find(*hooks.CURRENT)(worker.vllm_config):
+            worker.model_runner.capture_model()
 
 
 def install_policy(worker: Worker, settings: Settings) -> None:
@@ -181,9 +181,11 @@ def install_policy(worker: Worker, settings: Settings) -> None:
                 raise CoverageError("this load_format builds its own model; set load_format='auto'")
             reports.append(model.start(settings))
         except CoverageError as error:
-            raise PolicyError(stop(error.findings)) from error.__cause__
-        if model.lora is not None:
-            runner.lora_manager = model.lora
+            raise stop(error.findings) from error.__cause__
+        if (wanted := config.lora_config) is not None and model.adapters:
+            runner.lora_manager = lora.Manager(
+                model.adapters, wanted.max_loras, wanted.max_cpu_loras
+            )
         for note in reports[0].notes:
             _log.warning("fxprecision: %s", note)
 
@@ -192,6 +194,13 @@ def install_policy(worker: Worker, settings: Settings) -> None:
         publish(reports[0], settings, config.scheduler_config.max_num_batched_tokens, _log)
         return result
 
+    def execute_model(execute: Function, *arguments: object, **named: object) -> Any:
+        if (adapters := worker.get_model().adapters).has_grown:
+            adapters.has_grown = False
+            _capture_again(worker)
+        return execute(*arguments, **named)
+
+    worker.execute_model = functools.partial(execute_model, worker.execute_model)
     worker.load_model, worker.compile_or_warm_up_model = load_model, compile_or_warm_up_model
     worker.sample_tokens = _with_torchs_log_probs(hooks.samplers())(worker.sample_tokens)
     worker.fxprecision_report = lambda: {

@@ -9,13 +9,11 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
-from torch import Tensor
 
-from fxprecision.engines.hosted.adapters import NONE, Adapters, Part
+from fxprecision.engines.hosted.adapters import SENT, Adapters, Part
 from fxprecision.engines.vllm import hooks
 
 Request = Any  # vLLM's `LoRARequest`
-_SENT = 0  # the id of a request without an adapter, and so of the adapter that a trainer sends
 
 
 class Manager:
@@ -25,14 +23,6 @@ class Manager:
         self.adapters, self._slots, self._most = adapters, slots, most
         self._read, self._placed = OrderedDict[int, list[Part]](), OrderedDict[int, int]()
         self._pinned = set[int]()
-
-    def take(self, name: str, values: Tensor) -> bool:
-        """If a weight is an adapter's, give it to all requests that name no other."""
-        if (part := self.adapters.part(name, values)) is None:
-            return False
-        self.adapters.put(self._slot_for(_SENT, set()), [part], whole=False)
-        self._pinned.add(_SENT)
-        return True
 
     def _slot_for(self, key: int, in_use: set[int]) -> int:
         if key not in self._placed:
@@ -71,7 +61,7 @@ class Manager:
         for request in requests:
             self._load(request, in_use)
             self._slot_for(request.lora_int_id, in_use)
-        slots = [self._placed.get(key, NONE) for key in mapping.index_mapping]
+        slots = [self._placed.get(key, SENT) for key in mapping.index_mapping]
         room = self.adapters.slots
         on_the_host = torch.tensor(slots, device="cpu", pin_memory=room.is_cuda)
         room[: len(slots)].copy_(on_the_host, non_blocking=True)

@@ -10,6 +10,7 @@ import pkgutil
 from typing import Any
 
 from fxprecision.aliases import Function, VllmConfig
+from fxprecision.engines.vllm import hooks
 from fxprecision.engines.vllm.hooks import KEY
 from fxprecision.errors import PolicyError
 from fxprecision.patching import patch
@@ -21,6 +22,9 @@ def is_wanted(config: VllmConfig | None = None) -> bool:
 
 
 def _finish_config(finish: Function, config: VllmConfig, *arguments: object) -> None:
+    if os.environ.get("FXPRECISION_ROUTED_EXPERTS") == "1" and config.model_config is not None:
+        # TRL has no way to pass this option to the engine that it builds.
+        hooks.extras_of(config).enable_return_routed_experts = True
     if is_wanted(config) and config.model_config is not None:
         from fxprecision.engines.vllm import settings
 

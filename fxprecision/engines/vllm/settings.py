@@ -6,7 +6,7 @@ from fxprecision.aliases import VllmConfig
 from fxprecision.engines.settings import Settings
 from fxprecision.engines.vllm import hooks
 from fxprecision.engines.vllm.hooks import KEY
-from fxprecision.errors import PolicyError
+from fxprecision.errors import CoverageError, PolicyError
 from fxprecision.policy.model import body_rules
 
 _SWITCH = "VLLM_BATCH_INVARIANT=1"
@@ -26,9 +26,14 @@ def remedy() -> str:
     )
 
 
-def stop(needs: list[str]) -> str:
-    """Return one line that ends with what to change, since a user reads the last line first."""
-    return f"{remedy()}. For a trainer's bits: {'; '.join(needs)}"
+def stop(needs: list[str]) -> CoverageError:
+    """Return an error whose last line ends with what to change.
+
+    It is no `ValueError`, which pydantic would bury in a report of its own.
+    """
+    return CoverageError(
+        f"{remedy()}. For a trainer's bits under a rule for the body: {'; '.join(needs)}"
+    )
 
 
 def _unserved(config: VllmConfig) -> list[str]:
@@ -60,7 +65,7 @@ def _unserved(config: VllmConfig) -> list[str]:
 def _prepare_to_host(config: VllmConfig, settings: Settings) -> None:
     if needs := _unserved(config) + ["kernel='auto'"] * (settings.kernel != "auto"):
         wanted = [f"set {', '.join(needs)}"]
-        raise PolicyError(f"{settings.policy!r} has a rule for the body. {stop(wanted)}")
+        raise stop(wanted)
     model = config.model_config
     model.model_arch_config.is_deepseek_mla = False  # the pages hold whole keys
     if model.is_multimodal_model and not model.multimodal_config.language_model_only:

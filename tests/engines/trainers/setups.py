@@ -31,8 +31,8 @@ def checkpoint(folder, kind="Qwen3Moe", **sizes):
     elif kind != "Qwen3Moe":
         small = {"vocab_size": 512, "hidden_size": 64, "intermediate_size": 32}
     config = getattr(transformers, f"{kind}Config")(
-        **small | sizes, num_hidden_layers=2, num_attention_heads=2, num_key_value_heads=2,
-        head_dim=32, num_experts_per_tok=2, pad_token_id=0, eos_token_id=1,
+        **{"head_dim": 32} | small | sizes, num_hidden_layers=2, num_attention_heads=2, num_key_value_heads=2,
+        num_experts_per_tok=2, pad_token_id=0, eos_token_id=1,
     )  # fmt: skip
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     model.lm_head.weight.data.normal_(std=2 * config.hidden_size**-0.5)
@@ -40,7 +40,7 @@ def checkpoint(folder, kind="Qwen3Moe", **sizes):
     return str(folder)
 
 
-def trainer(kind, folder, peft_config=None, words=6, **options):
+def trainer(kind, folder, peft_config=None, words=6, dtype=torch.bfloat16, **options):
     def text(seed):
         return " ".join(WORDS[2 + (seed * 37 + i * 11) % 500] for i in range(words))
 
@@ -60,7 +60,7 @@ def trainer(kind, folder, peft_config=None, words=6, **options):
         **{"max_steps": 2, "learning_rate": 1e-3, "bf16": False} | options,
         output_dir=f"{folder}/run", use_cpu=True, per_device_train_batch_size=4, logging_steps=1,
         report_to=[], save_strategy="no", disable_tqdm=True,
-        model_init_kwargs={"dtype": torch.bfloat16},
+        model_init_kwargs={"dtype": dtype},
     )  # fmt: skip
     return getattr(trl, f"{kind}Trainer")(
         folder, args=arguments, train_dataset=datasets.Dataset.from_list(rows),

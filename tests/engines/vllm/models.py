@@ -25,9 +25,13 @@ CONFIGS = {
         "scoring_func": "sigmoid",
     },
     "qwen3_5_moe_text": {
-        "num_experts": 8, "head_dim": 64, "shared_expert_intermediate_size": 64,
-        "linear_key_head_dim": 32, "linear_value_head_dim": 32,
-        "linear_num_key_heads": 2, "linear_num_value_heads": 4,
+        "num_experts": 8,
+        "head_dim": 64,
+        "shared_expert_intermediate_size": 64,
+        "linear_key_head_dim": 32,
+        "linear_value_head_dim": 32,
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 4,
         "layer_types": ["linear_attention", "full_attention"],
     },
 }

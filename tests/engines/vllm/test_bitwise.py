@@ -99,6 +99,8 @@ def adapter(path, folder, seed, **options):
     torch.manual_seed(seed)
     model = AutoModelForCausalLM.from_pretrained(path, dtype=BF16)
     layers = [name for name, m in model.model.named_modules() if isinstance(m, torch.nn.Linear)]
+    # peft takes a dense MLP's names in a MoE for those of its experts.
+    layers = [name for name in layers if ".mlp." not in name or "moe" not in str(model.config)]
     targets = "|".join(f"model.{name}" for name in layers[seed % 2 :: seed])
     config = peft.LoraConfig(target_modules=targets, init_lora_weights=False, **options)
     peft.get_peft_model(model, config).save_pretrained(folder / f"adapter{seed}")
