@@ -7,6 +7,7 @@ import argparse
 import contextlib
 import dataclasses
 import functools
+import importlib.util
 import multiprocessing
 import os
 import shutil
@@ -273,6 +274,8 @@ def main() -> int:
         for name, layer in ranks.MODELS.items():
             rows = ranks.measure(name, layer, count, device, [*range(len(ranks.CASES))], 5)
             results.collect(f"{name} on {count} ranks", rows, deadline)
+    if on_gpu and importlib.util.find_spec("vllm"):
+        results.collect("vLLM", _engine_rows(), deadline)
     check(*gpu_tests.ANY_DEVICE, *gpu_tests.CUDA_ONLY * on_gpu)
     jobs = gpu_jobs() if on_gpu else cpu_jobs()
     if on_gpu:

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed import _functional_collectives as functional
@@ -16,9 +17,11 @@ def all_to_all(rows: Tensor, received: list[int], sent: list[int], group: Any) -
     return functional.all_to_all_single_autograd(rows, received, sent, group)
 
 
-def all_gather(tensor: Tensor, dim: int, group: Any) -> Tensor:
-    """Join the ranks' tensors along an axis, in a way that a compiler can trace."""
-    return functional.wait_tensor(functional.all_gather_tensor(tensor.contiguous(), dim, group))
+def join_columns(part: Tensor, ranks: int, group_name: str) -> Tensor:
+    """From each rank's [rows, n] to [rows, ranks * n], in a way that a compiler can trace."""
+    ops = torch.ops._c10d_functional
+    parts = ops.wait_tensor(ops.all_gather_into_tensor(part.contiguous(), ranks, group_name))
+    return parts.unflatten(0, (ranks, -1)).transpose(0, 1).flatten(1)
 
 
 def is_managed_by_fsdp(module: nn.Module) -> bool:

@@ -26,7 +26,7 @@ def key_for(value: object) -> Tensor:
 
 
 def _found(key: Tensor | None) -> Any:
-    return None if key is None else _objects[int(key)]
+    return None if key is None else _objects[key.tolist()[0]]
 
 
 def _begin(

@@ -52,13 +52,13 @@ class Part(NamedTuple):
         return self.values.shape[self.kind] if self.kind < 2 else 0
 
 
-def _adapted(group: dist.ProcessGroup | None, layer: Layer, args: Args, result: Tensor) -> Tensor:
+def _adapted(group: str, layer: Layer, args: Args, result: Tensor) -> Tensor:
     """A forward hook. Each of the layer's slots has [rank, K], [N, rank] and [1] for `PARTS`."""
     if not layer.lora_rooms:
         return result
     x, rows = args[0].flatten(0, -2), result.flatten(0, -2)
     if x.shape[1] < layer.in_features:  # a row-parallel layer's
-        x = distributed.all_gather(x, 1, group)
+        x = distributed.join_columns(x, layer.in_features // x.shape[1], group)
     slots, found = layer.lora_slots[: len(x), None], rows
     for slot, (down, up, scaling) in layer.lora_rooms.items():
         delta = F.linear(F.linear(x.to(down.dtype), down), up)
@@ -81,7 +81,7 @@ class Adapters:
         self.slots, self.layers = hosted.zeros(max(tokens, 16)).fill_(SENT), dict[str, Layer]()
         self.has_grown, self._rows, self._rank = False, dict[Layer, slice](), 0
         ranks, own = (1, 0) if group is None else (group.size(), group.rank())
-        hook = functools.partial(_adapted, group)
+        hook = functools.partial(_adapted, "" if group is None else group.group_name)
         for name, (layer, width) in _widths(hosted).items():
             vars(layer).update(lora_rooms={}, lora_slots=self.slots)
             layer.register_forward_hook(hook)

@@ -74,7 +74,7 @@ def _unseen_by_a_trial(hosted: Hosted, longest: int, most_tokens: int) -> list[s
     more = f"{type(hosted.model).__name__} keeps more than keys, values and recurrent states"
     if kinds := hosted.windows.keys() - positions.KINDS:
         found.append(f"{more}, in its {min(kinds)}")
-    elif where := parts[0].record.mixes_packed:
+    elif (where := parts[0].record.mixes_packed) and any(part.positions for part in parts):
         found.append(f"{more}: one sequence reaches the next, at {where}")
     config = hosted.decoder.config
     if getattr(config, "attn_temperature_tuning", False):

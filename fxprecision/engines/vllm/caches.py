@@ -54,11 +54,12 @@ class _Unused:
 
 
 class _Backend(hooks.find(*hooks.BACKEND)):  # type: ignore[misc]
-    """It takes pages of any size and layout."""
+    """It takes pages of any size, in which each head's tokens lie together."""
 
     get_name = staticmethod(lambda: "CUSTOM")
     get_impl_cls = staticmethod(lambda: _Unused)
     get_builder_cls = staticmethod(lambda: _Builder)
+    supported_kv_cache_layouts = staticmethod(lambda: (hooks.find(*hooks.LAYOUT),))
 
 
 class _StateBackend(_Backend):
@@ -122,7 +123,10 @@ class Caches:
         own = self._attention[layer]
         if (step := (_context().attn_metadata or {}).get(own.layer_name)) is None:
             return None
-        keys, values = own.kv_cache.transpose(1, 2).split([own.head_size, own.head_size_v], 3)
+        # A head's keys come before its values, so that reading the keys fetches nothing else.
+        heads, size = own.kv_cache.view(*own.kv_cache.shape[:2], -1), own.kv_cache.shape[2]
+        parts = heads.tensor_split([size * own.head_size], 2)
+        keys, values = (part.unflatten(2, (size, -1)).transpose(1, 2) for part in parts)
         table, slots = step.common.block_table_tensor, step.common.slot_mapping
         sizes = step.common.max_seq_len, step.common.max_query_len == 1
         return Pages(keys, values, table, slots, step.starts, *sizes)

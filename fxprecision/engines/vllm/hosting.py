@@ -20,9 +20,8 @@ from fxprecision.engines.hosted.building import blank
 from fxprecision.engines.hosted.model import Hosted
 from fxprecision.engines.model_setup import setup_of
 from fxprecision.engines.settings import Settings
-from fxprecision.engines.vllm import hooks, lora
+from fxprecision.engines.vllm import hooks, last_line, lora
 from fxprecision.engines.vllm.caches import Caches
-from fxprecision.engines.vllm.settings import stop
 from fxprecision.errors import CoverageError, first_line
 from fxprecision.ir import dtypes
 from fxprecision.kernels import whole_rows
@@ -171,17 +170,17 @@ def install_policy(worker: Worker, settings: Settings) -> None:
     def load_model(*arguments: object, **named: object) -> None:
         chosen, runner = (HostedForCausalLM, config.model_config.architecture), worker.model_runner
         config.compilation_config.mode = type(config.compilation_config.mode).NONE  # vLLM's own
-        try:
+        with last_line.telling(config):
             with (
                 replaced(sys.modules[module], name, lambda _: chosen),
                 replaced(runner, "load_lora_model", lambda model, *_: model),
+                # The routers are not yet known. The runner looks again once it has its caches.
+                replaced(hooks.extras_of(config), "enable_return_routed_experts", False),
             ):
                 load(*arguments, **named)
             if not isinstance(model := worker.get_model(), HostedForCausalLM):
                 raise CoverageError("this load_format builds its own model; set load_format='auto'")
             reports.append(model.start(settings))
-        except CoverageError as error:
-            raise stop(error.findings) from error.__cause__
         if (wanted := config.lora_config) is not None and model.adapters:
             runner.lora_manager = lora.Manager(
                 model.adapters, wanted.max_loras, wanted.max_cpu_loras

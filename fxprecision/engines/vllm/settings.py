@@ -4,9 +4,9 @@ import torch
 
 from fxprecision.aliases import VllmConfig
 from fxprecision.engines.settings import Settings
-from fxprecision.engines.vllm import hooks
+from fxprecision.engines.vllm import hooks, last_line
 from fxprecision.engines.vllm.hooks import KEY
-from fxprecision.errors import CoverageError, PolicyError
+from fxprecision.errors import PolicyError
 from fxprecision.policy.model import body_rules
 
 _SWITCH = "VLLM_BATCH_INVARIANT=1"
@@ -16,24 +16,6 @@ def is_hosted(settings: Settings) -> bool:
     """Whether the body runs as a transformers model. `_SWITCH` keeps a GPU's for vLLM's kernels."""
     on_a_gpu = not hooks.find(*hooks.PLATFORM).is_cpu()
     return bool(body_rules(settings.policy)) and not (on_a_gpu and hooks.find(*hooks.INVARIANT))
-
-
-def remedy() -> str:
-    """Say what is left to a user whose engine cannot have a trainer's bits."""
-    return (
-        f"To go on without a trainer's bits, use the preset 'reproducible', or on a GPU set "
-        f"{_SWITCH}, with which vLLM agrees with itself"
-    )
-
-
-def stop(needs: list[str]) -> CoverageError:
-    """Return an error whose last line ends with what to change.
-
-    It is no `ValueError`, which pydantic would bury in a report of its own.
-    """
-    return CoverageError(
-        f"{remedy()}. For a trainer's bits under a rule for the body: {'; '.join(needs)}"
-    )
 
 
 def _unserved(config: VllmConfig) -> list[str]:
@@ -65,7 +47,8 @@ def _unserved(config: VllmConfig) -> list[str]:
 def _prepare_to_host(config: VllmConfig, settings: Settings) -> None:
     if needs := _unserved(config) + ["kernel='auto'"] * (settings.kernel != "auto"):
         wanted = [f"set {', '.join(needs)}"]
-        raise stop(wanted)
+        raise last_line.stop(wanted)
+    last_line.listen(config)
     model = config.model_config
     model.model_arch_config.is_deepseek_mla = False  # the pages hold whole keys
     if model.is_multimodal_model and not model.multimodal_config.language_model_only:
@@ -100,5 +83,5 @@ def resolve_into(config: VllmConfig) -> Settings:
         _prepare_to_host(config, settings)
     else:
         settings = settings.under("vLLM", hooks.find(*hooks.INVARIANT), _SWITCH)
-    config.additional_config = {**extra, KEY: settings.resolved()}
+    config.additional_config = {**config.additional_config, KEY: settings.resolved()}
     return settings

@@ -55,10 +55,10 @@ struct Factor {
     const int64_t top = turned ? k0 : first, skipped = (turned ? first : k0) * W_SIZE, bytes = b.count * W_SIZE;
     b.data = row(top) + skipped;
     if ((origin + top) % page + b.rows <= page) return b;
-    for (int64_t r = 0; r < b.rows;) {
-      const char* from = row(top + r) + skipped;
-      for (const int64_t end = std::min(b.rows, r + page - (origin + top + r) % page); r < end; ++r, from += stride)
-        memcpy(spare + r * bytes, from, bytes);
+    const int32_t* own = table + (origin + top) / page;
+    for (int64_t r = 0, at = (origin + top) % page; r < b.rows; ++r, ++at) {
+      if (at == page) ++own, at = 0;
+      memcpy(spare + r * bytes, data + *own * page_stride + at * stride + skipped, bytes);
     }
     b.data = spare, b.stride = bytes;
     return b;

@@ -43,10 +43,10 @@ def take_the_gpus_compile_path():
 
 def main(options, env, log):
     """Print what `scenario` makes of an `LLM`, or an `owner` that builds its own."""
+    os.environ.update(env)
     import torch
     from vllm import LLM
 
-    os.environ.update(env)
     with open(log, "w") as output:
         for stream in (1, 2):
             os.dup2(output.fileno(), stream)

@@ -9,9 +9,9 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from tests.engines.vllm.engine import main
 
-_COMMON = {"vocab_size": 512, "hidden_size": 128, "intermediate_size": 64, "num_hidden_layers": 2}
-_COMMON |= {"moe_intermediate_size": 64, "num_attention_heads": 2, "num_key_value_heads": 2}
-_COMMON |= {"num_experts_per_tok": 4, "max_position_embeddings": 256, "tie_word_embeddings": False}
+COMMON = {"vocab_size": 512, "hidden_size": 128, "intermediate_size": 64, "num_hidden_layers": 2}
+COMMON |= {"moe_intermediate_size": 64, "num_attention_heads": 2, "num_key_value_heads": 2}
+COMMON |= {"num_experts_per_tok": 4, "max_position_embeddings": 256, "tie_word_embeddings": False}
 _GROUPED = {"n_routed_experts": 16, "n_group": 4, "topk_group": 2, "first_k_dense_replace": 0}
 _LATENT = {"kv_lora_rank": 32, "q_lora_rank": 32, "qk_nope_head_dim": 32, "qk_rope_head_dim": 32}
 CONFIGS = {
@@ -41,7 +41,7 @@ BIAS = 7 + torch.arange(16) * 0.001  # bf16 would make all of these 7
 @torch.no_grad()
 def checkpoint(name, folder, seed=0, gates=torch.bfloat16, **options):
     torch.manual_seed(seed)
-    config = AutoConfig.for_model(name, **_COMMON | CONFIGS.get(name, {}) | options)
+    config = AutoConfig.for_model(name, **COMMON | CONFIGS.get(name, {}) | options)
     model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     for path, module in model.named_modules():
         if path.endswith(".gate") and gates != torch.bfloat16:
@@ -54,13 +54,13 @@ def checkpoint(name, folder, seed=0, gates=torch.bfloat16, **options):
     return str(folder / name)
 
 
-def engine(model, policy=None, env=None, check=True, **options):
+def engine(model, policy=None, env=None, check=True, start="forkserver", **options):
     """Return what the engine saw or, without `check`, all that it printed as it stopped."""
     if policy is not None:
         options["additional_config"] = {
             "fxprecision": {"policy": policy, **options.pop("more", {})}
         }
-    processes = multiprocessing.get_context("forkserver")
+    processes = multiprocessing.get_context(start)
     processes.set_forkserver_preload(["tests.engines.vllm.preload"])
     with tempfile.NamedTemporaryFile("r") as log:
         process = processes.Process(
@@ -69,7 +69,7 @@ def engine(model, policy=None, env=None, check=True, **options):
         process.start()
         process.join()
         printed = log.read()
-    assert (process.exitcode == 0) == check, printed[-4000:]
+    assert (process.exitcode == 0) == check, printed[-12000:]
     if not check:
         return printed
     return {**json.loads(printed.split("RESULT ")[1].splitlines()[0]), "log": printed}

@@ -1,5 +1,8 @@
 """A worker extension that compares each site with float64 on the input that it really gets."""
 
+import time
+from pathlib import Path
+
 import torch
 import torch.nn.functional as F
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
@@ -84,3 +87,19 @@ class Probe:
         graphs = torch._dynamo.eval_frame._debug_get_cache_entry_list
         kinds = {type(block).forward.__code__ for block in self.get_model().hosted.blocks()}
         return sum(len(graphs(code)) for code in kinds)
+
+    def receive_from(self, folder):
+        """Put a file in the place of NCCL, which is all of a weight update that needs a GPU."""
+        from vllm.distributed.weight_transfer import nccl_engine
+
+        def consumer(iterator, post_unpack_func, **_):
+            while not (file := Path(folder, "sent")).exists():
+                time.sleep(0.02)
+            tensors = torch.load(file)
+            file.unlink()
+            for (name, form), tensor in zip(iterator, tensors, strict=True):
+                assert form == (list(tensor.shape), tensor.dtype), name
+                post_unpack_func([(name, tensor)])
+
+        nccl_engine.packed_nccl_broadcast_consumer = consumer
+        vars(self.weight_transfer_engine).update(model_update_group=object(), packed=True)

@@ -5,10 +5,10 @@ import functools
 import peft
 import pytest
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 import fxprecision
-from tests.engines.vllm.models import checkpoint, engine
+from tests.engines.vllm.models import COMMON, CONFIGS, checkpoint, engine
 from tests.support.helpers import BF16, slow
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -80,7 +80,7 @@ def qwen(tmp_path_factory):
         slow("granitemoe", {"logits_scaling": 6.0, "tie_word_embeddings": True}),
         slow("gpt_oss", {"sliding_window": 40, "num_local_experts": 8, "head_dim": 64}),
         slow("glm4_moe", {}),
-        slow("bamba", {"attn_layer_indices": [1], "mamba_n_heads": 8, "mamba_d_state": 16}),
+        slow("falcon_h1", {"mamba_d_ssm": 256, "mamba_n_heads": 8, "mamba_d_state": 16}),
         slow("mamba2", {"num_heads": 8, "state_size": 16, "n_groups": 1}),
     ],
 )
@@ -113,7 +113,10 @@ def with_adapters(folders, llm):
 
     requests = [None, *(LoRARequest(each, i + 1, each) for i, each in enumerate(folders))]
     every = {"prompts": [p for p in PROMPTS for _ in requests], "lora": requests * len(PROMPTS)}
-    found = rollouts(llm, **every) + rollouts(llm, **every, prompt_logprobs=0)
+    found = [rollouts(llm, prompts=PROMPTS[2:3], lora=each)[0] for each in requests for _ in "12"][
+        1::2
+    ]
+    found += rollouts(llm, **every) + rollouts(llm, **every, prompt_logprobs=0)
     counters = {each.name: getattr(each, "value", None) for each in llm.get_metrics()}
     work = llm.collective_rpc("compiled_graphs")
     return {"sampled": found, "counters": counters, "graphs": work}
@@ -204,3 +207,93 @@ def test_the_engine_stops_and_names_what_to_set(qwen, cause):
     printed = engine(qwen, "bitwise", check=False, **STOPS[cause]).split("Traceback")[-1]
     last = [line for line in printed.splitlines() if line.strip() and "[rank0]:[W" not in line][-1]
     assert cause in last and "VLLM_BATCH_INVARIANT=1" in last, printed
+
+
+def steps_and_experts(llm):
+    from vllm import SamplingParams
+
+    from benchmarks.vllm_speed import work_of
+
+    sampling, work = SamplingParams(max_tokens=9, ignore_eos=True), []
+    results = llm.generate([{"prompt_token_ids": p} for p in PROMPTS], sampling, use_tqdm=False)
+    for length in (3, 90):
+        llm.llm_engine.add_request("0", {"prompt_token_ids": _IDS[:length]}, sampling)
+        for _ in range(3):
+            llm.llm_engine.step()
+        work.append(work_of(llm.llm_engine))
+        llm.llm_engine.abort_request(["0"])
+    routed = [
+        (r.prompt_token_ids + list(r.outputs[0].token_ids), r.outputs[0].routed_experts.tolist())
+        for r in results
+    ]
+    return {"work": work, "routed": routed}
+
+
+@pytest.mark.parametrize("compiled", [False, slow(True)])
+def test_routed_experts_are_a_trainers_and_a_decode_step_copies_no_keys(compiled, tmp_path):
+    path = checkpoint("glm4_moe", tmp_path, **_WIDE, num_hidden_layers=3, first_k_dense_replace=1)
+    options = {"enable_return_routed_experts": True, "enforce_eager": not compiled}
+    seen, model = (
+        engine(path, "bitwise", scenario=steps_and_experts, **BUSY, **options),
+        trainer(path)[0],
+    )
+    for ids, experts in seen["routed"]:
+        with fxprecision.record_routing(model) as recorded:
+            model(torch.tensor([ids[:-1]]))
+        assert torch.equal(torch.tensor(experts)[:, 1:], recorded.ids[0])
+    short, long = seen["work"]
+    assert short == long and (long["passes"], long["host syncs"]) == (1, 0)
+
+
+@pytest.mark.parametrize("kind", ["qwen3_5_moe", slow("qwen2_5_vl")])
+def test_a_checkpoint_for_images_serves_text(kind, tmp_path):
+    text = COMMON | _WIDE | (CONFIGS["qwen3_5_moe_text"] if "moe" in kind else {})
+    if "moe" not in kind:
+        text["rope_parameters"] = {"rope_type": "default", "mrope_section": [16, 24, 24]}
+    tower = {
+        "depth": 1,
+        "hidden_size": 32,
+        "intermediate_size": 32,
+        "num_heads": 2,
+        "out_hidden_size": 256,
+    }
+    config = AutoConfig.for_model(kind, text_config=text, vision_config=tower)
+    AutoModelForImageTextToText.from_config(config, dtype=BF16).save_pretrained(tmp_path)
+    seen = engine(str(tmp_path), "bitwise", scenario=served, **BUSY)
+    model = AutoModelForImageTextToText.from_pretrained(tmp_path, dtype=BF16)
+    fxprecision.apply(model, policy="bitwise")
+    assert identical_share(model, seen["together"] + seen["with prompts"]) == 1
+    assert "serves text alone" in seen["log"]
+
+
+def on_the_gpus_runner(folder, llm):
+    from vllm import SamplingParams
+    from vllm.lora.request import LoRARequest
+
+    runner = type(llm.llm_engine.model_executor.driver_worker.model_runner)
+    found = {"plain": rollouts(llm, prompts=PROMPTS[:3]), "runner": str(runner.__mro__)}
+    found["adapted"] = rollouts(llm, prompts=PROMPTS[3:], lora=LoRARequest("a", 1, folder))
+    (result,) = llm.generate({"prompt_token_ids": PROMPTS[4]}, SamplingParams(max_tokens=1))
+    return found | {"routed": result.outputs[0].routed_experts.tolist()}
+
+
+def test_the_runner_of_a_gpu_serves_it_too(tmp_path, monkeypatch):
+    """Where Triton's interpreter stands in for a device, vLLM's CPU runner is that one's subclass."""
+    for name, value in {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}.items():
+        monkeypatch.setenv(name, value)
+    path = checkpoint("qwen3_5_moe_text", tmp_path, **_WIDE)
+    scenario = functools.partial(on_the_gpus_runner, folder := adapter(path, tmp_path, 1, r=4))
+    options = BUSY | {
+        "enable_lora": True,
+        "enable_return_routed_experts": True,
+        "scenario": scenario,
+    }
+    env = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "OMP_NUM_THREADS": "1"}
+    seen, model = engine(path, "bitwise", env, start="spawn", **options), trainer(path)[0]
+    assert "GPUModelRunner" in seen["runner"] and identical_share(model, seen["plain"]) == 1
+    with fxprecision.record_routing(model) as recorded:
+        model(torch.tensor(PROMPTS[4:]))
+    assert recorded.ids[0].tolist() == seen["routed"]
+    model = peft.PeftModel.from_pretrained(model, folder)
+    fxprecision.apply(model, policy="bitwise")
+    assert identical_share(model, seen["adapted"]) == 1

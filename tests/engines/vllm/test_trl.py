@@ -41,9 +41,9 @@ def said(trainer, policy, **options):
     return " ".join(str(w.message) for w in caught if w.category is fxprecision.PrecisionWarning)
 
 
-def three_steps(trainer):
+def three_steps(trainer, **options):
     before = {p: p.detach().clone() for p in trainer.model.parameters() if p.requires_grad}
-    warned = said(trainer, "bitwise")
+    warned = said(trainer, "bitwise", **options)
     trainer.train()
     moved = sum((p != old).sum() for p, old in before.items()) / sum(map(torch.numel, before))
     kept = all(p.dtype == old.dtype for p, old in before.items())
@@ -117,13 +117,16 @@ def replayed(policy, folder):
         [],
     )
     fxprecision.apply(trainer, policy=policy, replay=True)
-    own = torch.nn.functional.linear
 
     def listen(module, args, result):
         if torch.is_grad_enabled() and not torch._C._current_graph_task_id() + 1:
-            free = own(args[0].double().flatten(0, -2), module.weight.double()).topk(2).indices
+            x, weight = args[0].detach().flatten(0, -2), module.weight.detach()
+            free = (x.double() @ weight.double().T).topk(2).indices
             chosen.append(
-                [each.sort().values.flatten().bincount().tolist() for each in (result[2], free)]
+                [
+                    each.sort().values.flatten().bincount(minlength=8).tolist()
+                    for each in (result[2], free)
+                ]
             )
 
     trainer.model.model.layers[1].mlp.gate.register_forward_hook(listen)
@@ -136,6 +139,7 @@ def replayed(policy, folder):
 )
 def test_each_update_replays_the_experts_of_its_rollout(policy, asked, tmp_path):
     env = ENV | {"FXPRECISION_POLICY": policy, "FXPRECISION_ROUTED_EXPERTS": asked}
+    env["TORCH_COMPILE_DISABLE"] = "1"  # on a CPU, vLLM's own model cannot return them compiled
     setups.tokenizer().save_pretrained(tmp_path)
     path = setups.checkpoint(tmp_path, hidden_size=128, head_dim=64)
     seen = engine(path, env=env, owner=functools.partial(replayed, policy))
