@@ -69,10 +69,11 @@ def _cases_of(layer: Layer, m: int, dtype: torch.dtype) -> Iterator[Case]:
         if m > 1:
             operands = (q, k, k, mask, 0.1, q, stats, q, into)
             yield Case(f"attention-{label}-backward", "attention_grad", operands)
-    blocks = empty(1000, layer.key_heads, 16, 2 * layer.depth).transpose(1, 2).chunk(2, 3)
+    blocks = empty(1000, 16, layer.key_heads, layer.depth)
     whole, flat = functools.partial(empty, of=torch.int32), q[0].transpose(0, 1)
     tables = whole(64, KEYS // 16), empty(m, of=torch.int64), whole(65)
-    pages, new = Pages(*blocks, *tables, KEYS, m <= 64), empty(m, layer.key_heads, layer.depth)  # type: ignore[call-arg]
+    pages = Pages(blocks, blocks, *tables, KEYS, m <= 64)
+    new = empty(m, layer.key_heads, layer.depth)
     yield Case(
         "attention-paged", "paged_attention", (flat, new, new, whole(m, 2), 0, pages, 0.1, flat)
     )

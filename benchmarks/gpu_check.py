@@ -20,7 +20,7 @@ from unittest import mock
 
 import torch
 
-from benchmarks import body, contests, gpu_tests, ranks, runner, scans, whole_model
+from benchmarks import body, contests, gpu_tests, ranks, runner, scans, vllm_speed, whole_model
 from benchmarks.contests import INVARIANT, LOSS, NARROW, OURS, PER_TOKEN
 from benchmarks.rivals import FUSED_TOP_K
 from benchmarks.runner import Job, Row, Target, gain_over, rows_of, speed
@@ -64,6 +64,7 @@ TARGETS = [
     ),
     *scans.TARGETS,
     ranks.TARGET,
+    vllm_speed.TARGET,
     Target(
         "every result within its error bound", lambda r: INVARIANT in r["rivals"], _error, most=1
     ),
@@ -275,7 +276,9 @@ def main() -> int:
             rows = ranks.measure(name, layer, count, device, [*range(len(ranks.CASES))], 5)
             results.collect(f"{name} on {count} ranks", rows, deadline)
     if on_gpu and importlib.util.find_spec("vllm"):
-        results.collect("vLLM", _engine_rows(), deadline)
+        results.collect(
+            "vLLM", vllm_speed.rows_on(whole_model.config_of(whole_model.LARGE)), deadline
+        )
     check(*gpu_tests.ANY_DEVICE, *gpu_tests.CUDA_ONLY * on_gpu)
     jobs = gpu_jobs() if on_gpu else cpu_jobs()
     if on_gpu:

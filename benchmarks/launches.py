@@ -19,6 +19,8 @@ from transformers import AutoConfig, AutoModelForCausalLM
 import fxprecision
 from fxprecision.backend import backend
 from fxprecision.compiler import fusion
+from fxprecision.engines.hosted import startup_check
+from fxprecision.engines.hosted.model import Hosted
 
 MOST = 1.2  # the target, in times the calls of stock Inductor
 ARCHITECTURES = ("llama", "qwen3", "gpt_neox", "granitemoe", "qwen3_moe", "glm4_moe")
@@ -73,6 +75,17 @@ def measure(architecture: str, layers: int, ours: bool) -> Cost:
     return cost
 
 
+def in_an_engine(architecture: str) -> Cost:
+    """Count the graph that a hosted model's layers share. Its attention counts as one call."""
+    hosted = Hosted(built(architecture, 2).requires_grad_(False))
+    startup_check.bind(hosted, fxprecision.Policy.load("bitwise"), 128)
+    torch.compiler.reset()
+    with config.patch(fx_graph_cache=False):
+        why, graphs = run_and_get_code(startup_check.compile_layers, hosted, 64)
+    assert why is None and len(graphs) == 2, why  # the second is for a lone token
+    return cost_of(graphs[:1])
+
+
 def of_one_layer(architecture: str, ours: bool) -> Cost:
     one, two = (measure(architecture, layers, ours) for layers in (1, 2))
     return Cost(*(more - less for less, more in zip(one, two, strict=True)))
@@ -88,6 +101,8 @@ def main() -> int:
         stock, ours = (of_one_layer(name, own) for own in (False, True))
         rows.append({"layer": name, "stock calls": stock.calls, "ours": ours.calls})
         rows[-1] |= {"stock syncs": stock.syncs, "our syncs": ours.syncs}
+        served = in_an_engine(name)
+        rows[-1] |= {"hosted": served.calls, "hosted syncs": served.syncs}
         rows[-1] |= {"calls": ours.calls / stock.calls, "bytes": ours.bytes / stock.bytes}
     print(tabulate(rows, "keys", floatfmt=".2f"))
     return int(any(row["calls"] > MOST for row in rows))

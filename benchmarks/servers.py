@@ -21,7 +21,7 @@ _SGLANG |= {"SGLANG_PYSPY_DUMP_BEFORE_CRASH": "0", "SGLANG_CUDA_COREDUMP_BEFORE_
 _SGLANG |= {"HF_HUB_DISABLE_TELEMETRY": "1"}
 _FLAGS = """--device cpu --attention-backend torch_native --skip-tokenizer-init
 --max-total-tokens 1024 --disable-overlap-schedule --grammar-backend none
---enable-return-routed-experts --skip-server-warmup"""
+--skip-server-warmup"""
 
 
 class Stopped(Exception):
@@ -68,11 +68,15 @@ class Sglang:
 
 
 @contextlib.contextmanager
-def sglang_on_cpu(model: Path | str, folder: Path, **more: str) -> Iterator[str]:
+def sglang_on_cpu(
+    model: Path | str, folder: Path, flags: str = "--enable-return-routed-experts", **more: str
+) -> Iterator[str]:
     """Serve a checkpoint, with `folder` for its files and `more` in its environment."""
     variables = {k: v for k, v in os.environ.items() if k != "TRITON_INTERPRET"} | _SGLANG | more
     # A file, since torch's TCP store would listen on every interface.
     variables["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = f"file://{folder}/{time.time_ns()}"
     command = [sys.executable, "-m", "sglang.launch_server", "--model-path", str(model)]
-    with serving([*command, *_FLAGS.split()], variables, folder / "log", "ready to roll") as url:
+    with serving(
+        [*command, *f"{_FLAGS} {flags}".split()], variables, folder / "log", "ready to roll"
+    ) as url:
         yield url

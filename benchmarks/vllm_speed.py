@@ -11,6 +11,7 @@ import multiprocessing
 import os
 import statistics
 import sys
+import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
@@ -20,8 +21,10 @@ import torch
 from tabulate import tabulate
 from torch.profiler import ProfilerActivity, profile, record_function
 
+from benchmarks.contests import OURS
 from benchmarks.real_model import GRANITE
-from fxprecision.aliases import Json
+from benchmarks.runner import Row, Target, gain_over
+from fxprecision.aliases import Json, PreTrainedConfig
 from fxprecision.patching import wrapped
 
 LEAST = 0.95  # the target, as a share of vLLM's own tokens a second
@@ -32,16 +35,21 @@ _SYNCS = (
     "cudaStreamSynchronize",
     "cudaDeviceSynchronize",
 )
-_MODEL = "the model"
+_MODEL, _STOCK = "the model", "vLLM's own model"
+TARGET = Target(
+    f"in vLLM: bitwise at {LEAST}x of {_STOCK}",
+    lambda row: _STOCK in row["rivals"],
+    gain_over(_STOCK),
+    LEAST,
+)
 
 
 @functools.cache
-def _engine(model: str, policy: str | None, eager: bool, weights: str) -> Any:
+def _engine(model: str, policy: str | None, eager: bool) -> Any:
     os.environ.pop("FXPRECISION_POLICY", None)
     os.environ |= {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_NO_USAGE_STATS": "1"}
     return importlib.import_module("vllm").LLM(
         model,
-        load_format=weights,
         skip_tokenizer_init=True,
         enforce_eager=eager,
         max_model_len=4200,
@@ -124,7 +132,6 @@ def measure(
     cases: Sequence[tuple[int, int]],
     turns: int,
     eager: bool = False,
-    weights: str = "auto",
 ) -> Iterator[Json]:
     """Yield a row for each batch and context, and one for a prefill."""
     spawn = multiprocessing.get_context("spawn")
@@ -133,7 +140,7 @@ def measure(
 
         def run(side: str, function: Any, *arguments: object) -> Any:
             pool, policy = sides[side]
-            return pool.submit(function, (model, policy, eager, weights), *arguments).result()
+            return pool.submit(function, (model, policy, eager), *arguments).result()
 
         def row(work: str, tokens: int, times: dict[str, list[float]]) -> Json:
             speeds = {side: tokens / statistics.median(each) for side, each in times.items()}
@@ -156,6 +163,23 @@ def measure(
         yield row(
             "prefill, 1 x 1024", 1024, {side: [turn[side] for turn in timed] for side in sides}
         )
+
+
+def rows_on(config: PreTrainedConfig) -> Iterator[Row]:
+    """Yield rows as `gpu_check` has them, for a model with random weights."""
+    from transformers import AutoModelForCausalLM
+
+    with tempfile.TemporaryDirectory() as folder:
+        AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
+        for row in measure(folder, CASES, turns=2):
+            counts = f"{row.get('GPU kernels', '?')} kernels (vLLM / ours)"
+            sides = {_STOCK: row["vLLM"], OURS: row["bitwise"]}
+            rivals = {
+                name: {"wall_us": 1e6 / rate, "kernel": counts} for name, rate in sides.items()
+            }
+            given = {"work": f"a token in {row['work']}", "model": config.model_type, "tokens": 1}
+            unknown = dict.fromkeys(("floor_us", "flops", "memory_floor_us"), 0)
+            yield given | unknown | {"weight": "bf16", "rivals": rivals, "failed": {}}
 
 
 def main() -> int:

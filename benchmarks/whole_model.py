@@ -34,18 +34,23 @@ LARGE = Sizes("Qwen3-MoE with heads of 256", 2048, 4, 16, 64, 8, 768, 50257)
 SMALL = Sizes("small", 64, 1, 2, 4, 2, 32, 301)
 
 
-def _built(sizes: Sizes, device: str) -> tuple[Any, Any]:
-    """Return a plain and a bound model on the same weights."""
-    from transformers import AutoModelForCausalLM, Qwen3MoeConfig
+def config_of(sizes: Sizes) -> Any:
+    from transformers import Qwen3MoeConfig
 
-    config = Qwen3MoeConfig(
+    return Qwen3MoeConfig(
         vocab_size=sizes.vocabulary, hidden_size=sizes.hidden, num_hidden_layers=sizes.layers,
         num_attention_heads=sizes.heads, num_key_value_heads=2, head_dim=256,
         num_experts=sizes.experts, num_experts_per_tok=sizes.top_k,
         moe_intermediate_size=sizes.expert_width, pad_token_id=0,
     )  # fmt: skip
+
+
+def _built(sizes: Sizes, device: str) -> tuple[Any, Any]:
+    """Return a plain and a bound model on the same weights."""
+    from transformers import AutoModelForCausalLM
+
     with torch.device(device):
-        plain = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+        plain = AutoModelForCausalLM.from_config(config_of(sizes), dtype=torch.bfloat16).eval()
     bound = copy.deepcopy(plain, {id(p): p for p in plain.parameters()})
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*no multiple of 4")

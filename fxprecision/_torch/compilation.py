@@ -134,7 +134,9 @@ def in_whole_graphs() -> Iterator[None]:
 
     `fullgraph` would not do, since with it Dynamo also traces sizes that follow from values.
     """
-    with torch._dynamo.error_on_graph_break(True), torch._dynamo.config.patch(recompile_limit=64):
+    # Given a symbolic float, Dynamo would trace everything twice, which fails on a device mesh.
+    settings = torch._dynamo.config.patch(recompile_limit=64, specialize_float=True)
+    with torch._dynamo.error_on_graph_break(True), settings:
         yield
 
 

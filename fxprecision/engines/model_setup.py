@@ -8,6 +8,7 @@ from torch import nn
 
 from fxprecision.aliases import PreTrainedModel
 from fxprecision.ir import dtypes
+from fxprecision.report.bound import bindings_in
 
 ADAPTER_PARTS = "lora_A.weight", "lora_B.weight", "lora_scaling"  # after a layer's name
 _WRAPPERS = re.compile(
@@ -27,6 +28,11 @@ def dtype_of(model: nn.Module) -> torch.dtype:
     for weight in model.parameters():
         counts[weight.dtype] += weight.numel()
     return counts.most_common(1)[0][0]
+
+
+def kernel_of(model: nn.Module) -> str:
+    """Return the kernels that a bound model's rule for the body asks for."""
+    return next(b.body.kernel for _, b in bindings_in(model) if b.body and b.body.kernel)
 
 
 def setup_of(model: PreTrainedModel, dtype: torch.dtype | None = None) -> str:

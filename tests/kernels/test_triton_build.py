@@ -40,8 +40,10 @@ def test_kernels_build_within_each_gpus_limits(target, sample):
 
 @pytest.mark.parametrize("target", ["sm_90", slow("sm_80"), slow("sm_100")])
 def test_the_bodys_kernels_build_without_spills(target):
-    kinds = r"(grouped|attention-(packed|masked|packed-backward)|ordered|softmax|mean|layer-norm)"
-    wanted = rf"^body/qwen3-30b/((linear|{kinds}/bf16)/M=4096|attention-packed/bf16/M=1)$"
+    kinds = (
+        r"(grouped|attention-(packed|paged|masked|packed-backward)|ordered|softmax|mean|layer-norm)"
+    )
+    wanted = rf"^body/qwen3-30b/((linear|{kinds}/bf16)/M=4096|attention-(packed|paged)/bf16/M=1)$"
     report = python(
         "-m", "benchmarks.kernel_report", "--target", target, "--json", "--only", wanted
     )
@@ -49,7 +51,7 @@ def test_the_bodys_kernels_build_without_spills(target):
     assert [r["name"] for r in every if r["spill_bytes"] or r["uses_tf32"]] == []
     assert [r["name"] for r in every if r["float_sums"] and "backward" not in r["name"]] == []
     on_tensor_cores = {row["name"].split("/")[2] for row in every if row["mma"]}
-    attention = {f"attention-{kind}" for kind in ("packed", "masked", "packed-backward")}
+    attention = {f"attention-{kind}" for kind in ("packed", "paged", "masked", "packed-backward")}
     assert on_tensor_cores == {"linear", "grouped", *attention}
     names = {part for row in every for part in row["name"].split("/")}
     assert {"ordered", "softmax", "mean", "layer-norm", "join"} <= names

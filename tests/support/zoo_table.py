@@ -29,11 +29,12 @@ NOT_INVARIANT = {
 _OWN_STATE = (
     """axk2 deepseek_v32 deepseek_v4 dots3_note_text inkling2_text inkling2_loop_text zaya"""
 )
-RECURRENT = "bailing_hybrid glm5_next lara_mini minimax nemotron_h qwen3_5_moe_text qwen3_next"
 NOT_HOSTED = {
     **NOT_INVARIANT,
-    **dict.fromkeys([*_OWN_STATE.split(), "qwen4_exp_text"], "a cache of its own kind"),
-    **dict.fromkeys(("t5", "switch_transformers", *zoo._MOE_VL.split()), "not a text decoder"),
+    **dict.fromkeys(
+        [*_OWN_STATE.split(), "qwen4_exp_text", "glm5_next"], "a cache of its own kind"
+    ),
+    **dict.fromkeys(("t5", "switch_transformers"), "not a text decoder"),
 }
 
 

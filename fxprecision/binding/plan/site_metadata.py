@@ -137,7 +137,9 @@ def note_dtypes(
             turns[_dtype_key(found, call, result)] += (took,)
             follow |= took and found.region.get(node) == region.WEIGHTS
         node = node.next
-    site.facts = site.facts._replace(dtype_arguments=dict(turns), weights_follow_logits=follow)
+    # One turn stands for any number that are alike, so the last layer's facts are as the others'.
+    short = {key: took[:1] if len(set(took)) == 1 else took for key, took in turns.items()}
+    site.facts = site.facts._replace(dtype_arguments=short, weights_follow_logits=follow)
 
 
 def _dtype_key(found: Found, call: calls.Call, logits: torch.dtype) -> str:

@@ -124,7 +124,7 @@ class Adapters:
             self.put(SENT, [part], whole=False)
 
     def part(self, given: str, values: Tensor) -> Part | None:
-        """Return a tensor of an adapter, or None for any other. Raises `ValueError` for a misfit."""
+        """Return a tensor of an adapter, or None for any other. A misfit is a `ValueError`."""
         if not (found := _NAME.fullmatch(given)):
             return None
         kind = PARTS.index(found[2])

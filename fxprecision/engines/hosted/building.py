@@ -2,6 +2,7 @@
 
 import torch
 import torch.distributed as dist
+import transformers
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
@@ -10,9 +11,45 @@ from transformers import (
     PreTrainedConfig,
     PreTrainedModel,
 )
+from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
 
+from fxprecision.aliases import Function, Kwargs
 from fxprecision.errors import CoverageError, first_line
 from fxprecision.ops import sharded
+
+
+def from_checkpoint(
+    path: str,
+    ranks: dist.ProcessGroup,
+    dtype: torch.dtype,
+    revision: str | None,
+    trust_remote_code: bool,
+    overrides: Kwargs | Function,
+) -> PreTrainedModel:
+    """Return the `blank` model of a checkpoint, on the default device, as a trainer would build it.
+
+    `overrides` are options of its config, or a function that changes that.
+    """
+    options = {"revision": revision, "trust_remote_code": trust_remote_code}
+    try:
+        kind = PreTrainedConfig.get_config_dict(path, **options)[0].get("model_type")
+        # Engines put classes of their own into `AutoConfig`.
+        own = getattr(transformers, CONFIG_MAPPING_NAMES.get(kind, "AutoConfig"))
+        config = own.from_pretrained(path, **options, **({} if callable(overrides) else overrides))
+        config = overrides(config) if callable(overrides) else config
+        model = blank(
+            config,
+            torch.get_default_device(),
+            ranks,
+            dtype=dtype,
+            trust_remote_code=trust_remote_code,
+        )
+    except (ValueError, OSError, ImportError) as error:
+        raise CoverageError(
+            f"transformers cannot build this model ({first_line(error)})"
+        ) from error
+    model.name_or_path = path  # where `apply` looks for routers that were saved in fp32
+    return model
 
 
 def blank(

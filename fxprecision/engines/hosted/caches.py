@@ -86,7 +86,7 @@ class Caches(Protocol):
     def states(self, layer: int) -> States | None: ...
 
     def outside_graphs(self, function: Function, *tensors: Tensor) -> None:
-        """Call `function`, and again in each replay of a CUDA graph that serves any mix of requests."""
+        """Call `function`, and again in each replay of a CUDA graph for mixed requests."""
 
 
 def runs_of(starts: list[int]) -> list[tuple[slice, slice]]:

@@ -7,6 +7,7 @@ from collections import Counter
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
+from transformers.utils import ModelOutput
 
 from fxprecision._torch import compilation, nn_modules
 from fxprecision.aliases import Function
@@ -14,10 +15,9 @@ from fxprecision.binding.runtime import mode, positions
 from fxprecision.engines.hosted.caches import Caches, Layers
 from fxprecision.engines.hosted.passes import IMPLEMENTATION, Pass, Survey
 from fxprecision.engines.hosted.weights import Weights
-from fxprecision.kernels.body import choice
+from fxprecision.engines.model_setup import kernel_of
 from fxprecision.ops import served
 from fxprecision.patching import replaced
-from fxprecision.report.bound import bindings_in
 
 
 class Hosted:
@@ -42,15 +42,11 @@ class Hosted:
 
     def survey(self, tokens: int = 3) -> None:
         """Run the bound model with no cache, and fill `layers`."""
-        self.kernel = next(b.body.kernel for _, b in bindings_in(self.decoder) if b.body)
+        self.kernel = kernel_of(self.decoder)
         masks = self._masks(ids := self.zeros(tokens))
         windows = {masks[kind].data_ptr(): window for kind, window in self.windows.items()}
         survey = Survey(self.kernel, self.decoder.config._attn_implementation == "eager", windows)
         self._output, self.layers = type(self._run(survey, ids, ids, masks)), survey.layers
-
-    def waits_for_the_device(self) -> bool:
-        """Whether the kernels read sizes on the host, as the float64 ones do."""
-        return choice.kernels_for(self.kernel, self.model.device).name == choice.REFERENCE.name
 
     def zeros(self, tokens: int) -> Tensor:
         return torch.zeros(tokens, dtype=torch.long, device=self.model.device)
@@ -58,9 +54,7 @@ class Hosted:
     def _masks(self, places: Tensor) -> dict[str, Tensor]:
         return {k: positions.spans_at(places, k, n)[None, None] for k, n in self.windows.items()}
 
-    def _run(
-        self, own: Pass, ids: Tensor, places: Tensor, masks: dict[str, Tensor]
-    ) -> tuple[Tensor]:
+    def _run(self, own: Pass, ids: Tensor, places: Tensor, masks: dict[str, Tensor]) -> ModelOutput:
         kinds = getattr(self.decoder.config, "layer_types", None)
         mask = (
             dict.fromkeys([*kinds, *positions.RECURRENT]) | masks
@@ -79,6 +73,7 @@ class Hosted:
 
     def hidden_states(self, ids: Tensor, places: Tensor, caches: Caches) -> Tensor:
         """Run one step. Returns [tokens, hidden] for `ids` and their positions, both [tokens]."""
+        places = places if places.dim() == 1 else places[0]  # text has the same on an image's axes
         for name in self.weights.waiting:
             raise RuntimeError(f"only some parts of {name} have been loaded")
         own = Pass(self.layers, caches, self.kernel)
@@ -86,7 +81,7 @@ class Hosted:
 
     def logits(self, hidden: Tensor) -> Tensor:
         """Return [tokens, vocabulary] by the model's own `forward`, with its scale and softcap."""
-        output = self._output(last_hidden_state=hidden[None])  # type: ignore[call-overload]
+        output = self._output(last_hidden_state=hidden[None])
         with replaced(self.decoder, "forward", lambda *_, **__: output):
             return self.model(input_ids=self.zeros(len(hidden))[None], use_cache=False).logits[0]
 
@@ -97,7 +92,7 @@ class Hosted:
         return list(sizes.most_common(1)[0][0])
 
     def compile(self, enabled: bool = True) -> None:
-        """Compile each layer apart. Those of one kind share their code, which keeps start-up short."""
+        """Compile each layer apart. Those of one kind share their code, so start-up is short."""
         for block in self.blocks():
             own = torch.compile(nn_modules.plain_call(block), backend="fxprecision", dynamic=True)
             call = functools.partial(_when_serving, block, own)

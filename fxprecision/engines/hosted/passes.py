@@ -31,7 +31,7 @@ def _attend(
     attention_mask: Tensor,
     **options: object,
 ) -> tuple[Tensor, None]:
-    """From [1, heads, T, width] to [1, T, heads, width]. The mask holds each token's span of keys."""
+    """From [1, heads, T, width] to [1, T, heads, width]. The mask is each token's span."""
     if not torch.compiler.is_compiling():
         served.thread.current.meet(module, attention_mask, options)
     q, k, v = (x[0].transpose(0, 1) for x in (query, key, value))
@@ -144,9 +144,8 @@ class Survey(Pass):
     def attention(self, *tensors: Tensor) -> None:
         (out, _, k, v, _), (window, scale, own) = tensors, self._met
         scale = k.shape[2] ** -0.5 if scale is None else scale
-        self.layers.attention.append(
-            Attention(*k.shape[1:], v.shape[2], k.dtype, window, scale, own)
-        )  # type: ignore[call-arg]
+        sizes = k.shape[1], k.shape[2], v.shape[2]
+        self.layers.attention.append(Attention(*sizes, k.dtype, window, scale, own))
         out.zero_()
 
     def earlier(self, out: Tensor, x: Tensor, count: int) -> None:

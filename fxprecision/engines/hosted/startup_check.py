@@ -1,6 +1,7 @@
-"""Binding and compiling a hosted model, and proving that an engine gets a trainer's bits from it."""
+"""Binding and compiling a hosted model, and proving that it has a trainer's bits."""
 
 import warnings
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,12 +16,14 @@ from fxprecision.engines.hosted.caches import States, in_rows
 from fxprecision.engines.hosted.model import Hosted
 from fxprecision.engines.model_setup import setup_of
 from fxprecision.errors import CoverageError, PrecisionWarning, first_line
+from fxprecision.kernels.body import choice
 from fxprecision.kernels.body.pages import Pages, scattered
 from fxprecision.policy.model import Policy
 from fxprecision.report.bound import bindings_in
 from fxprecision.report.tables import Report
 
 _STEPS = (9, 2), (1, 5), (1, 1), (0, 1)  # the new tokens of two sequences in each
+_TRACED = 512  # tokens, for which Inductor tunes its code
 
 
 def bind(hosted: Hosted, policy: Policy, longest: int, most_tokens: int = 0) -> Report:
@@ -84,6 +87,24 @@ def _unseen_by_a_trial(hosted: Hosted, longest: int, most_tokens: int) -> list[s
                 f"and the tokens of a step below {config.floor_scale}"
             )
     return found
+
+
+class Slow(NamedTuple):
+    """Why no CUDA graph can hold a whole step, and whether the parts between attention fit one."""
+
+    why: str
+    in_pieces: bool = False
+
+
+def speed_up(hosted: Hosted, tokens: int, compiles: bool = True) -> Slow | None:
+    """Compile the layers for steps of up to so many tokens, and say what falls short."""
+    if compiles and (why := compile_layers(hosted, min(tokens, _TRACED))):
+        return Slow(f"the layers run eagerly, with no CUDA graphs, since Dynamo stops: {why}")
+    if choice.kernels_for(hosted.kernel, hosted.model.device).name == choice.REFERENCE.name:
+        return Slow("there are no CUDA graphs, since the body's kernels are the float64 ones")
+    if any(layer.own for layer in hosted.layers.attention):
+        return Slow("eager attention copies its keys out of their pages, outside any graph", True)
+    return None
 
 
 @torch.inference_mode()

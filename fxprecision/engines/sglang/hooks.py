@@ -21,7 +21,26 @@ WHOLE_KERNELS = (
     ("sglang.srt.kernel_plugins.nvidia.binding", "megakernel_enabled"),
     ("sglang.srt.kernel_plugins.amd.binding", "_backend"),
 )
+# For a hosted model.
+_RUNNER, _ARGUMENTS = "sglang.srt.model_executor", "sglang.srt.arg_groups"
+LOAD = (f"{_RUNNER}.model_runner", "ModelRunner.load_model", "self")
+GRAPHS = (LOAD[0], "ModelRunner.init_cuda_graphs", "self", "capture_decode_cuda_graph")
+BACKENDS = (f"{_RUNNER}.model_runner_components.attention_backend_setup", "AttentionBackends")
+BUILD_BACKENDS = (BACKENDS[0], "build_attention_backends", "model_runner")
+BACKEND = (f"{_LAYERS}.attention.base_attn_backend", "AttentionBackend")
+CAPTURING = (f"{_RUNNER}.runner_utils.capture_mode", "get_is_capture_mode")
+CAPTURER = ("sglang.srt.state_capturer.routed_experts", "get_global_experts_capturer")
+HYBRID = ("sglang.srt.configs.hybrid_arch", "mambaish_config")
+MODEL_OPTIONS, SCHEDULE = (OPTIONS[0], "get_model"), (OPTIONS[0], "get_schedule")
+RESOLUTION = (f"{_ARGUMENTS}.resolution_hooks", "register_resolution_hook")
+RESOLVING = (f"{_ARGUMENTS}.model_override_base", "resolving_view")
+DECLARE = (f"{_ARGUMENTS}.overrides", "declare_resolution")
+EXTRA_BUFFER = (DECLARE[0], "supports_mamba_cache_extra_buffer", "view")
 _OTHERS = (
+    LOAD,
+    GRAPHS,
+    BUILD_BACKENDS,
+    EXTRA_BUFFER,
     *WHOLE_KERNELS,
     (TOP_K[0], "TopK.forward_native", "self", "hidden_states", "router_logits"),
     (HEAD[0], "LogitsProcessor._compute_lm_head", "self", "hidden_states", "lm_head"),

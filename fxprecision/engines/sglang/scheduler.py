@@ -15,7 +15,7 @@ from fxprecision.aliases import Args, Function, Kwargs, Layer
 from fxprecision.engines import adapter
 from fxprecision.engines.layers import as_read
 from fxprecision.engines.settings import Settings
-from fxprecision.engines.sglang import hooks, layers
+from fxprecision.engines.sglang import hooks, layers, options
 from fxprecision.errors import CoverageError, PolicyError
 
 _ALIKE = 0.05  # the relative distance within which a layer is taken to be only its GEMM
@@ -28,7 +28,7 @@ class _Reached(Exception):
 class EngineAdapter(adapter.EngineAdapter):
     def __init__(self) -> None:
         invariant = hooks.find(*hooks.OPTIONS)().deterministic.enable_deterministic_inference
-        settings = Settings.read({}).under("SGLang", invariant, "--enable-deterministic-inference")
+        settings = Settings.read({}).under("SGLang", invariant, options.SWITCH)
         for contract in (each for each in settings.policy.contracts if not each.is_function):
             raise PolicyError(
                 f"{contract.where}: the contract on {contract.op} cannot hold: SGLang calls ops "
@@ -179,8 +179,5 @@ def around_start(start: Function, scheduler: Any) -> Any:
     return result
 
 
-def around_state(state: Function, *arguments: object) -> Any:
-    """Add the report to what `/server_info` returns."""
-    result = state(*arguments)
-    result.internal_state["fxprecision"] = json.loads(_adapter().report().to_json())
-    return result
+def report_of(scheduler: object) -> object:
+    return json.loads(_adapter().report().to_json())

@@ -56,7 +56,7 @@ def keep(
 
 
 def _narrow(model: nn.Module, wide: set[str]) -> list[torch.Tensor]:
-    """Return the fp32 tensors that the engine holds in 16 bits. An adapter's are sent as they are."""
+    """Return the fp32 tensors that the engine holds in 16 bits, which no adapter's are."""
     named = (*model.named_parameters(), *model.named_buffers())
     return [
         tensor

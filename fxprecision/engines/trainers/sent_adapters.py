@@ -14,10 +14,9 @@ from torch import Tensor, nn
 from fxprecision._torch import nn_modules
 from fxprecision.aliases import Function, GRPOTrainer, Json, Layer
 from fxprecision.binding.runtime import mode
-from fxprecision.engines.model_setup import ADAPTER_PARTS, plain_name
+from fxprecision.engines.model_setup import ADAPTER_PARTS, kernel_of, plain_name
 from fxprecision.ops import sharded
 from fxprecision.patching import replaced, wrapped
-from fxprecision.report.bound import bindings_in
 
 
 def _layers(model: nn.Module) -> dict[str, Layer]:
@@ -63,7 +62,7 @@ def _weights(trainer: GRPOTrainer, hosted: Json, own: Function) -> Iterator[tupl
         for name, layer in _layers(trainer.model).items()
         if _is_sent(name, layer, hosted)
     }
-    kernel = next(b.body.kernel for _, b in bindings_in(trainer.model) if b.body)
+    kernel = kernel_of(trainer.model)
     trl = importlib.import_module("trl.generation.vllm_generation")
     merge = trl._merge_lora
 

@@ -10,44 +10,24 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AutoConfig
 
-from fxprecision.aliases import Function, Json, ModelConfig, PreTrainedModel, VllmConfig, Worker
+from fxprecision.aliases import Function, Json, VllmConfig, Worker
 from fxprecision.engines.adapter import publish
 from fxprecision.engines.hosted import routing, startup_check
 from fxprecision.engines.hosted.adapters import Adapters
-from fxprecision.engines.hosted.building import blank
+from fxprecision.engines.hosted.building import from_checkpoint
 from fxprecision.engines.hosted.model import Hosted
 from fxprecision.engines.model_setup import setup_of
 from fxprecision.engines.settings import Settings
 from fxprecision.engines.vllm import hooks, last_line, lora
 from fxprecision.engines.vllm.caches import Caches
-from fxprecision.errors import CoverageError, first_line
+from fxprecision.errors import CoverageError
 from fxprecision.ir import dtypes
 from fxprecision.kernels import whole_rows
 from fxprecision.patching import replaced
 from fxprecision.report.tables import Report
 
 _log = hooks.logger()
-_TRACED = 512  # tokens, for which Inductor tunes its code
-
-
-def _built(config: ModelConfig) -> PreTrainedModel:
-    """Return the model as a trainer would build it, with any `hf_overrides` as its options."""
-    trust = {"trust_remote_code": config.trust_remote_code}
-    overrides = config.hf_overrides if isinstance(config.hf_overrides, dict) else {}
-    try:
-        source = config.hf_config_path or config.model
-        own = AutoConfig.from_pretrained(source, revision=config.revision, **trust, **overrides)
-        own = config.hf_overrides(own) if callable(config.hf_overrides) else own
-        ranks = hooks.find(*hooks.RANKS)().device_group
-        model = blank(own, torch.get_default_device(), ranks, dtype=config.dtype, **trust)
-    except (ValueError, OSError, ImportError) as error:
-        raise CoverageError(
-            f"transformers cannot build this model ({first_line(error)})"
-        ) from error
-    model.name_or_path = config.model  # where `apply` looks for routers that were saved in fp32
-    return model
 
 
 class HostedForCausalLM(nn.Module):
@@ -57,7 +37,11 @@ class HostedForCausalLM(nn.Module):
 
     def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
         super().__init__()
-        self.hosted, self._config = Hosted(_built(vllm_config.model_config)), vllm_config
+        own, ranks = vllm_config.model_config, hooks.find(*hooks.RANKS)().device_group
+        options = own.dtype, own.revision, own.trust_remote_code, own.hf_overrides or {}
+        model = from_checkpoint(own.hf_config_path or own.model, ranks, *options)
+        model.name_or_path = own.model
+        self.hosted, self._config = Hosted(model), vllm_config
         self._modules.update(self.hosted.model._modules)
         for module in self.modules():  # no weight is repacked, so a reload may copy in place
             vars(module)["_skip_layerwise_reload"] = True
@@ -79,34 +63,21 @@ class HostedForCausalLM(nn.Module):
         if hooks.extras_of(config).enable_return_routed_experts:
             self.routed_experts = nn.ModuleList(routing.follow(hosted))  # where vLLM finds them
         if not config.model_config.enforce_eager:
-            report.notes += self._speed_up(min(tokens, _TRACED))
+            report.notes += self._speed_up(tokens)
         return report
 
     def _speed_up(self, tokens: int) -> list[str]:
         """Compile the layers, and choose among vLLM's CUDA graphs. Returns what falls short."""
-        compilation, hosted = self._config.compilation_config, self.hosted
+        compilation = self._config.compilation_config
         compilation.use_breakable_cudagraph = True  # piecewise graphs without vLLM's compiler
-        modes = type(compilation.cudagraph_mode)
-        if self._config.optimization_level and (
-            why := startup_check.compile_layers(hosted, tokens)
-        ):
-            compilation.cudagraph_mode = modes.NONE
-            return [f"the layers run eagerly, with no CUDA graphs, since Dynamo stops: {why}"]
-        if hosted.waits_for_the_device():
-            compilation.cudagraph_mode = modes.NONE
-            return ["there are no CUDA graphs, since the body's kernels are the float64 ones"]
-        if any(layer.own for layer in hosted.layers.attention):
-            if compilation.cudagraph_mode.has_full_cudagraphs():
-                compilation.cudagraph_mode = modes.PIECEWISE
-            return ["eager attention copies its keys out of their pages, outside any CUDA graph"]
-        return []
+        slow = startup_check.speed_up(self.hosted, tokens, bool(self._config.optimization_level))
+        if slow and (mode := compilation.cudagraph_mode).name != "NONE":
+            compilation.cudagraph_mode = type(mode).PIECEWISE if slow.in_pieces else type(mode).NONE
+        return [slow.why] if slow else []
 
     def forward(self, input_ids: Tensor, positions: Tensor, **_: object) -> Tensor:
         self._caches.begin()
-        places = (
-            positions if positions.dim() == 1 else positions[0]
-        )  # text has the same on each axis
-        return self.hosted.hidden_states(input_ids, places, self._caches)
+        return self.hosted.hidden_states(input_ids, positions, self._caches)
 
     def compute_logits(self, hidden_states: Tensor) -> Tensor:
         return self.hosted.logits(hidden_states)
@@ -153,7 +124,7 @@ def _with_torchs_log_probs(samplers: list[ModuleType]) -> Iterator[None]:
 
 
 def _capture_again(worker: Worker) -> None:
-    """Replace the CUDA graphs, as vLLM does when its ranks change. No request's cache is touched."""
+    """Replace the CUDA graphs, as vLLM does when its ranks change. The caches stay as they are."""
     graphs = getattr(worker.model_runner, "cudagraph_manager", None)
     if graphs is not None and graphs.needs_capture():
         worker.elastic_ep_executor._release_cuda_graphs()

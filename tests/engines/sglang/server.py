@@ -57,15 +57,15 @@ class Server(Sglang):
 
 
 @contextlib.contextmanager
-def served(model, folder, policy=None, prelude=""):
+def served(model, folder, policy=None, prelude="", flags="--enable-return-routed-experts", **env):
     """Run `python -m sglang.launch_server` on a checkpoint, with `folder` for its files."""
     (info := folder / "probe-0.dist-info").mkdir(exist_ok=True)
     (info / "METADATA").write_text("Metadata-Version: 2.1\nName: probe\nVersion: 0\n")
     entry = "[sglang.srt.plugins]\nprobe = tests.engines.sglang.probe:register\n"
-    (info / "entry_points.txt").write_text(entry)
+    (info / "entry_points.txt").write_text("" if policy == "bitwise" else entry)
     path = os.pathsep.join([str(folder), str(ROOT), os.getenv("PYTHONPATH", "")])
     probe = {"PROBE_FILE": str(folder / "probed.json"), "PROBE_PRELUDE": prelude}
     with sglang_on_cpu(
-        model, folder, PYTHONPATH=path, FXPRECISION_POLICY=policy or "", **probe
+        model, folder, flags, **env, PYTHONPATH=path, FXPRECISION_POLICY=policy or "", **probe
     ) as url:
         yield Server(url, folder)

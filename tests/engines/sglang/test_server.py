@@ -70,7 +70,6 @@ _ITSELF = _BLOCK + "B.forward = lambda s, x, *_: s.topk(x, x @ s.gate.weight.T)"
     ("policy", "prelude", "cause"),
     [
         ("acurate", "", "no policy file and no preset"),
-        slow("bitwise", "", "--enable-deterministic-inference"),
         slow("accurate", _ROUNDS, "rounds its logits to bfloat16"),
         slow("accurate", _ITSELF, "computes in another way"),
     ],

@@ -31,8 +31,8 @@ def checkpoint(folder, kind="Qwen3Moe", **sizes):
     elif kind != "Qwen3Moe":
         small = {"vocab_size": 512, "hidden_size": 64, "intermediate_size": 32}
     config = getattr(transformers, f"{kind}Config")(
-        **{"head_dim": 32} | small | sizes, num_hidden_layers=2, num_attention_heads=2, num_key_value_heads=2,
-        num_experts_per_tok=2, pad_token_id=0, eos_token_id=1,
+        **{"head_dim": 32} | small | sizes, num_hidden_layers=2, num_attention_heads=2,
+        num_key_value_heads=2, num_experts_per_tok=2, pad_token_id=0, eos_token_id=1,
     )  # fmt: skip
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     model.lm_head.weight.data.normal_(std=2 * config.hidden_size**-0.5)

@@ -8,13 +8,20 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 import fxprecision
-from tests.engines.vllm.models import COMMON, CONFIGS, checkpoint, engine
+from tests.engines.checkpoints import (
+    COMMON,
+    CONFIGS,
+    IDS,
+    PROMPTS,
+    WIDE,
+    checkpoint,
+    identical_share,
+    trainer,
+)
+from tests.engines.vllm.models import engine
 from tests.support.helpers import BF16, slow
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-_IDS = torch.randint(3, 500, (200,), generator=torch.Generator().manual_seed(0)).tolist()
-# Two share their first blocks, one needs several chunks, and one is a single token.
-PROMPTS = [_IDS[:70], [*_IDS[:67], 9], _IDS[50:200], _IDS[100:101], _IDS[7:20]]
 BUSY = {
     "max_model_len": 192,
     "max_num_batched_tokens": 96,
@@ -22,7 +29,6 @@ BUSY = {
     "block_size": 32,
     "enable_prefix_caching": True,
 }
-_WIDE = {"hidden_size": 256, "initializer_range": 0.08}
 
 
 def rollouts(llm, temperature=1.0, prompts=PROMPTS, lora=None, **options):
@@ -51,24 +57,9 @@ def served(llm):
     }
 
 
-def trainer(path, **options):
-    model = AutoModelForCausalLM.from_pretrained(path, dtype=BF16, **options)
-    return model, fxprecision.apply(model, policy="bitwise").report
-
-
-def identical_share(model, sampled, temperature=1.0):
-    same = []
-    for sequence, log_probs in sampled:
-        ids = torch.tensor(sequence)
-        logits = model(ids[None, :-1], use_cache=False).logits[0] / temperature
-        trained = logits.log_softmax(-1).gather(1, ids[1:, None])[-len(log_probs) :, 0]
-        same += (trained == torch.tensor(log_probs)).tolist()
-    return sum(same) / len(same)
-
-
 @pytest.fixture(scope="module")
 def qwen(tmp_path_factory):
-    return checkpoint("qwen3_moe", tmp_path_factory.mktemp("models"), **_WIDE)
+    return checkpoint("qwen3_moe", tmp_path_factory.mktemp("models"), **WIDE)
 
 
 @pytest.mark.parametrize(
@@ -85,7 +76,7 @@ def qwen(tmp_path_factory):
     ],
 )
 def test_each_log_prob_is_a_trainers_in_any_batch(name, options, tmp_path):
-    path = name if options is None else checkpoint(name, tmp_path, **_WIDE | options)
+    path = name if options is None else checkpoint(name, tmp_path, **WIDE | options)
     seen = engine(path, env={"FXPRECISION_POLICY": "bitwise"}, scenario=served, **BUSY)
     model, report = trainer(path)
     assert seen["alone"] == seen["together"][:3]
@@ -138,7 +129,7 @@ def test_compiled_sharded_and_preempted_with_adapters_as_peft_has_them(
     name, ranks, compiled, tmp_path
 ):
     few = {"num_attention_heads": 4, "num_key_value_heads": 1, "num_hidden_layers": 4}
-    path = checkpoint(name, tmp_path, **_WIDE | few if name == "llama" else _WIDE)
+    path = checkpoint(name, tmp_path, **WIDE | few if name == "llama" else WIDE)
     folders = [adapter(path, tmp_path, 1, r=4, lora_alpha=7)]
     folders += [adapter(path, tmp_path, 2, r=16, use_rslora=True, alpha_pattern={"o_proj": 3})]
     options = {"enforce_eager": not compiled, "tensor_parallel_size": ranks, "enable_lora": True}
@@ -183,7 +174,7 @@ def updated(first, second, llm):
 
 
 def test_new_weights_a_temperature_and_a_full_cache_keep_the_bits(qwen, tmp_path):
-    second = checkpoint("qwen3_moe", tmp_path, seed=1, **_WIDE)
+    second = checkpoint("qwen3_moe", tmp_path, seed=1, **WIDE)
     options = {"logprobs_mode": "processed_logprobs", "num_gpu_blocks_override": 8}
     seen = engine(
         qwen, "bitwise", scenario=functools.partial(updated, qwen, second), **BUSY, **options
@@ -217,7 +208,7 @@ def steps_and_experts(llm):
     sampling, work = SamplingParams(max_tokens=9, ignore_eos=True), []
     results = llm.generate([{"prompt_token_ids": p} for p in PROMPTS], sampling, use_tqdm=False)
     for length in (3, 90):
-        llm.llm_engine.add_request("0", {"prompt_token_ids": _IDS[:length]}, sampling)
+        llm.llm_engine.add_request("0", {"prompt_token_ids": IDS[:length]}, sampling)
         for _ in range(3):
             llm.llm_engine.step()
         work.append(work_of(llm.llm_engine))
@@ -231,7 +222,7 @@ def steps_and_experts(llm):
 
 @pytest.mark.parametrize("compiled", [False, slow(True)])
 def test_routed_experts_are_a_trainers_and_a_decode_step_copies_no_keys(compiled, tmp_path):
-    path = checkpoint("glm4_moe", tmp_path, **_WIDE, num_hidden_layers=3, first_k_dense_replace=1)
+    path = checkpoint("glm4_moe", tmp_path, **WIDE, num_hidden_layers=3, first_k_dense_replace=1)
     options = {"enable_return_routed_experts": True, "enforce_eager": not compiled}
     seen, model = (
         engine(path, "bitwise", scenario=steps_and_experts, **BUSY, **options),
@@ -247,7 +238,7 @@ def test_routed_experts_are_a_trainers_and_a_decode_step_copies_no_keys(compiled
 
 @pytest.mark.parametrize("kind", ["qwen3_5_moe", slow("qwen2_5_vl")])
 def test_a_checkpoint_for_images_serves_text(kind, tmp_path):
-    text = COMMON | _WIDE | (CONFIGS["qwen3_5_moe_text"] if "moe" in kind else {})
+    text = COMMON | WIDE | (CONFIGS["qwen3_5_moe_text"] if "moe" in kind else {})
     if "moe" not in kind:
         text["rope_parameters"] = {"rope_type": "default", "mrope_section": [16, 24, 24]}
     tower = {
@@ -278,10 +269,10 @@ def on_the_gpus_runner(folder, llm):
 
 
 def test_the_runner_of_a_gpu_serves_it_too(tmp_path, monkeypatch):
-    """Where Triton's interpreter stands in for a device, vLLM's CPU runner is that one's subclass."""
+    """Under Triton's interpreter, vLLM's CPU runner is a subclass of that one."""
     for name, value in {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}.items():
         monkeypatch.setenv(name, value)
-    path = checkpoint("qwen3_5_moe_text", tmp_path, **_WIDE)
+    path = checkpoint("qwen3_5_moe_text", tmp_path, **WIDE)
     scenario = functools.partial(on_the_gpus_runner, folder := adapter(path, tmp_path, 1, r=4))
     options = BUSY | {
         "enable_lora": True,

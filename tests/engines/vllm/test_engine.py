@@ -5,8 +5,9 @@ import functools
 import pytest
 import torch
 
+from tests.engines.checkpoints import BIAS, checkpoint
 from tests.engines.vllm.engine import probed
-from tests.engines.vllm.models import BIAS, checkpoint, engine
+from tests.engines.vllm.models import engine
 from tests.support.helpers import BOUND, policy, slow
 
 GATES = [f"model.layers.{i}.mlp.gate.weight" for i in range(2)]

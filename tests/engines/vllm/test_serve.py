@@ -13,9 +13,9 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks.servers import Stopped, serving
+from tests.engines.checkpoints import identical_share, trainer
 from tests.engines.trainers import setups
 from tests.engines.vllm import test_trl
-from tests.engines.vllm.test_bitwise import identical_share, trainer
 from tests.support.helpers import slow
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"

@@ -84,6 +84,21 @@ def tile_of(base, offsets, ok, size: tl.constexpr, LANES: tl.constexpr):
 
 
 @triton.jit
+def keys_at(
+    BASE, PAGES, WHICH: tl.constexpr, block, slot, step, there,
+    size: tl.constexpr, LANES: tl.constexpr,
+):  # fmt: skip
+    """Load the keys or values at `block + slot`. `PAGES[WHICH]` is the stride between pages."""
+    if PAGES is None:
+        found = tile_of(BASE + tl.cast(block, tl.int64) * step, slot * step, there, size, LANES)
+    else:
+        key = block + slot
+        page = tl.load(PAGES[0] + key // PAGES[1], mask=there, other=0).to(tl.int64)
+        found = tile_of(BASE, page * PAGES[WHICH] + key % PAGES[1] * step, there, size, LANES)
+    return found
+
+
+@triton.jit
 def attend(
     state, q, K, V, MASK, PAGES, first, stop, start, end, k_row, v_row, scale,
     DEPTH: tl.constexpr, WIDTH: tl.constexpr, KEYS: tl.constexpr, CAREFUL: tl.constexpr,
@@ -97,13 +112,8 @@ def attend(
     top, total, mixed = state
     slot = tl.arange(0, KEYS)
     for block in range(start, end, KEYS):
-        there, place = slot < end - block, tl.cast(block, tl.int64)
-        if PAGES is None:
-            k = tile_of(K + place * k_row, slot * k_row, there, DEPTH, q.shape[1])
-        else:
-            page = tl.load(PAGES[0] + (block + slot) // PAGES[1], mask=there, other=0).to(tl.int64)
-            row = (block + slot) % PAGES[1]
-            k = tile_of(K, page * PAGES[2] + row * k_row, there, DEPTH, q.shape[1])
+        there = slot < end - block
+        k = keys_at(K, PAGES, 2, block, slot, k_row, there, DEPTH, q.shape[1])
         scores = tl.dot(q, tl.trans(k), input_precision="ieee") * scale
         if MASK is None:
             seen = tl.where(block >= first, stop - block, 0)
@@ -124,10 +134,7 @@ def attend(
         shares, kept = tl.exp2((scores - shift[:, None]) * LOG2_E), tl.exp2((top - shift) * LOG2_E)
         added = tl.sum((shares * GRID).to(tl.int64), 1).to(tl.float32) * (1 / GRID)
         top, total = higher, total * kept + added
-        if PAGES is None:
-            v = tile_of(V + place * v_row, slot * v_row, there, WIDTH, mixed.shape[1])
-        else:
-            v = tile_of(V, page * PAGES[3] + row * v_row, there, WIDTH, mixed.shape[1])
+        v = keys_at(V, PAGES, 3, block, slot, v_row, there, WIDTH, mixed.shape[1])
         if CAREFUL:
             sound = tl.min(is_finite(v).to(tl.int32), 1)[None, :] != 0
             shares = tl.where(sound | (shares == 0.0), shares, float("nan"))

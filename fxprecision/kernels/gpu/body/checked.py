@@ -101,9 +101,9 @@ def _small_paged(
     far = min(pages.longest, window or pages.longest) > SEGMENT.value
     count, new = _ROWS + SEGMENT.value * far, 1 if pages.decodes else _ROWS
     shapes = [(1, k.shape[2]), (1, v.shape[2])]
-    keys, values, table = scattered(q, shapes, [count], 16)
+    keys, values, table = scattered(q, shapes, [count], size := pages.keys.shape[1])
     places = torch.arange(count, device=q.device)
-    slots, starts = table[0, places // 16] * 16 + places % 16, table.new_tensor([0, new])
+    slots, starts = table[0, places // size] * size + places % size, table.new_tensor([0, new])
     small = Pages(keys, values, table, slots, starts, count, pages.decodes)
     k, v = (_noise(q, count, *shape, seed=i + 1) for i, shape in enumerate(shapes))
     small.store(k, v)
@@ -139,7 +139,12 @@ def _small_scan_in_place(given: Operands, slots: Tensor, marks: Tensor, rule: Ru
     """It begins anew, so the state that one run leaves does not reach the next."""
     small, marks, _ = _small_scan(given, marks, rule)
     marks[0, 0] = START
-    return Operands(*(x[:, :9] for x in small[:5]), small.state), slots[:1] * 0, marks[:, :9], rule
+    return (
+        Operands._make([*(x[:, :9] for x in small[:5]), small.state]),
+        slots[:1] * 0,
+        marks[:, :9],
+        rule,
+    )
 
 
 def _small_scan_grad(given: Operands, grad: Tensor, state_grad: Tensor, delta: bool) -> Args:

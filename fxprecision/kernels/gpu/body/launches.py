@@ -196,10 +196,11 @@ class TritonKernels(Reference):
             self._launch(
                 paged.attention, (down, 1 if parts is None else segments),
                 q, pages.keys, pages.values, out, parts, spans, pages.table, pages.starts, requests,
-                key_heads, group, size, pages.longest, int(0 < window < pages.longest),
-                float(scale), *q.stride()[:2], *strides, pages.table.stride(0),
+                key_heads, group, pages.longest, int(0 < window < pages.longest),
+                float(scale), *q.stride()[:2], *strides, pages.table.stride(0), size,
                 depth, lanes[0], width, lanes[1], height, block, careful,
-                warps=warps, stages=1 if careful else stages,
+                warps=8 if parts is None and self._gpu.name == "sm_80" else warps,  # 4 would spill
+                stages=1 if careful else stages,
             )  # fmt: skip
 
         if pages.decodes and 1 < segments <= _MOST_PARTS // (count := tokens * heads):

@@ -52,11 +52,16 @@ def request_of(tile, STARTS, requests, group, HEIGHT: tl.constexpr):
 
 
 @triton.jit
-def rows_at(slot, start, queries, key_head, group, slides, KEYS: tl.constexpr):
+def rows_at(
+    tile, request, STARTS, key_head, group, slides, HEIGHT: tl.constexpr, KEYS: tl.constexpr
+):
     """Return each row's token and head, and whether there is such a row.
 
     In a sliding window only queries that are KEYS apart line up, so those become neighbours.
     """
+    start = tl.load(STARTS + request)
+    queries = tl.load(STARTS + request + 1) - start
+    slot = (tile - start * group // HEIGHT - request) * HEIGHT + tl.arange(0, HEIGHT)
     rank, short, longer = slot // group, queries // KEYS, queries % KEYS
     later = rank - longer * (short + 1)
     by_residue = tl.where(
@@ -68,22 +73,17 @@ def rows_at(slot, start, queries, key_head, group, slides, KEYS: tl.constexpr):
     return token.to(tl.int64), key_head * group + slot % group, slot < queries * group
 
 
-@triton.jit(
-    do_not_specialize=["requests", "key_heads", "group", "page", "longest", "slides", "t_row"]
-)
+@triton.jit(do_not_specialize=["requests", "key_heads", "group", "longest", "slides", "t_row"])
 def attention(
-    Q, K, V, OUT, PARTS, SPANS, TABLE, STARTS, requests, key_heads, group, page, longest, slides,
-    scale, q_token, q_head, k_page, k_row, k_head, v_page, v_row, v_head, t_row,
+    Q, K, V, OUT, PARTS, SPANS, TABLE, STARTS, requests, key_heads, group, longest, slides,
+    scale, q_token, q_head, k_page, k_row, k_head, v_page, v_row, v_head, t_row, PAGE: tl.constexpr,
     DEPTH: tl.constexpr, DEPTH_LANES: tl.constexpr, WIDTH: tl.constexpr, WIDTH_LANES: tl.constexpr,
     HEIGHT: tl.constexpr, KEYS: tl.constexpr, CAREFUL: tl.constexpr,
 ):  # fmt: skip
     """One program serves HEIGHT pairs of a query and a head, of one request. OUT is contiguous."""
     tile, key_head = tl.program_id(0) // key_heads, tl.program_id(0) % key_heads
     request = request_of(tile, STARTS, requests, group, HEIGHT)
-    start = tl.load(STARTS + request)
-    queries = tl.load(STARTS + request + 1) - start
-    slot = (tile - start * group // HEIGHT - request) * HEIGHT + tl.arange(0, HEIGHT)
-    token, head, live = rows_at(slot, start, queries, key_head, group, slides, KEYS)
+    token, head, live = rows_at(tile, request, STARTS, key_head, group, slides, HEIGHT, KEYS)
     first = tl.load(SPANS + 2 * token, mask=live, other=0)
     stop = tl.minimum(tl.load(SPANS + 2 * token + 1, mask=live, other=0), longest)
     if tl.max(stop - first, 0) <= tl.program_id(1) * SEGMENT:
@@ -94,7 +94,7 @@ def attention(
             return
     q = tile_of(Q, token * q_token + head * q_head, live, DEPTH, DEPTH_LANES)
     K, V = K + key_head.to(tl.int64) * k_head, V + key_head.to(tl.int64) * v_head
-    pages = TABLE + request.to(tl.int64) * t_row, page, k_page, v_page
+    pages = TABLE + request.to(tl.int64) * t_row, PAGE, k_page, v_page
     if PARTS is None:
         done = all_segments(
             q, K, V, None, pages, first, stop, k_row, v_row, scale,
@@ -106,8 +106,8 @@ def attention(
             DEPTH, WIDTH, WIDTH_LANES, KEYS, CAREFUL,
         )  # fmt: skip
     # This adds 0. Working the rows out again frees the registers that would have held them.
-    slot += longest >> 31
-    token, head, live = rows_at(slot, start, queries, key_head, group, slides, KEYS)
+    request, group = request + (longest >> 31), group + (longest >> 31)
+    token, head, live = rows_at(tile, request, STARTS, key_head, group, slides, HEIGHT, KEYS)
     index = token * key_heads * group + head
     if PARTS is None:
         finish(done, OUT + index * WIDTH, None, index, live, WIDTH, CAREFUL)

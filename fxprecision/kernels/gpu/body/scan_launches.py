@@ -81,8 +81,8 @@ def forward(
     launch(
         scan.carry, (batch * heads, _cdiv(width, _STRIP)),
         v, state, plan, records, ends, out, final, *_rows(state, slots, plan), tokens, heads,
-        state[0, 0].numel(), *v.stride()[:3], depth, lanes, width, _STRIP, int(rule.delta), records.shape[2],
-        warps=4 if lanes <= 64 else 8,
+        state[0, 0].numel(), *v.stride()[:3], depth, lanes, width, _STRIP, int(rule.delta),
+        records.shape[2], warps=4 if lanes <= 64 else 8,
     )  # fmt: skip
     return out, final
 
