@@ -36,6 +36,7 @@ CONFIGS = {
         "layer_types": ["linear_attention", "full_attention"],
     },
 }
+CONFIGS["qwen3_next"] = CONFIGS["qwen3_5_moe_text"]
 BIAS = 7 + torch.arange(16) * 0.001  # bf16 would make all of these 7
 
 
@@ -51,6 +52,8 @@ def checkpoint(name, folder, seed=0, gates=torch.bfloat16, **options):
             module.weight.normal_(std=0.15)
         if hasattr(module, "e_score_correction_bias"):
             module.e_score_correction_bias = BIAS.clone()
+    if "layer_types" in CONFIGS.get(name, ()):
+        model.config.full_attention_interval = 2  # released checkpoints have it, and SGLang reads it
     model.save_pretrained(folder / name)
     return str(folder / name)
 

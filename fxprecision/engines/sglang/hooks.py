@@ -24,6 +24,7 @@ WHOLE_KERNELS = (
 # For a hosted model.
 _RUNNER, _ARGUMENTS = "sglang.srt.model_executor", "sglang.srt.arg_groups"
 LOAD = (f"{_RUNNER}.model_runner", "ModelRunner.load_model", "self")
+ARCHITECTURE = ("sglang.srt.model_loader.utils", "get_model_architecture", "model_config")
 GRAPHS = (LOAD[0], "ModelRunner.init_cuda_graphs", "self", "capture_decode_cuda_graph")
 BACKENDS = (f"{_RUNNER}.model_runner_components.attention_backend_setup", "AttentionBackends")
 BUILD_BACKENDS = (BACKENDS[0], "build_attention_backends", "model_runner")
@@ -38,6 +39,7 @@ DECLARE = (f"{_ARGUMENTS}.overrides", "declare_resolution")
 EXTRA_BUFFER = (DECLARE[0], "supports_mamba_cache_extra_buffer", "view")
 _OTHERS = (
     LOAD,
+    ARCHITECTURE,
     GRAPHS,
     BUILD_BACKENDS,
     EXTRA_BUFFER,

@@ -63,7 +63,7 @@ class HostedForCausalLM(nn.Module):
             self._routed_experts = routing.follow(hosted)
             for choices in self._routed_experts:
                 choices.capture_fn = functools.partial(_capture, choices.layer_id)
-        slow = None if options.graph.disable_cuda_graph else startup_check.speed_up(hosted, tokens)
+        slow = None if runner.server_args.disable_decode_cuda_graph else startup_check.speed_up(hosted, tokens)
         self.takes_graphs = slow is None
         self.report.notes += [slow.why] if slow else []
         runner.sampler.enable_deterministic = True  # it then takes log-probs by `log_softmax`
@@ -71,12 +71,13 @@ class HostedForCausalLM(nn.Module):
             _log.warning("fxprecision: %s", note)
         publish(self.report, settings, tokens, _log)
 
-    @torch.inference_mode()
+    @torch.no_grad()
     def forward(
         self, input_ids: Tensor, positions: Tensor, forward_batch: Batch, **_: object
     ) -> Any:
-        self._caches.begin(forward_batch)
-        hidden = self.hosted.hidden_states(input_ids, positions, self._caches)
+        with torch.inference_mode():  # as it was compiled. The sampler writes over the logits
+            self._caches.begin(forward_batch)
+            hidden = self.hosted.hidden_states(input_ids, positions, self._caches)
         return self.logits_processor(input_ids, hidden, self.hosted, forward_batch)
 
     def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> set[str]:
@@ -86,6 +87,10 @@ class HostedForCausalLM(nn.Module):
 def _capture(layer: int, ids: Tensor) -> None:
     if (capturer := hooks.find(*hooks.CAPTURER)()) is not None:
         capturer.capture(layer, ids)
+
+
+def around_architecture(find: Function, model_config: Any) -> tuple[type, str]:
+    return HostedForCausalLM, model_config.hf_config.architectures[0]
 
 
 def around_building(build: Function, model_config: Any, *_: object, **__: object) -> nn.Module:

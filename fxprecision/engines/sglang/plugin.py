@@ -42,6 +42,7 @@ def register() -> None:
         registry = importlib.import_module("sglang.srt.plugins.hook_registry")
         for (module, name, *_), hook in (
             (hooks.BUILD, functools.partial(_around, "around_building")),
+            (hooks.ARCHITECTURE, functools.partial(_around, "around_architecture")),
             (hooks.START, functools.partial(_around, "around_start")),
             (hooks.LOAD, functools.partial(_around, "around_loading")),
             (hooks.BUILD_BACKENDS, functools.partial(_around, "around_backends")),
