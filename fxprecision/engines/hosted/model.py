@@ -10,7 +10,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.utils import ModelOutput
 
 from fxprecision._torch import compilation, nn_modules
-from fxprecision.aliases import Function
+from fxprecision.aliases import Function, Kwargs
 from fxprecision.binding.runtime import mode, positions
 from fxprecision.engines.hosted.caches import Caches, Layers
 from fxprecision.engines.hosted.passes import IMPLEMENTATION, Pass, Survey
@@ -94,7 +94,10 @@ class Hosted:
     def compile(self, enabled: bool = True) -> None:
         """Compile each layer apart. Those of one kind share their code, so start-up is short."""
         for block in self.blocks():
-            own = torch.compile(nn_modules.plain_call(block), backend="fxprecision", dynamic=True)
+            # No code is patched as an engine serves, and checking that costs a tenth of a step.
+            options: Kwargs = {"guard_filter_fn": torch.compiler.skip_guard_on_globals_unsafe}
+            plain = nn_modules.plain_call(block)
+            own = torch.compile(plain, backend="fxprecision", dynamic=True, options=options)
             call = functools.partial(_when_serving, block, own)
             nn_modules.set_call(block, call if enabled else None)
 
