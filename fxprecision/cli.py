@@ -145,26 +145,42 @@ def explain(
 @_command
 def check(
     model: Model,
-    policy: Annotated[str, typer.Option(help=_POLICY)],
+    policy: Annotated[str | None, typer.Option(help=_POLICY)] = None,
     as_json: Json = False,
     dtype: Dtype = None,
     trust_remote_code: Trust = False,
 ) -> Outcome:
-    """Check a policy against a model, for CI.
+    """Check a policy against a model or a GGUF file, for CI.
 
     Exits with 0, with 1 for findings, or with 2 for bad use.
     """
-    from fxprecision.audit import weightless
+    from fxprecision.audit import gguf_check, gguf_file, weightless
+    from fxprecision.policy.model import resolve
 
-    findings, notes = weightless.check(model, policy, dtype, trust_remote_code, _say)
-    lines = [*notes, *([f"finding: {line}" for line in findings] or ["No findings."])]
-    document = json.dumps({"findings": findings, "notes": notes}, indent=1)
-    return document if as_json else "\n".join(lines), int(bool(findings))
+    lines, loaded = [], None
+    try:
+        loaded = resolve(policy)
+        if gguf_file.is_meant(model):
+            lines = gguf_check.described(result := gguf_check.check(model, loaded))
+        else:
+            findings, notes = weightless.check(model, loaded, dtype, trust_remote_code, _say)
+            result = {"findings": findings, "notes": notes}
+    except PolicyError as error:  # a policy that is there but is wrong is a finding, not bad use
+        if loaded is None and not Path(policy or "").is_file():
+            raise
+        result = {"findings": [str(error)], "notes": []}
+    lines += result["notes"]
+    lines += [f"finding: {line}" for line in result["findings"]] or ["No findings."]
+    shown = json.dumps(result, indent=1) if as_json else "\n".join(lines)
+    return shown, int(bool(result["findings"]))
 
 
 @_command
 def compare(
     model: Model,
+    original: Annotated[
+        str | None, typer.Option(help="If MODEL is a GGUF file: the checkpoint it was made from.")
+    ] = None,
     text: Text = None,
     tokens: Tokens = 1024,
     policy: Annotated[
@@ -177,12 +193,22 @@ def compare(
     device: Device = None,
     trust_remote_code: Trust = False,
 ) -> Outcome:
-    """Measure each site under each policy, against float64."""
-    from fxprecision.audit import comparison, html_report, loading, measurement
+    """Measure each site under each policy, or as a GGUF file stores it, against float64."""
+    from fxprecision.audit import (
+        comparison,
+        gguf_cost,
+        gguf_file,
+        html_report,
+        loading,
+        measurement,
+    )
 
-    named = comparison.named(policy or comparison.DEFAULT_POLICIES)
-    loaded = _load(model, dtype, device, trust_remote_code, text, html)
-    measured = measurement.Measurement(loaded.model, named, end_to_end=True)
+    if gguf_file.is_meant(model) != bool(original):
+        raise InputError("a GGUF file and --original go together: FILE.gguf --original CHECKPOINT")
+    file = gguf_cost.File(model) if original else None
+    named = comparison.named(policy or (() if file else comparison.DEFAULT_POLICIES))
+    loaded = _load(original or model, dtype, device, trust_remote_code, text, html)
+    measured = measurement.Measurement(loaded.model, named, end_to_end=not file, file=file)
     batches = loading.batches(loaded, text, tokens, _WINDOW)
     for batch in _with_progress(batches, tokens, "comparing"):
         measured.add(batch)

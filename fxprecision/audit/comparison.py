@@ -44,8 +44,8 @@ class Comparison(Figures):
         ]
         errors = ["changed greedy tokens", "KL", "log-prob error: mean / p99 / max"]
         of_routers = ["router", "policy", "wrong expert sets", "ties", "margin: median / p1", "ms"]
-        timed = f"(time: eager, {data['timed_tokens']} tokens)"
-        at_sites = f"At the sites, against float64 on the same input {timed}"
+        timed = f" (time: eager, {data['timed_tokens']} tokens)" * bool(data["timed_tokens"])
+        at_sites = f"At the sites, against float64 on the same input{timed}"
         exact, wide = "the model with float64 sites", "the whole model in fp32"
         tables = [
             ("Each router, on its own input", of_routers, routers),
@@ -57,6 +57,8 @@ class Comparison(Figures):
                 whole,
             ),
         ]
+        if not timed:
+            tables = [(title, top[:-1], [row[:-1] for row in rows]) for title, top, rows in tables]
         return [table for table in tables if table[2]]
 
     def __str__(self) -> str:
@@ -179,7 +181,8 @@ def summarise(measured: Measurement, model_name: str) -> Comparison:
         "examples": dict(measured.examples),
         "notes": measured.notes,
     }
-    return Comparison({**data, "verdict": verdict(data)})
+    said = _of_a_file(summary[measured.file.name]) if measured.file else verdict(data)
+    return Comparison({**data, "verdict": said})
 
 
 _EXACT = 1e-4  # a mean log-prob error below this is fp32's own
@@ -233,6 +236,23 @@ def verdict(data: Json) -> str:
         blind = ", so it is no test of these errors" if shift < 0.01 else ""
         lines.append(f"Perplexity differs by {shift:.2%} from that with float64 sites{blind}.")
     return "Verdict: " + "\n".join(lines or ["no site makes a choice that precision can change."])
+
+
+def _of_a_file(own: Json) -> str:
+    lines = []
+    if (rate := own["wrong_in_any_layer"]) is not None:
+        lines.append(
+            f"The file's routers send {percent(rate['rate'])} of tokens to a wrong expert in some "
+            "layer."
+        )
+    if (head := own["head"]) is not None:
+        error, changed = head["log_prob_error"]["mean"], percent(head["changed_tokens"]["rate"])
+        lines.append(
+            f"The file's head puts a log-prob off by {error:.2g} on average and changes {changed} "
+            "of greedy tokens."
+        )
+    lines.append("That is the cost of these stored values alone, not of the file's other layers.")
+    return "Verdict: " + "\n".join(lines)
 
 
 def _of_the_whole(data: Json) -> list[str]:

@@ -1,8 +1,10 @@
 """Running batches through a model and its sites, and tallying what each policy gets wrong."""
 
 import copy
+import functools
 import gc
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -12,6 +14,7 @@ from torch.fx import Graph, Node
 
 from fxprecision._torch import nn_modules
 from fxprecision.audit import whole_model
+from fxprecision.audit.gguf_cost import File
 from fxprecision.audit.loading import Batch
 from fxprecision.audit.metrics import LogitErrors, Rate, Share, Spread, refuse_nan
 from fxprecision.binding.plan import placement
@@ -43,10 +46,19 @@ def modules_of(found: Found) -> set[str]:
 
 
 class Rerun:
-    """One site, cut out of a recorded run: under one rule, or with None as the model has it."""
+    """One site, cut out of a recorded run: under one rule, or with None as the model has it.
+
+    With a `file`, its weight and selection bias are that file's.
+    """
 
     def __init__(
-        self, recorder: Recorder, found: Found, policy: Policy, rule: Rule | None, fused: bool
+        self,
+        recorder: Recorder,
+        found: Found,
+        policy: Policy,
+        rule: Rule | None,
+        fused: bool,
+        file: File | None = None,
     ) -> None:
         assert found.parts is not None
         self._graph, self._inputs = Graph(), dict[Node, Tensor]()
@@ -59,6 +71,11 @@ class Rerun:
         self._chosen = (nodes.width(picks[0][1]) or 1) if ranks else 1
         results = [*(ids for _, ids in picks), *ends[-1:]]
         copies = self._copy(recorder, found, results)
+        if file is not None:
+            self._replace(copies[found.leaf], functools.partial(file.weight, found.site))
+        if file is not None and found.bias:
+            bias = nodes.operand(found.bias, found.gemm).base
+            self._replace(copies[bias], functools.partial(file.bias, found.site))
         self._graph.output([copies[node] for node in results])
         self._selection = copies[picks[0][0]] if picks and not fused else None
         if rule is None:
@@ -98,6 +115,10 @@ class Rerun:
         for node in sorted(needed - given):
             copies[node] = self._graph.node_copy(node, copies.__getitem__)
         return copies
+
+    def _replace(self, node: Node, other: Callable[[Tensor], Tensor]) -> None:
+        self._inputs[node] = values = other(self._inputs[node])
+        node.meta["example_value"] = nodes.retyped(nodes.value_of(node), values.dtype)
 
     def _evaluate(self) -> dict[Node, Any]:
         interpreter = torch.fx.Interpreter(nn.Module(), False, self._graph)
@@ -143,12 +164,18 @@ class Measurement:
     """Each site gets the input that it has in the unchanged model, so its error is its own.
 
     With `end_to_end`, the whole model also runs under each policy, against float64 sites and
-    against the whole model in fp32.
+    against the whole model in fp32. A `file` is measured beside the policies, in float64.
     """
 
-    def __init__(self, model: nn.Module, policies: dict[str, Policy], end_to_end: bool) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        policies: dict[str, Policy],
+        end_to_end: bool,
+        file: File | None = None,
+    ) -> None:
         self.model, self.end_to_end = nn_modules.uncompiled(model), end_to_end
-        self.policies = policies
+        self.policies, self.file = policies | ({file.name: FLOAT64} if file else {}), file
         self.tokens = self.timed_tokens = 0
         self.found: dict[str, Found] = {}  # by weight name, from the first batch
         self.weights: dict[str, Tensor | None] = {}
@@ -186,7 +213,8 @@ class Measurement:
             tied = self._note_margins(found, want)
             for name, policy in self.policies.items():
                 rule = rule_for(policy, found.site.role, found.site.module)
-                rerun = Rerun(recorder, found, policy, rule, fused=True)
+                file = self.file if policy is FLOAT64 else None
+                rerun = Rerun(recorder, found, policy, rule, fused=not file, file=file)
                 got, tally = rerun.run(), self.sites[found.site.weight, name]
                 if first and self.end_to_end:
                     tally.milliseconds += rerun.milliseconds()
@@ -207,9 +235,9 @@ class Measurement:
             for length in {len(f) for f in flags}:  # an encoder and a decoder differ in length
                 self.any_layer[name].add(torch.stack([f for f in flags if len(f) == length]).any(0))
         self.tokens += rows if batch.ids is None else batch.ids.numel()
-        self.timed_tokens = self.timed_tokens or self.tokens
         del recorder
         if self.end_to_end:
+            self.timed_tokens = self.timed_tokens or self.tokens
             self._add_drift(batch, output, labels)
 
     def _prepare(self, batch: Batch) -> None:

@@ -117,17 +117,10 @@ def survey(
 
 
 def check(
-    name: str, source: str, dtype: str | None, trust: bool, say: Callable[[str], None]
+    name: str, policy: Policy, dtype: str | None, trust: bool, say: Callable[[str], None]
 ) -> tuple[list[str], list[str]]:
-    """Return findings and notes. A policy that is there but is wrong is a finding, not bad use."""
-    policy = None
-    try:
-        policy = Policy.load(source)
-        model, whole, report = survey(name, policy, dtype, trust, say)
-    except PolicyError as error:
-        if policy is None and not Path(source).is_file():
-            raise
-        return [str(error)], []
+    """Return findings and notes."""
+    model, whole, report = survey(name, policy, dtype, trust, say)
     found = _findings(name, model, whole, report)
     notes = [str(report).splitlines()[0], *([report.body.summary()] if report.body else [])]
     return found, notes + [note for note in report.notes if note not in found]
