@@ -1,7 +1,8 @@
 """Tiny checkpoints for the engines, and a trainer to compare them with."""
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 import fxprecision
 from tests.support.helpers import BF16
@@ -53,9 +54,21 @@ def checkpoint(name, folder, seed=0, gates=torch.bfloat16, **options):
         if hasattr(module, "e_score_correction_bias"):
             module.e_score_correction_bias = BIAS.clone()
     if "layer_types" in CONFIGS.get(name, ()):
-        model.config.full_attention_interval = 2  # released checkpoints have it, and SGLang reads it
+        model.config.full_attention_interval = (
+            2  # released checkpoints have it, and SGLang reads it
+        )
     model.save_pretrained(folder / name)
     return str(folder / name)
+
+
+def with_tokenizer(path):
+    """A token is a character. There are fewer than the model has, as in Qwen's checkpoints."""
+    letters = Tokenizer(models.WordLevel({chr(i): i for i in range(500)}, unk_token="\0"))
+    letters.pre_tokenizer = pre_tokenizers.FixedLength(1)
+    template = "{% for message in messages %}{{ message['content'] }}<|im_end|>{% endfor %}"
+    special = {"pad_token": "<pad>", "eos_token": "<|im_end|>", "chat_template": template}
+    PreTrainedTokenizerFast(tokenizer_object=letters, **special).save_pretrained(path)
+    return path
 
 
 def trainer(path, **options):

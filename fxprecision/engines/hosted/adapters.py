@@ -140,11 +140,15 @@ class Adapters:
     def read(self, folder: str) -> list[Part]:
         """Return the adapter that peft has saved there. Raises `ValueError` if it cannot run."""
         config = json.loads(Path(folder, "adapter_config.json").read_bytes())
-        odd = [name for name in _VARIANTS if config.get(name)]
-        if odd := odd + ["bias"] * (config.get("bias", "none") != "none"):
-            raise ValueError(f"the adapter in {folder} has {odd[0]}, and only plain LoRA is served")
         file = Path(folder, "adapter_model.safetensors")
         saved = load_state_dict(str(file if file.exists() else file.with_suffix(".bin")))
+        return self.parts(config, saved, f"the adapter in {folder}")
+
+    def parts(self, config: Json, saved: dict[str, Tensor], called: str) -> list[Part]:
+        """As `read`, from peft's config and state dict."""
+        odd, saved = [name for name in _VARIANTS if config.get(name)], dict(saved)
+        if odd := odd + ["bias"] * (config.get("bias", "none") != "none"):
+            raise ValueError(f"{called} has {odd[0]}, and only plain LoRA is served")
         for key, values in list(saved.items()):
             if (found := _NAME.fullmatch(key)) and found[2] == PARTS[0]:
                 scaling = _scaling(config, plain_name(found[1]), len(values))
@@ -152,9 +156,7 @@ class Adapters:
         parts = []
         for key, values in saved.items():
             if (part := self.part(key, values)) is None:
-                raise ValueError(
-                    f"the adapter in {folder} has {key}, and only plain LoRA is served"
-                )
+                raise ValueError(f"{called} has {key}, and only plain LoRA is served")
             if part.rank() > self._rank:
                 raise ValueError(f"{key} has rank {part.rank()}; set max_lora_rank to that or more")
             parts.append(part)

@@ -63,7 +63,11 @@ class HostedForCausalLM(nn.Module):
             self._routed_experts = routing.follow(hosted)
             for choices in self._routed_experts:
                 choices.capture_fn = functools.partial(_capture, choices.layer_id)
-        slow = None if runner.server_args.disable_decode_cuda_graph else startup_check.speed_up(hosted, tokens)
+        slow = (
+            None
+            if runner.server_args.disable_decode_cuda_graph
+            else startup_check.speed_up(hosted, tokens)
+        )
         self.takes_graphs = slow is None
         self.report.notes += [slow.why] if slow else []
         runner.sampler.enable_deterministic = True  # it then takes log-probs by `log_softmax`

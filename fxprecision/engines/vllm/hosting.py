@@ -45,6 +45,7 @@ class HostedForCausalLM(nn.Module):
         self._modules.update(self.hosted.model._modules)
         for module in self.modules():  # no weight is repacked, so a reload may copy in place
             vars(module)["_skip_layerwise_reload"] = True
+        self._ckpt_param_names = frozenset[str]()  # so vLLM need not note where each one lies
         self.adapters: Adapters | None = None
 
     def start(self, settings: Settings) -> Report:

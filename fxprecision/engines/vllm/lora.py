@@ -48,13 +48,17 @@ class Manager:
 
     def _load(self, request: Request, in_use: set[int]) -> None:
         if request.lora_int_id not in self._read or request.load_inplace:
-            folder = hooks.find(*hooks.ADAPTER_FOLDER)(request.lora_path)
-            try:
-                self._keep(request.lora_int_id, self.adapters.read(folder), in_use)
-            except FileNotFoundError as error:  # a server answers this one with a 404
-                missing = hooks.find(*hooks.NO_ADAPTER)
-                raise missing(request.lora_name, request.lora_path) from error
+            self._keep(request.lora_int_id, self._parts(request), in_use)
         self._read.move_to_end(request.lora_int_id)
+
+    def _parts(self, request: Request) -> list[Part]:
+        if tensors := getattr(request, "lora_tensors", None):  # verl's requests carry the adapter
+            return self.adapters.parts(request.peft_config, tensors, "the adapter that was sent")
+        try:
+            return self.adapters.read(hooks.find(*hooks.ADAPTER_FOLDER)(request.lora_path))
+        except FileNotFoundError as error:  # a server answers this one with a 404
+            missing = hooks.find(*hooks.NO_ADAPTER)
+            raise missing(request.lora_name, request.lora_path) from error
 
     def set_active_adapters(self, requests: set[Request], mapping: Any) -> None:
         in_use = {request.lora_int_id for request in requests}

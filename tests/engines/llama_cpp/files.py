@@ -2,22 +2,18 @@
 
 import gguf
 import torch
-from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoModelForCausalLM
 
-from tests.engines.checkpoints import WIDE, checkpoint
+from tests.engines.checkpoints import WIDE, checkpoint, with_tokenizer
 
 ARCHITECTURES = {"qwen3_moe": "qwen3moe", "glm4_moe": "glm4moe", "granitemoe": "granitemoe"}
 Type = gguf.GGMLQuantizationType
 
 
 def original(name, folder, **options):
-    """Return the path of a checkpoint with a tokenizer of single characters."""
-    path = checkpoint(name, folder, **WIDE | {"moe_intermediate_size": 256} | options)
-    letters = Tokenizer(models.WordLevel({chr(i): i for i in range(512)}, unk_token="\0"))
-    letters.pre_tokenizer = pre_tokenizers.FixedLength(1)
-    PreTrainedTokenizerFast(tokenizer_object=letters).save_pretrained(path)
-    return path
+    return with_tokenizer(
+        checkpoint(name, folder, **WIDE | {"moe_intermediate_size": 256} | options)
+    )
 
 
 def _tensors(model):

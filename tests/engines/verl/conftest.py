@@ -1,0 +1,6 @@
+"""These run under `make test-vllm`."""
+
+import importlib.util
+
+if importlib.util.find_spec("vllm") is None:
+    collect_ignore_glob = ["test_*.py"]
