@@ -1,5 +1,6 @@
 """What a sampler's and a trainer's transformers models must share, to have the same bits."""
 
+import os
 import re
 from collections import Counter
 
@@ -11,10 +12,24 @@ from fxprecision.ir import dtypes
 from fxprecision.report.bound import bindings_in
 
 ADAPTER_PARTS = "lora_A.weight", "lora_B.weight", "lora_scaling"  # after a layer's name
+MIXED_PRECISION = "FXPRECISION_MIXED_PRECISION"
 _WRAPPERS = re.compile(
     r"^base_model\.model\.|\b(base_layer|original_module|modules_to_save\.\w+|language_model"
     r"|_orig_mod|_\w+_wrapped_module)\."
 )
+
+
+def is_mixed_precision() -> bool:
+    """Whether the trainer rounds every parameter to 16 bits for its passes, as FSDP does."""
+    return os.environ.get(MIXED_PRECISION) == "1"
+
+
+def round_as_the_trainer(model: nn.Module) -> None:
+    """Under mixed precision, no router keeps an fp32 weight. Buffers keep their dtype there."""
+    dtype = dtype_of(model)
+    for weight in model.parameters() if is_mixed_precision() else ():
+        if weight.is_floating_point() and weight.dtype != dtype:
+            weight.data = weight.data.to(dtype)
 
 
 def plain_name(name: str) -> str:

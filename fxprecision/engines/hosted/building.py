@@ -14,6 +14,7 @@ from transformers import (
 from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
 
 from fxprecision.aliases import Function, Kwargs
+from fxprecision.engines.model_setup import round_as_the_trainer
 from fxprecision.errors import CoverageError, first_line
 from fxprecision.ops import sharded
 
@@ -76,6 +77,7 @@ def blank(
             if name not in shape.all_tied_weights_keys
         }
         model = type(shape).from_pretrained(None, config=shape.config, state_dict=state, **options)
+        round_as_the_trainer(model)
         if ranks is not None and ranks.size() > 1:
             _shard(model.requires_grad_(False), ranks, device)
     for tensor in model.state_dict(keep_vars=True).values():

@@ -14,7 +14,7 @@ from fxprecision.binding.runtime import positions
 from fxprecision.body import rotary
 from fxprecision.engines.hosted.caches import States, in_rows
 from fxprecision.engines.hosted.model import Hosted
-from fxprecision.engines.model_setup import setup_of
+from fxprecision.engines.model_setup import is_mixed_precision, round_as_the_trainer, setup_of
 from fxprecision.errors import CoverageError, PrecisionWarning, first_line
 from fxprecision.kernels.body import choice
 from fxprecision.kernels.body.pages import Pages, scattered
@@ -40,6 +40,9 @@ def bind(hosted: Hosted, policy: Policy, longest: int, most_tokens: int = 0) -> 
         warnings.simplefilter("always", PrecisionWarning)
         report = applying.apply(hosted.model, policy=policy).report
     assert report.body is not None
+    if is_mixed_precision():
+        round_as_the_trainer(hosted.model)  # `apply` may have restored a router
+        report.notes.append("every parameter is rounded, as a trainer's mixed precision has it")
     if findings := [
         *map(str, report.body.findings),
         *_unseen_by_a_trial(hosted, longest, most_tokens),

@@ -3,7 +3,7 @@
 import torch
 
 from fxprecision.aliases import GRPOTrainer
-from fxprecision.engines.model_setup import dtype_of, setup_of
+from fxprecision.engines.model_setup import MIXED_PRECISION, dtype_of, plain_name, setup_of
 from fxprecision.engines.trainers import master_weights, sent_adapters
 from fxprecision.engines.trainers.vllm_sampler import Served
 from fxprecision.policy.model import Policy, body_rules
@@ -58,6 +58,10 @@ def differences(
         causes.append(f"the trainer has {ours}, but vLLM has {theirs}")
     if autocast and not rounds and dtype_of(model) == torch.float32:
         causes.append("the trainer runs fp32 weights under autocast, and vLLM does not")
+    if hosted and rounds and (trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled):
+        weights = {plain_name(name) for name, _ in model.named_parameters()}
+        if wide := weights & set(map(plain_name, hosted["in_fp32"])):
+            causes.append(f"the trainer rounds {min(wide)}, but vLLM lacks {MIXED_PRECISION}=1")
     if hosted and hasattr(model, "peft_config"):
         merged = sent_adapters.merged_inexactly(model, hosted)[:1]
         causes += [f"vLLM is sent the adapter of {name} merged into its weight" for name in merged]

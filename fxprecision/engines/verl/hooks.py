@@ -9,6 +9,7 @@ _FSDP = "verl.workers.engine.fsdp.transformer_impl"
 
 # The module, the name in it, and the parameters that a function must begin with.
 ENVIRONMENT = ("verl.trainer.constants_ppo", "get_ppo_ray_runtime_env")
+ROLLOUT = ("verl.workers.config.rollout", "RolloutConfig.__post_init__", "self")
 NEW_ENGINE = ("verl.workers.engine.base", "EngineRegistry.new", "model_type", "backend")
 ENGINE = (_FSDP, "FSDPEngine")
 SHARD = (_FSDP, "FSDPEngine._build_fsdp_module", "self", "module")

@@ -1,6 +1,6 @@
 """The entry point that `import verl` loads in each process. With no policy it does nothing.
 
-The rollout needs no code here: vLLM's and SGLang's plugins read the same variable.
+vLLM's and SGLang's plugins read the same variable, and inherit this process's environment.
 """
 
 import os
@@ -20,15 +20,18 @@ def _with_the_policy(make: Function, *arguments: object, **named: object) -> Jso
 
 def register() -> None:
     try:
-        from fxprecision.engines.verl import hooks, workers
+        from fxprecision.engines.model_setup import MIXED_PRECISION
+        from fxprecision.engines.verl import hooks, log_probs, workers
         from fxprecision.patching import patch
         from fxprecision.policy.model import resolve
 
         resolve(None)
+        os.environ.setdefault(MIXED_PRECISION, "1")
         patch(*hooks.owner_of(hooks.ENVIRONMENT), _with_the_policy)
         patch(*hooks.owner_of(hooks.NEW_ENGINE), workers.new_engine)
         patch(*hooks.owner_of(hooks.SHARD), workers.shard)
-        patch(*hooks.owner_of(hooks.OUTPUTS), workers.outputs)
+        patch(*hooks.owner_of(hooks.ROLLOUT), log_probs.note_rollout)
+        patch(*hooks.owner_of(hooks.OUTPUTS), log_probs.outputs)
     except Exception as error:  # verl would swallow it, and train without the policy
         raise SystemExit(f"fxprecision: error: {error}") from error
 

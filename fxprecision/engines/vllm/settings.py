@@ -3,6 +3,7 @@
 import torch
 
 from fxprecision.aliases import VllmConfig
+from fxprecision.engines.model_setup import is_mixed_precision
 from fxprecision.engines.settings import Settings
 from fxprecision.engines.vllm import hooks, last_line
 from fxprecision.engines.vllm.hooks import KEY
@@ -55,7 +56,8 @@ def _prepare_to_host(config: VllmConfig, settings: Settings) -> None:
         model.multimodal_config.language_model_only = True
         hooks.logger().warning("fxprecision: under a rule for the body, vLLM serves text alone")
     if config.lora_config is not None and config.lora_config.lora_dtype in (None, "auto"):
-        config.lora_config.lora_dtype = torch.float32  # as peft has it
+        # peft computes in fp32, unless FSDP has rounded the adapter.
+        config.lora_config.lora_dtype = model.dtype if is_mixed_precision() else torch.float32
 
 
 def resolve_into(config: VllmConfig) -> Settings:

@@ -47,7 +47,7 @@ rollout.checkpoint_engine.update_weights_bucket_megabytes=1
 
 
 def compute_score(solution_str, **_):
-    return float(len(solution_str) % 5)
+    return float(sum(map(ord, solution_str)) % 5)
 
 
 def _in_full(option):
