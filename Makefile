@@ -14,6 +14,7 @@ unexport PYTHONDONTWRITEBYTECODE
 OLDEST = .venv-oldest
 VLLM = .venv-vllm
 SGLANG = .venv-sglang
+LLAMA = .venv-llama
 BENCH = vllm_check
 # What can differ on the oldest torch and Triton: private APIs, what Dynamo makes of our code,
 # torch's own kernels and loaders, and the Triton compiler and interpreter.
@@ -27,10 +28,11 @@ BY_VERSION = tests/private_apis tests/passes tests/coverage tests/released \
 TRITON_BUILDS = partial_sums_leave_the_tensor_core the_bodys_kernels_build_without_spills[sm_90] \
 	a_launch_and_its_trial_get_the_binary_that_the_jit_would_give_them
 
-.PHONY: demo test test-oldest test-trainers test-vllm test-sglang bench-vllm bench-sglang test-all zoo lint
+.PHONY: demo test test-oldest test-trainers test-vllm test-verl test-sglang test-llama bench-vllm \
+	bench-sglang test-all zoo lint
 
-test test-oldest test-vllm test-sglang: export CXX = $(CURDIR)/tests/support/quick-g++
-test test-oldest test-vllm test-sglang test-trainers: export PYTHONPATH = $(CURDIR)/tests/support/site
+test test-oldest test-vllm test-verl test-sglang: export CXX = $(CURDIR)/tests/support/quick-g++
+test test-oldest test-vllm test-verl test-sglang test-trainers: export PYTHONPATH = $(CURDIR)/tests/support/site
 
 demo: $(VENV)/installed
 	$(BIN)/python -m benchmarks.demo
@@ -46,6 +48,12 @@ test-trainers: $(VENV)/installed-trainers
 
 test-vllm: $(VLLM)/installed
 	$(VLLM)/bin/python $(PYTEST) tests/engines/vllm
+
+test-verl: $(VLLM)/installed
+	$(VLLM)/bin/python -m pytest -q tests/engines/verl
+
+test-llama: $(VENV)/installed-dev $(LLAMA)/bin/llama-quantize
+	PATH="$$PATH:$(CURDIR)/$(LLAMA)/bin" $(BIN)/python -m pytest -q tests/engines/llama_cpp -k quantis
 
 test-sglang: $(SGLANG)/installed
 	$(SGLANG)/bin/python $(PYTEST) tests/engines/sglang -m "$(MARKS)"
@@ -96,9 +104,12 @@ $(OLDEST)/installed: pyproject.toml | $(UV)
 	$(INSTALL) $(OLDEST)/bin/python -e ".[test]" "torch==2.11.*"
 	touch $@
 
+# verl asks for older releases of transformers and vLLM than are tested.
 $(VLLM)/installed: pyproject.toml | $(UV)
 	$(PYTHON) tests/engines/vllm/install.py $(VLLM) $(UV)
-	$(INSTALL) $(VLLM)/bin/python -e ".[test]" "trl>=1.20,<1.21" peft
+	$(INSTALL) $(VLLM)/bin/python -e ".[test]" "trl>=1.20,<1.21" peft \
+		"ray==2.61.*" "tensordict==0.10.*" hydra-core codetiming torchdata
+	$(INSTALL) $(VLLM)/bin/python --no-deps "verl==0.9.*" "TransferQueue==0.1.*"
 	touch $@
 
 $(SGLANG)/installed: pyproject.toml tests/engines/sglang/install.sh | $(UV)
@@ -106,3 +117,6 @@ $(SGLANG)/installed: pyproject.toml tests/engines/sglang/install.sh | $(UV)
 	tests/engines/sglang/install.sh $(SGLANG) $(UV)
 	$(INSTALL) $(SGLANG)/bin/python -e ".[test]"
 	touch $@
+
+$(LLAMA)/bin/llama-quantize:
+	micromamba create -q -y -p $(CURDIR)/$(LLAMA) -c conda-forge "llama.cpp=*=cpu*"

@@ -32,7 +32,8 @@ app = typer.Typer(
 Model = Annotated[
     str,
     typer.Argument(
-        help="A Hugging Face name or folder, a LoRA adapter's folder, or module:factory."
+        help="A Hugging Face name or folder, a LoRA adapter's folder, or module:factory. "
+        "For check and compare, also a GGUF file."
     ),
 ]
 Dtype = Annotated[str | None, typer.Option(help="Load in this dtype, not in the config's.")]
