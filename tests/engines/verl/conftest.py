@@ -1,4 +1,4 @@
-"""These run under `make test-vllm`."""
+"""These run under `make test-verl`."""
 
 import importlib.util
 

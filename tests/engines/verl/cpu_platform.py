@@ -1,9 +1,11 @@
 """A CPU as one of verl's hardware platforms. verl's own are all accelerators."""
 
 import contextlib
+import importlib
 import types
 
 import torch
+from torch.distributed.fsdp import _init_utils
 from verl.plugin.platform import PlatformRegistry
 from verl.plugin.platform.platform_cuda import PlatformCUDA
 from verl.utils import distributed, import_utils
@@ -16,6 +18,9 @@ torch.Tensor.pin_memory = lambda self: self  # for the reference, which FSDP off
 
 def _nothing(*_, **__):
     return 0
+
+
+_init_utils._check_module_states_for_sync_module_states = _nothing  # it refuses a CPU
 
 
 class _Device(types.ModuleType):
@@ -52,3 +57,7 @@ class Cpu(PlatformCUDA):
 
     def nvtx_range(self, msg):
         return contextlib.nullcontext()
+
+
+# It makes a device's name from an index. This import asks for the platform, so it comes last.
+importlib.import_module("verl.utils.fsdp_utils").load_fsdp_model_to_gpu = _nothing

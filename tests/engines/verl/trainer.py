@@ -82,5 +82,6 @@ def train(path, policy, *options):
             text=True,
             timeout=900,
         )
+    Path(path, "output.txt").write_text(done.stdout)  # pytest shortens it in a failure
     lines = metrics.read_text().splitlines() if metrics.exists() else []
     return [json.loads(line)["data"] for line in lines], done.stdout
