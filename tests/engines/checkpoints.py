@@ -67,6 +67,7 @@ def with_tokenizer(path):
     letters.pre_tokenizer = pre_tokenizers.FixedLength(1)
     template = "{% for message in messages %}{{ message['content'] }}<|im_end|>{% endfor %}"
     special = {"pad_token": "<pad>", "eos_token": "<|im_end|>", "chat_template": template}
+    special["sep_token"] = "<\uff5cend\u2581of\u2581sentence\uff5c>"  # verl asks DeepSeek for it
     PreTrainedTokenizerFast(tokenizer_object=letters, **special).save_pretrained(path)
     return path
 
