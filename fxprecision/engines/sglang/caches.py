@@ -13,7 +13,8 @@ from fxprecision.engines.sglang import hooks
 from fxprecision.errors import CoverageError
 from fxprecision.kernels.body.pages import Pages
 
-Runner = Batch = Any  # SGLang's `ModelRunner` and `ForwardBatch`
+Runner = Any  # SGLang's `ModelRunner`
+Batch = Any  # and its `ForwardBatch`
 
 
 class Backend(hooks.find(*hooks.BACKEND)):  # type: ignore[misc]
