@@ -66,6 +66,12 @@ class Context:
     def stored(self, node: Node | None) -> Tensor | None:
         return self.view.tensors.get(node) if node else None
 
+    def kept(self, node: Node | None) -> Tensor | None:
+        """As `stored`, but what the model holds now: FSDP2 runs on copies, and then frees them."""
+        if node and (owners := self.view.owners(node)):
+            return getattr(owners[0].module, owners[0].name.rpartition(".")[2], self.stored(node))
+        return self.stored(node)
+
     def at_hand(self) -> list[Found]:
         return self.found if self.only is None else [self.only]
 

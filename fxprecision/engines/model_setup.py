@@ -1,6 +1,5 @@
 """What a sampler's and a trainer's transformers models must share, to have the same bits."""
 
-import os
 import re
 from collections import Counter
 
@@ -10,18 +9,13 @@ from torch import nn
 from fxprecision.aliases import PreTrainedModel
 from fxprecision.ir import dtypes
 from fxprecision.report.bound import bindings_in
+from fxprecision.tracing.rounded import is_mixed_precision
 
 ADAPTER_PARTS = "lora_A.weight", "lora_B.weight", "lora_scaling"  # after a layer's name
-MIXED_PRECISION = "FXPRECISION_MIXED_PRECISION"
 _WRAPPERS = re.compile(
     r"^base_model\.model\.|\b(base_layer|original_module|modules_to_save\.\w+|language_model"
     r"|_orig_mod|_\w+_wrapped_module)\."
 )
-
-
-def is_mixed_precision() -> bool:
-    """Whether the trainer rounds every parameter to 16 bits for its passes, as FSDP does."""
-    return os.environ.get(MIXED_PRECISION) == "1"
 
 
 def round_as_the_trainer(model: nn.Module) -> None:

@@ -4,6 +4,7 @@ A tensor counts only if it equals the rounded original, so one that was trained 
 """
 
 import math
+import os
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -22,6 +23,7 @@ from fxprecision.semantics.names import plain_path
 from fxprecision.tracing import checkpoints
 from fxprecision.tracing.checkpoints import Stored, likeness
 
+MIXED_PRECISION = "FXPRECISION_MIXED_PRECISION"
 _WIDE = ("float32", "float64")
 
 
@@ -40,6 +42,11 @@ class Rounded(NamedTuple):
         )
 
 
+def is_mixed_precision() -> bool:
+    """Whether the trainer rounds every parameter to 16 bits for its passes, as FSDP does."""
+    return os.environ.get(MIXED_PRECISION) == "1"
+
+
 def notes_on(restored: list[Rounded]) -> list[str]:
     names = {own.source: [r.name for r in restored if r.source == own.source] for own in restored}
     return [
@@ -52,6 +59,7 @@ def notes_on(restored: list[Rounded]) -> list[str]:
 def in_model(model: nn.Module, runs: list[Context]) -> list[Rounded]:
     """Return the routers, selection biases and rotary frequencies that can be restored."""
     routers, biases = _of_routers(runs)
+    routers = {} if is_mixed_precision() else routers  # each pass would round them again
     stored = _checkpoint_of(model) if routers or biases else {}
     found = [router(stored, name, *pair) for name, pair in routers.items()]
     found += [_in_checkpoint(stored, name, bias) for name, bias in biases.items()]
@@ -91,9 +99,9 @@ def _of_routers(runs: list[Context]) -> tuple[dict[str, tuple[Tensor, Rule]], di
     for run, found in [(each, found) for each in runs for found in each.found]:
         if found.site.role != "router" or found.rule is None:
             continue
-        if (weight := run.stored(found.leaf)) is not None:
+        if (weight := run.kept(found.leaf)) is not None:
             routers[found.site.weight] = weight, found.rule
-        name, bias = found.site.selection_bias, run.stored(found.bias_leaf)
+        name, bias = found.site.selection_bias, run.kept(found.bias_leaf)
         if name and bias is not None and selection_bias.warning(name, bias, found.rule):
             biases.update({} if bias.is_meta else {name: bias})
     return routers, biases

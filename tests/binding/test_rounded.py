@@ -4,6 +4,9 @@ import shutil
 
 import pytest
 import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 import fxprecision
 from tests.support.helpers import BF16, FP16, FP32
@@ -105,3 +108,32 @@ def test_the_backend_alone_points_to_apply(saved, aten_graphs):
     model.compile(backend="fxprecision")
     with pytest.warns(fxprecision.PrecisionWarning, match=r"gate\.weight is float32 .*apply"):
         model(torch.tensor([[3, 4]]), use_cache=False)
+
+
+@pytest.fixture
+def one_rank(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    dist.init_process_group("gloo", f"file://{tmp_path}/store", world_size=1, rank=0)
+    yield init_device_mesh("cpu", (1,))
+    dist.destroy_process_group()
+
+
+@pytest.mark.parametrize("by_layer", [True, False])
+def test_under_fsdp2_the_shards_count_and_not_their_copies(saved, one_rank, by_layer, monkeypatch):
+    def sharded(dtype):
+        model = load(saved[1], dtype=dtype).to(dtype)
+        for unit in (*(model.model.layers if by_layer else ()), model):
+            fully_shard(unit, mesh=one_rank, mp_policy=MixedPrecisionPolicy(BF16))
+        return model
+
+    masters = sharded(FP32)
+    assert "restored" not in str(fxprecision.apply(masters).report)
+    assert torch.equal(gate(masters).weight.full_tensor(), gate(saved[0]).weight)
+    in_bf16 = {"rules": [{"role": "router", "weight_dtype": "bfloat16"}]}
+    with pytest.raises(fxprecision.PolicyError, match="convert it before sharding"):
+        fxprecision.apply(masters, policy=in_bf16, convert_weights=True)
+    with pytest.raises(fxprecision.PolicyError, match="call apply before sharding"):
+        fxprecision.apply(sharded(BF16))
+    monkeypatch.setenv("FXPRECISION_MIXED_PRECISION", "1")
+    fxprecision.apply(halves := sharded(BF16))
+    assert same(values(halves)[1:2], values(saved[0])[1:2]) and gate(halves).weight.dtype == BF16

@@ -39,7 +39,7 @@ def convert(contexts: list[Context]) -> list[Conversion]:
     """Convert every weight whose rule has a `weight_dtype`: all of them, or on any error none."""
     wanted: dict[int, tuple[Tensor, torch.dtype]] = {}
     for context, found in ((c, found) for c in contexts for found in c.found):
-        weight = context.stored(found.leaf)
+        weight = context.kept(found.leaf)
         if found.site.status != "applied" or found.rule is None or weight is None:
             continue
         dtype = dtypes.BY_NAME.get(found.rule.weight_dtype, weight.dtype)

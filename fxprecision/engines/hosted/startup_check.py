@@ -14,13 +14,14 @@ from fxprecision.binding.runtime import positions
 from fxprecision.body import rotary
 from fxprecision.engines.hosted.caches import States, in_rows
 from fxprecision.engines.hosted.model import Hosted
-from fxprecision.engines.model_setup import is_mixed_precision, round_as_the_trainer, setup_of
+from fxprecision.engines.model_setup import round_as_the_trainer, setup_of
 from fxprecision.errors import CoverageError, PrecisionWarning, first_line
 from fxprecision.kernels.body import choice
 from fxprecision.kernels.body.pages import Pages, scattered
 from fxprecision.policy.model import Policy
 from fxprecision.report.bound import bindings_in
 from fxprecision.report.tables import Report
+from fxprecision.tracing.rounded import is_mixed_precision
 
 _STEPS = (9, 2), (1, 5), (1, 1), (0, 1)  # the new tokens of two sequences in each
 _TRACED = 512  # tokens, for which Inductor tunes its code
@@ -41,7 +42,7 @@ def bind(hosted: Hosted, policy: Policy, longest: int, most_tokens: int = 0) -> 
         report = applying.apply(hosted.model, policy=policy).report
     assert report.body is not None
     if is_mixed_precision():
-        round_as_the_trainer(hosted.model)  # `apply` may have restored a router
+        round_as_the_trainer(hosted.model)  # `apply` may have restored a selection bias
         report.notes.append("every parameter is rounded, as a trainer's mixed precision has it")
     if findings := [
         *map(str, report.body.findings),

@@ -3,10 +3,11 @@
 import torch
 
 from fxprecision.aliases import GRPOTrainer
-from fxprecision.engines.model_setup import MIXED_PRECISION, dtype_of, plain_name, setup_of
+from fxprecision.engines.model_setup import dtype_of, plain_name, setup_of
 from fxprecision.engines.trainers import master_weights, sent_adapters
 from fxprecision.engines.trainers.vllm_sampler import Served
 from fxprecision.policy.model import Policy, body_rules
+from fxprecision.tracing.rounded import MIXED_PRECISION
 
 # Each option that reshapes the sampler's distribution, with the values at which it does not.
 _RESHAPES: dict[str, tuple[object, ...]] = {

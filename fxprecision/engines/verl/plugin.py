@@ -20,10 +20,10 @@ def _with_the_policy(make: Function, *arguments: object, **named: object) -> Jso
 
 def register() -> None:
     try:
-        from fxprecision.engines.model_setup import MIXED_PRECISION
         from fxprecision.engines.verl import hooks, log_probs, workers
         from fxprecision.patching import patch
         from fxprecision.policy.model import resolve
+        from fxprecision.tracing.rounded import MIXED_PRECISION
 
         resolve(None)
         os.environ.setdefault(MIXED_PRECISION, "1")

@@ -10,6 +10,7 @@ from fxprecision.aliases import Function
 from fxprecision.binding import applying
 from fxprecision.binding.plan import flash_attention
 from fxprecision.binding.runtime import wrapper
+from fxprecision.engines.model_setup import round_as_the_trainer
 from fxprecision.engines.verl import hooks
 from fxprecision.errors import PolicyError, warn
 from fxprecision.ir import dtypes
@@ -67,7 +68,7 @@ def _check(engine: Engine, policy: Policy) -> None:
 
 def _bind_as_the_first_rank(module: nn.Module, policy: Policy) -> Report | None:
     """Only that rank has weights yet, on its CPU. It sends the others its bindings."""
-    report, found = None, list[object]([None])
+    report, found = None, list[Any]([None, None])
     if dist.get_rank() == 0:
         names = {each: name for name, each in module.named_modules()}
         try:
@@ -78,13 +79,20 @@ def _bind_as_the_first_rank(module: nn.Module, policy: Policy) -> Report | None:
                 report = applying.apply(module, policy=policy).report
             finally:
                 flash_attention.replace(switches, [])
-            found = [{names[each]: own for each, own in bindings_in(module)}]
+            round_as_the_trainer(module)  # this FSDP wants one dtype among a unit's parameters
+            found[0] = {names[each]: own for each, own in bindings_in(module)}
+            found[1] = {name: buffer.dtype for name, buffer in module.named_buffers()}
         except Exception as error:  # the others are waiting
-            found = [error]
+            found[0] = error
     dist.broadcast_object_list(found)
     if not isinstance(bindings := found[0], dict):
         raise cast(Exception, bindings)
     if dist.get_rank():
         wrapper.replace([], [(module.get_submodule(name), own) for name, own in bindings.items()])
+        for (
+            name,
+            buffer,
+        ) in module.named_buffers():  # FSDP will send the restored values
+            buffer.data = buffer.data.to(found[1][name])
     flash_attention.replace([], flash_attention.switches(module, policy))
     return report

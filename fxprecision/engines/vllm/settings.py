@@ -3,12 +3,12 @@
 import torch
 
 from fxprecision.aliases import VllmConfig
-from fxprecision.engines.model_setup import is_mixed_precision
 from fxprecision.engines.settings import Settings
 from fxprecision.engines.vllm import hooks, last_line
 from fxprecision.engines.vllm.hooks import KEY
 from fxprecision.errors import PolicyError
 from fxprecision.policy.model import body_rules
+from fxprecision.tracing.rounded import is_mixed_precision
 
 _SWITCH = "VLLM_BATCH_INVARIANT=1"
 

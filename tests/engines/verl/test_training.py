@@ -13,6 +13,7 @@ from tests.support.helpers import slow
 
 FSDP2 = "actor.strategy=fsdp2 ref.strategy=fsdp2"
 LORA = "model.lora_rank=8 model.lora_alpha=16 rollout.load_format=safetensors"
+IN_BF16 = "actor.fsdp_config.model_dtype=bf16 ref.fsdp_config.model_dtype=bf16"
 FP32_ROUTERS = {"gates": torch.float32}
 
 
@@ -21,6 +22,8 @@ FP32_ROUTERS = {"gates": torch.float32}
     [
         ("deepseek_v3", {}, ""),  # transformers would load its routers in fp32
         slow("qwen3_moe", FP32_ROUTERS, f"{FSDP2} rollout.load_format=safetensors"),
+        slow("deepseek_v3", FP32_ROUTERS, IN_BF16),  # which rounds its buffers too
+        slow("deepseek_v3", FP32_ROUTERS, f"{FSDP2} {IN_BF16}"),
         slow("qwen3_next", {}, f"{FSDP2} rollout.temperature=0.7"),
         slow("llama", {}, f"{FSDP2} {LORA}"),
         slow("llama", {"tie_word_embeddings": True}, f"{LORA} model.use_remove_padding=False"),
