@@ -81,7 +81,7 @@ def in_an_engine(architecture: str) -> Cost:
     startup_check.bind(hosted, fxprecision.Policy.load("bitwise"), 128)
     torch.compiler.reset()
     with config.patch(fx_graph_cache=False):
-        why, graphs = run_and_get_code(startup_check.compile_layers, hosted, 64)
+        why, graphs = run_and_get_code(startup_check.compile_layers, hosted, 67)
     assert why is None and len(graphs) == 2, why  # the second is for a lone token
     return cost_of(graphs[:1])
 

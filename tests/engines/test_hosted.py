@@ -3,13 +3,14 @@
 import copy
 import functools
 import random
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
 import fxprecision
 from fxprecision.errors import CoverageError
-from tests.support.helpers import BF16, slow
+from tests.support.helpers import BF16, python, slow
 
 transformers = pytest.importorskip("transformers", minversion="5.27")
 from transformers.core_model_loading import revert_weight_conversion  # noqa: E402
@@ -67,6 +68,18 @@ def test_any_schedule_gives_a_trainers_logits_or_the_model_is_refused(name):
         counts = {row: min(chance.choice((1, 1, 3, 45)), left[row]) for row in rows}
         for row, got in zip(counts, engine.step(counts), strict=True):
             assert torch.equal(got, want[row][engine.done[row] - len(got) : engine.done[row]])
+
+
+@pytest.mark.parametrize("names", ["granitemoe", slow("llama gemma2 qwen3_next glm4_moe gpt_oss")])
+def test_a_tied_head_is_sharded_whatever_the_vocabulary(names, tmp_path):
+    def rank(number):
+        arguments = ("-m", "tests.engines.hosted_ranks", number, tmp_path / "store", *names.split())
+        return python(*arguments, env={"CUDA_VISIBLE_DEVICES": ""}, check=False)
+
+    with ThreadPoolExecutor(2) as pool:
+        for done in list(pool.map(rank, (0, 1))):
+            want = [f"{name} True True" for name in names.split()]
+            assert done.stdout.splitlines() == want, done.stderr[-3000:]
 
 
 @pytest.mark.parametrize("name", ["qwen3_moe", "phimoe", "deepseek_v3"])

@@ -3,6 +3,7 @@
 import torch
 import torch.distributed as dist
 import transformers
+from torch import nn
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
@@ -96,6 +97,9 @@ def _shard(model: PreTrainedModel, ranks: dist.ProcessGroup, device: torch.devic
 
     mesh = DeviceMesh.from_group(ranks, device.type, mesh_dim_names=("tp",))
     model._mesh_manager, size = utils.TransformersDeviceMesh(mesh, mesh), ranks.size()
+    for name in model.all_tied_weights_keys:  # the plans expect a model that is not yet tied
+        owner, _, own = name.rpartition(".")
+        setattr(model.get_submodule(owner), own, nn.Parameter(model.get_parameter(name), False))
     try:
         wanted = DistributedConfig(tp_size=size, ep_size=size if model.ep_plan else 1)
         tensors, experts, _ = model._resolve_parallel_plans(wanted)

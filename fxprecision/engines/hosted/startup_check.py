@@ -24,7 +24,7 @@ from fxprecision.report.tables import Report
 from fxprecision.tracing.rounded import is_mixed_precision
 
 _STEPS = (9, 2), (1, 5), (1, 1), (0, 1)  # the new tokens of two sequences in each
-_TRACED = 512  # tokens, for which Inductor tunes its code
+_TRACED = 509  # tokens, for which Inductor tunes its code; Dynamo would tie 512 to a layer's width
 
 
 def bind(hosted: Hosted, policy: Policy, longest: int, most_tokens: int = 0) -> Report:

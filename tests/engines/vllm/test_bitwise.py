@@ -129,6 +129,7 @@ def test_compiled_sharded_and_preempted_with_adapters_as_peft_has_them(
     name, ranks, compiled, tmp_path
 ):
     few = {"num_attention_heads": 4, "num_key_value_heads": 1, "num_hidden_layers": 4}
+    few |= {"tie_word_embeddings": True, "vocab_size": 515}
     path = checkpoint(name, tmp_path, **WIDE | few if name == "llama" else WIDE)
     folders = [adapter(path, tmp_path, 1, r=4, lora_alpha=7)]
     folders += [adapter(path, tmp_path, 2, r=16, use_rslora=True, alpha_pattern={"o_proj": 3})]
