@@ -42,9 +42,10 @@ def test_the_actor_has_the_rollouts_log_probs_and_learns(name, saved, options, t
 
 @pytest.mark.slow
 def test_exact_sites_alone_leave_a_gap(tmp_path):
-    steps, said = train(checkpoint("qwen3_moe", tmp_path, **WIDE), "accurate", *FSDP2.split())
+    # On a CPU, vLLM's own MoE is far from the actor after verl's update, with no policy too.
+    steps, said = train(checkpoint("llama", tmp_path, **WIDE), "accurate", *FSDP2.split())
     assert len(steps) == 2 and "lm_head.weight" in said, said
-    assert steps[0]["training/rollout_probs_diff_max"] > 0 < steps[0]["actor/grad_norm"]
+    assert 0 < steps[0]["training/rollout_probs_diff_max"] < 0.1 and steps[0]["actor/grad_norm"]
 
 
 @pytest.mark.slow
