@@ -1,5 +1,6 @@
 """Binding the model of each of verl's FSDP engines: the actor's and the reference's."""
 
+import functools
 import logging
 from typing import Any, cast
 
@@ -14,6 +15,7 @@ from fxprecision.engines.model_setup import round_as_the_trainer
 from fxprecision.engines.verl import hooks
 from fxprecision.errors import PolicyError, warn
 from fxprecision.ir import dtypes
+from fxprecision.patching import wrapped
 from fxprecision.policy.model import Policy, body_rules, resolve
 from fxprecision.report.bound import bindings_in
 from fxprecision.report.tables import Report
@@ -39,19 +41,27 @@ def shard(wrap: Function, engine: Engine, module: nn.Module) -> nn.Module:
     _check(engine, policy)
     weights = {name for name, _ in module.named_parameters()}
     if engine.engine_config.strategy == "fsdp2":
-        wrapped = wrap(engine, module)
-        report: Report | None = applying.apply(wrapped, policy=policy).report
+        with wrapped(*hooks.owner_of(hooks.PRECISION), functools.partial(_precision, policy)):
+            sharded = wrap(engine, module)
+        report: Report | None = applying.apply(sharded, policy=policy).report
     else:  # the first FSDP takes the parameters away from their modules
         report = _bind_as_the_first_rank(module, policy)
-        wrapped = wrap(engine, module)
-    for _, binding in bindings_in(module) if engine._autocast_dtype in dtypes.HALVES else ():
+        sharded = wrap(engine, module)
+    for layer, binding in bindings_in(module) if engine._autocast_dtype in dtypes.HALVES else ():
         if binding.body is not None:  # FSDP runs it in 16 bits, whatever its master weights are
             binding.body.record.half = engine.device_mesh.device_type, engine._autocast_dtype
+            if hasattr(layer, "cast_input_dtype_enabled"):  # peft would cast to the masters' dtype
+                cast(Any, layer).cast_input_dtype_enabled = False
     if report is not None and engine.rank == 0:
         _log.warning("%s", report)
         if rounded := weights & {site.selection_bias or "" for site in report.sites}:
             warn(f"the selection bias {min(rounded)} is a parameter, so FSDP rounds it")
-    return wrapped
+    return sharded
+
+
+def _precision(policy: Policy, make: Function, **options: object) -> object:
+    """FSDP2 would round each layer's inputs, such as OLMo's fp32 rotary angles. No sampler does."""
+    return make(**options | ({"cast_forward_inputs": False} if body_rules(policy) else {}))
 
 
 def _check(engine: Engine, policy: Policy) -> None:

@@ -25,7 +25,7 @@ FP32_ROUTERS = {"gates": torch.float32}
         slow("deepseek_v3", FP32_ROUTERS, IN_BF16),  # which rounds its buffers too
         slow("deepseek_v3", FP32_ROUTERS, f"{FSDP2} {IN_BF16}"),
         slow("qwen3_next", {}, f"{FSDP2} rollout.temperature=0.7"),
-        slow("llama", {}, f"{FSDP2} {LORA}"),
+        slow("olmo2", {}, f"{FSDP2} {LORA}"),  # its rotary angles are in fp32
         slow("llama", {"tie_word_embeddings": True}, f"{LORA} model.use_remove_padding=False"),
     ],
 )
