@@ -35,11 +35,11 @@ _SYNCS = (
     "cudaStreamSynchronize",
     "cudaDeviceSynchronize",
 )
-_MODEL, _STOCK = "the model", "vLLM's own model"
+_MODEL, STOCK = "the model", "vLLM's own model"
 TARGET = Target(
-    f"in vLLM: bitwise at {LEAST}x of {_STOCK}",
-    lambda row: _STOCK in row["rivals"],
-    gain_over(_STOCK),
+    f"in vLLM: bitwise at {LEAST}x of {STOCK}",
+    lambda row: STOCK in row["rivals"],
+    gain_over(STOCK),
     LEAST,
 )
 
@@ -173,7 +173,7 @@ def rows_on(config: PreTrainedConfig) -> Iterator[Row]:
         AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
         for row in measure(folder, CASES, turns=2):
             counts = f"{row.get('GPU kernels', '?')} kernels (vLLM / ours)"
-            sides = {_STOCK: row["vLLM"], OURS: row["bitwise"]}
+            sides = {STOCK: row["vLLM"], OURS: row["bitwise"]}
             rivals = {
                 name: {"wall_us": 1e6 / rate, "kernel": counts} for name, rate in sides.items()
             }

@@ -9,7 +9,7 @@ import sys
 import pytest
 import torch
 
-from benchmarks import gpu_check, gpu_tests, ranks, rivals, runner, scans
+from benchmarks import gpu_check, gpu_tests, ranks, rivals, runner, scans, vllm_speed
 from benchmarks.shapes import MOE_MODELS, Router
 from tests.support.helpers import BF16, BOUND, error, randn, rewritten
 
@@ -37,6 +37,8 @@ def test_the_gpu_check_on_small_cpu_sizes(tmp_path, monkeypatch, capsys, aten_gr
     assert {row["rivals"]["fxprecision"]["kernel"] for row in results["rows"]} == {"C++"}
 
     results["rows"].append({**results["rows"][0], "work": "whole model, graphed"})
+    in_vllm = dict.fromkeys((vllm_speed.STOCK, "fxprecision"))
+    results["rows"].append({**results["rows"][0], "work": "a token", "rivals": in_vllm})
     layer = ranks.MODELS["Qwen3-32B"] | {"hidden_size": 64, "intermediate_size": 64, "head_dim": 16}
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     across = runner.Results([ranks.TARGET], "cpu", tmp_path / "ranks")
