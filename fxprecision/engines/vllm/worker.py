@@ -112,7 +112,7 @@ class EngineAdapter(adapter.EngineAdapter):
         """Stop for what is already known to be wrong, before the long warm-up."""
         self.check_loaded(_stages())
         for gate in self.unround_routers(self._source.model, self._source.revision):
-            hooks.find(*hooks.BUILT)(gate)  # so that a reload keeps the weight in fp32
+            _keep_through_reloads(gate)
         wrappers = {getattr(module, "base_layer", None): module for module in model.modules()}
         for module, (site, engine_site) in self.sites.items():
             if engine_site is not None and site.role == "lm_head":
@@ -134,6 +134,14 @@ class EngineAdapter(adapter.EngineAdapter):
 
 def _stages() -> Any:
     return importlib.import_module("vllm.distributed").get_pp_group()
+
+
+def _keep_through_reloads(gate: Layer) -> None:
+    """Both of vLLM's ways to reload would give a widened weight the dtype that it was built in."""
+    hooks.find(*hooks.BUILT)(gate)
+    if noted := getattr(weight := gate.weight, "_ckpt", None):
+        layout = tuple(weight.shape), weight.stride(), weight.dtype, weight.storage_offset()
+        weight._ckpt = noted[0], layout, *noted[2:]
 
 
 def _adopt_then_record(record: Function, model: nn.Module) -> None:

@@ -4,6 +4,7 @@ import functools
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from tests.engines.checkpoints import BIAS, checkpoint
 from tests.engines.vllm.engine import probed
@@ -123,22 +124,25 @@ def test_the_engine_stops_and_names_the_cause(qwen, cause):
 
 
 def _gates(llm):
-    """Whether each gate has more bits than bf16 holds, after a reload too."""
+    """Each gate's weight, before a reload and after it."""
 
-    def wide(model):
-        weights = [model.get_parameter(name) for name in GATES]
-        return [bool((weight != weight.bfloat16()).any()) for weight in weights]
+    def weights(model):
+        return [model.get_parameter(name).tolist() for name in GATES]
 
-    before = llm.apply_model(wide)[0]
+    before = llm.apply_model(weights)[0]
     llm.generate([{"prompt_token_ids": [3, 4, 5]}])
     llm.collective_rpc("reload_weights")
-    return {"wide": before + llm.apply_model(wide)[0]}
+    return {"weights": before + llm.apply_model(weights)[0]}
 
 
-@pytest.mark.parametrize("preset", ["accurate", "bitwise"])
-def test_a_router_that_was_saved_in_fp32_keeps_its_bits(preset, tmp_path):
-    seen = engine(checkpoint("qwen3_moe", tmp_path, gates=torch.float32), preset, scenario=_gates)
-    assert seen["wide"] == [True] * 4
+@pytest.mark.parametrize(
+    ("preset", "reload"), [("accurate", "auto"), ("bitwise", "auto"), slow("accurate", "layerwise")]
+)
+def test_a_router_that_was_saved_in_fp32_keeps_its_bits(preset, reload, tmp_path):
+    path = checkpoint("qwen3_moe", tmp_path, gates=torch.float32)
+    seen = engine(path, preset, {"VLLM_RELOAD_MODE": reload}, scenario=_gates)
+    saved = load_file(f"{path}/model.safetensors")
+    assert seen["weights"] == [saved[name].tolist() for name in GATES] * 2
     assert "restored in float32 from the checkpoint" in seen["log"]
 
 
