@@ -20,7 +20,7 @@ pytestmark = pytest.mark.filterwarnings("error:.*is not invariant")
 
 PADDING, LENGTH, NEW = (7, 0, 61), 150, 48
 _WIDER = {
-    **dict.fromkeys(("hidden_size", "d_model", "n_embd"), 512),
+    **dict.fromkeys(("d_model", "n_embd"), 512),
     **dict.fromkeys(("max_position_embeddings", "n_positions", "max_seq_len"), 256),
     **dict.fromkeys(("sliding_window", "sliding_window_size", "attention_chunk_size"), 40),
     "initializer_range": 0.08,
@@ -41,12 +41,13 @@ _ONE_OF_EACH_LAYER = (
 _REASONS = {"mixes tokens": "decoding and prefill give other bits"}
 
 
-def wide(name, **options):
+def wide(name, hidden_size=512, **options):
     """Wide and long enough for plain bf16 to differ, and with windows that slide."""
     config = zoo._config(name, {}).get_text_config()
     fields = {field.name for field in dataclasses.fields(config)}
-    sizes = {key: n for key, n in _WIDER.items() if key in fields and getattr(config, key)}
-    if name in ("nemotron_h", "muse_spark", "glm4v_moe", "glm5_next"):  # other sizes hang on it
+    wanted = _WIDER | {"hidden_size": hidden_size}
+    sizes = {key: n for key, n in wanted.items() if key in fields and getattr(config, key)}
+    if name in ("muse_spark", "glm4v_moe", "glm5_next"):  # other sizes hang on it
         del sizes["hidden_size"]
     return hybrids.let_the_state_matter(zoo.build(name, **sizes | options)[0])
 

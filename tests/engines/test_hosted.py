@@ -55,9 +55,7 @@ def test_any_schedule_gives_a_trainers_logits_or_the_model_is_refused(name):
         with pytest.raises(CoverageError, match=r"not invariant|more than keys|mask of its own"):
             hosted(zoo.build(name)[0])
         return
-    # These name their width otherwise, or have other sizes that hang on it.
-    narrow = {} if name in ("gpt2", "dbrx", "glm4v_moe", "muse_spark") else {"hidden_size": 128}
-    model, chance = wide(name, **narrow), random.Random(0)
+    model, chance = wide(name, hidden_size=128), random.Random(0)
     sequences = [torch.randint(3, 256, (length,)) for length in (100, 57, 9, 70)]
     engine = Served(hosted(model), sequences, page=chance.choice((1, 16)))
     fxprecision.apply(model, policy=BITWISE)
